@@ -1,0 +1,40 @@
+"""Linear mixed models by maximum likelihood, in NumPy and SciPy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
+from covstep_mixedlm import prepare
+from covstep_mixedlm.fitter import MixedFitter
+from covstep_mixedlm.from_statsmodels import is_statsmodels
+
+
+@hookimpl
+def covstep_backend() -> Backend:
+    return Backend("linear mixed models, built in")
+
+
+@hookimpl
+def covstep_accepts(model: object) -> Mapping[str, Any] | None:
+    if is_statsmodels(model):
+        return {"statsmodels": model}
+    if not isinstance(model, str) or model.lower().endswith(
+        (".r", ".rds", ".csv", ".tsv", ".xlsx")
+    ):
+        return None
+    return {"formula": model} if "~" in model else None
+
+
+@hookimpl
+def covstep_prepare(study: Study) -> Problem:
+    return prepare.prepare(study)
+
+
+@hookimpl
+def covstep_open(problem: Problem) -> Fitter:
+    return MixedFitter(problem.spec)
+
+
+@hookimpl
+def covstep_outline(study: Study) -> Outline:
+    return prepare.outline(study)

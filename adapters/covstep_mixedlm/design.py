@@ -1,0 +1,129 @@
+"""Every column that any model of the search can use, built and conditioned once.
+
+Each term's raw columns X are made orthonormal to each other and to the terms that are always in
+the model with it: X = W A, with A upper triangular. Any legal model then spans the same space in W
+as in X, whatever the scale or offset of the covariates.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from covstep.adapter import Column, Floats, InputError, Ints
+from covstep_mixedlm.factors import Factor
+from covstep_mixedlm.formula import Term, term_text
+
+MAX_COLUMNS = 2000
+MAX_CELLS = 500_000_000
+Values = Mapping[Factor, Column | Floats]
+
+
+def width(term: Term, values: Values) -> int:
+    parts = (values[factor] for factor in term)
+    return math.prod(len(v.levels or ()) if isinstance(v, Column) else v.shape[1] for v in parts)
+
+
+@dataclass(frozen=True)
+class RawColumn:
+    name: str
+    values: Floats
+    numeric: Floats | None
+    """The product of its numeric factors, without the indicators."""
+    variation: float
+    """The share of its size that is not the mere offset of those factors."""
+
+
+def raw_columns(term: Term, values: Values, records: int) -> Iterator[RawColumn]:
+    """The term's columns for every level, those of a reference level last.
+
+    Where lower terms span those they drop out, which leaves treatment coding.
+    """
+    choices = []
+    for factor in term:
+        value = values[factor]
+        count = width((factor,), values)
+        choices.append(
+            [(index, isinstance(value, Column) and index == 0) for index in range(count)]
+        )
+    for choice in sorted(product(*choices), key=lambda picks: sum(ref for _, ref in picks)):
+        names, column, numeric, variation = [], np.ones(records), None, 1.0
+        for factor, (index, _) in zip(term, choice):
+            value = values[factor]
+            if isinstance(value, Column):
+                names.append(f"{factor.text}[{(value.levels or ())[index]}]")
+                column *= value.values == index
+            else:
+                names.append(factor.text + (f"[{index + 1}]" if value.shape[1] > 1 else ""))
+                x = value[:, index]
+                numeric = x if numeric is None else numeric * x
+                variation *= math.sqrt(x.var() / (x @ x / records or 1))
+        column = column if numeric is None else column * numeric
+        yield RawColumn(":".join(names) or "(Intercept)", column, numeric, variation)
+
+
+class Design:
+    def __init__(self, terms: Sequence[Term], values: Values, records: int, spare: int = 0) -> None:
+        sizes = [width(term, values) for term in terms]
+        most = sum(sizes) + spare
+        if most > MAX_COLUMNS or most * records > MAX_CELLS:
+            raise InputError(
+                f"The terms need {most:,} columns of {records:,} records; the limits are "
+                f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells. The widest term is "
+                f"{term_text(terms[int(np.argmax(sizes))])}."
+            )
+        self.w = np.empty((records, most), order="F")
+        """Columns with mean square 1."""
+        self.a = np.zeros((most, most))
+        self.names: list[str] = []
+        self.ranges: list[float] = []
+        """For each raw column, the 5th to 95th percentile range of an interaction's numeric part."""
+
+    def add(self, term: Term, values: Values, context: Sequence[int] = ()) -> list[int]:
+        """Append what the term adds to the columns in `context`, and return where it went."""
+        records = len(self.w)
+        start, known = len(self.names), np.array(context, dtype=np.intp)
+        around = self.columns(known)
+        inverse = np.linalg.pinv(around.T @ around, rcond=1e-11, hermitian=True)
+        for raw in raw_columns(term, values, records):
+            end = len(self.names)
+            rest, own, coordinates = raw.values, self.w[:, start:end], np.zeros(len(self.a))
+            size = math.sqrt(rest @ rest)
+            # Twice, because the first pass leaves rounding error of the size of the offset.
+            for _ in range(2):
+                outer, inner = inverse @ (rest @ around), rest @ own / records
+                rest = rest - around @ outer - own @ inner
+                coordinates[known] += outer
+                coordinates[start:end] += inner
+            left = math.sqrt(rest @ rest)
+            if left > size * max(1e-7 * raw.variation, 1e-13):
+                coordinates[end] = left / math.sqrt(records)
+                self.w[:, end], self.a[:, end] = rest / coordinates[end], coordinates
+                self.names.append(raw.name)
+                self.ranges.append(
+                    1.0 if raw.numeric is None or len(term) < 2 else _range(raw.numeric)
+                )
+        return list(range(start, len(self.names)))
+
+    def finish(self, response: Floats, base: int) -> None:
+        """Append the response less its fit on the first `base` columns. Its scale is kept."""
+        end, around, rest = len(self.names), self.w[:, :base], response
+        for _ in range(2):
+            fitted = rest @ around / len(rest)
+            rest = rest - around @ fitted
+            self.a[:base, end] += fitted
+        exact = np.linalg.norm(rest) <= 1e-14 * np.linalg.norm(response)
+        self.w[:, end], self.a[end, end] = 0.0 if exact else rest, 1.0
+
+    def columns(self, indices: Ints) -> Floats:
+        """A view where the indices allow one: a copy of a million records is worth avoiding."""
+        if len(indices) and indices[-1] == len(indices) - 1:
+            return self.w[:, : len(indices)]
+        return self.w[:, indices]
+
+
+def _range(values: Floats) -> float:
+    low, high = np.percentile(values, [5, 95])
+    return float(high - low) or float(np.ptp(values))

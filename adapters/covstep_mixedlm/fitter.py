@@ -1,0 +1,177 @@
+"""Fits: which columns count, where to start, and what to report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+from scipy.linalg import lapack
+
+from covstep.adapter import Basis, Fit, Floats, Ints, Prediction, Request, Summary, digest
+from covstep_mixedlm.deviance import PerfectFit, Profile, System
+from covstep_mixedlm.newton import Entries, Frame, Stalled, minimise
+from covstep_mixedlm.products import Products
+from covstep_mixedlm.spec import Spec
+from covstep_mixedlm.summary import coefficients, summarise, variances
+
+VERSIONS = {"covstep mixedlm fitter": "1"}
+"""Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
+TOLERANCE = 1e-4
+"""In log likelihood."""
+ALIASED = 1e-11
+"""A column is aliased when earlier ones leave less than this share of its sum of squares."""
+FEW_LEVELS = 30
+"""With fewer levels than this the likelihood often has a second maximum."""
+
+
+class MixedFitter:
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._products = spec, Products(spec)
+        self._entries = Entries(spec.groupings)
+        self._response = spec.w.shape[1] - 1
+        everything = np.arange(self._response)
+        self._all_independent = len(self._independent(everything)) == len(everything)
+        self._rough = min(grouping.levels for grouping in spec.groupings) < FEW_LEVELS
+        groupings = self._products.groupings
+        self._basis = Basis(
+            records=digest(spec.response, *(grouping.codes for grouping in groupings)),
+            likelihood="ML",
+            random_effects=" + ".join(
+                f"({' + '.join(g.terms[block])} | {g.name})"
+                for g in groupings
+                for block in g.blocks
+            ),
+            observations=self._products.records,
+        )
+
+    def versions(self) -> Mapping[str, str]:
+        return VERSIONS
+
+    def close(self) -> None:
+        pass
+
+    def resample(self, rows: Ints, units: Ints) -> "MixedFitter":
+        return MixedFitter(self._spec.take(rows, units))
+
+    def _independent(self, columns: Ints) -> Ints:
+        """The columns that earlier ones do not span."""
+        while len(columns):
+            upper, failed = lapack.dpotrf(self._products.gram[columns][:, columns])
+            pivots = upper.diagonal()[: failed - 1 if failed else None] ** 2
+            aliased = [*np.flatnonzero(pivots < ALIASED), *([failed - 1] if failed else [])]
+            if not aliased:
+                break
+            columns = np.delete(columns, aliased[0])
+        return columns
+
+    def _columns(self, effects: Sequence[str]) -> Ints:
+        spec = self._spec
+        chosen = [*spec.base, *sorted(index for name in effects for index in spec.columns[name])]
+        columns = np.array(chosen, dtype=np.intp)
+        return columns if self._all_independent else self._independent(columns)
+
+    def _system(self, columns: Ints) -> System:
+        return System(self._products, np.append(columns, self._response))
+
+    def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
+        for request in requests:
+            warm = [_roots(request.parent)] if request.parent else []
+            yield self._fit(request.effects, warm, request.thorough or self._rough or not warm)
+
+    def fit_scattered(self, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit:
+        return self._fit(effects, [self._random_start(seed)], wide=False)
+
+    def _random_start(self, seed: int) -> list[Floats]:
+        rng, entries = np.random.default_rng(seed), self._entries
+        lower = np.zeros((entries.size, entries.size))
+        lower[entries.i, entries.j] = rng.standard_normal(len(entries.i))
+        return entries.split(np.exp(rng.standard_normal(entries.size))[:, None] * lower)
+
+    def _other_starts(self) -> Iterator[list[Floats]]:
+        for size in (1.0, 0.1, 6.0):
+            yield self._entries.split(size * np.eye(self._entries.size))
+        if self._entries.size > 1:
+            yield from map(self._random_start, (101, 102))
+
+    def _fit(self, effects: Sequence[str], starts: Sequence[list[Floats]], wide: bool) -> Fit:
+        """A wide search tries several starts. A failure or a singular optimum makes it wide."""
+        columns = self._columns(effects)
+        system = self._system(columns)
+        found: list[tuple[Profile, Frame]] = []
+        retries: list[str] = []
+
+        def attempt(roots: list[Floats]) -> None:
+            try:
+                found.append(minimise(system, self._entries, roots))
+            except (Stalled, np.linalg.LinAlgError) as error:
+                retries.append(str(error))
+
+        try:
+            for roots in starts:
+                attempt(roots)
+            if wide or not found or not found[0][1].sizes.all():
+                for roots in self._other_starts():
+                    attempt(roots)
+        except PerfectFit:
+            reason = "it fits the response perfectly, so its likelihood has no maximum"
+            return Fit.failed(reason, basis=self._basis)
+        if not found:
+            return Fit.failed(retries[0], retries=tuple(retries), basis=self._basis)
+        least = min(profile.deviance for profile, _ in found)
+        profile, frame = next(pair for pair in found if pair[0].deviance <= least + 1e-6)
+        return self._report(columns, profile, frame, tuple(retries))
+
+    def _report(
+        self,
+        columns: Ints,
+        profile: Profile,
+        frame: Frame,
+        retries: tuple[str, ...],
+    ) -> Fit:
+        spec = self._spec
+        values, _ = coefficients(spec, self._products.gram, columns, profile)
+        estimates = dict(zip((spec.names[index] for index in columns), values.tolist()))
+        estimates |= {name: value for name, _, value in variances(spec, profile)}
+        flags = [
+            f"the covariance of the random effects by {grouping.name} is singular (a variance of "
+            "zero, or a correlation of +-1)"
+            for grouping, place in zip(spec.groupings, self._entries.factors)
+            if not frame.sizes[place].all()
+        ]
+        return Fit(
+            -profile.deviance / 2,
+            len(columns) + len(self._entries.i) + 1,
+            self._basis,
+            TOLERANCE,
+            estimates=estimates,
+            flags=tuple(flags),
+            retries=retries,
+            warm=[root.tolist() for root in profile.roots],
+        )
+
+    def predict(
+        self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
+    ) -> dict[str, Prediction]:
+        """A score test: the drop in deviance with Psi held where it is."""
+        s = self._system(np.arange(self._response)).at(_roots(fit)).s
+
+        def unexplained(columns: Ints) -> float:
+            chosen = np.append(columns, self._response)
+            return float(np.linalg.cholesky(s[chosen][:, chosen])[-1, -1])
+
+        current, predictions = self._columns(effects), {}
+        before = unexplained(current)
+        for name in candidates:
+            with suppress(np.linalg.LinAlgError):
+                columns = self._columns((*effects, name))
+                drop = 2 * self._products.records * np.log(before / unexplained(columns))
+                predictions[name] = Prediction(max(0.0, float(drop)), len(columns) - len(current))
+        return predictions
+
+    def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
+        columns = self._columns(effects)
+        profile = self._system(columns).at(_roots(fit))
+        return summarise(self._spec, self._products.gram, effects, columns, profile, final)
+
+
+def _roots(fit: Fit) -> list[Floats]:
+    return [np.array(root) for root in fit.warm]

@@ -1,0 +1,56 @@
+"""All that a fitter needs: the conditioned columns, the groups, and what they mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from covstep.adapter import Floats, Ints, Records
+from covstep_mixedlm.formula import Formula, Term
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """One grouping factor, with all its random effects."""
+
+    name: str
+    codes: Ints
+    levels: int
+    z: Floats
+    """Records by random effects, orthonormal within each block."""
+    to_natural: Floats
+    """Turns random effects on `z` into ones on the user's columns."""
+    terms: tuple[str, ...]
+    blocks: tuple[slice, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.terms)
+
+
+@dataclass(frozen=True)
+class Spec:
+    formula: Formula
+    records: Records
+    w: Floats
+    """The conditioned columns, and last the response less its offsets and base fit."""
+    a: Floats
+    """The raw columns are w @ a; the last one is the response less its offsets."""
+    response: Floats
+    names: tuple[str, ...]
+    ranges: tuple[float, ...]
+    base: tuple[int, ...]
+    columns: Mapping[str, tuple[int, ...]]
+    terms: Mapping[str, Term]
+    fixed: Mapping[str, float]
+    groupings: tuple[Grouping, ...]
+    """The one with the most random effects comes first."""
+
+    def take(self, rows: Ints, units: Ints) -> "Spec":
+        groupings = []
+        for g in self.groupings:
+            levels, codes = np.unique(units * g.levels + g.codes[rows], return_inverse=True)
+            groupings.append(replace(g, codes=codes, levels=len(levels), z=g.z[rows]))
+        return replace(
+            self, w=self.w[rows], response=self.response[rows], groupings=tuple(groupings)
+        )

@@ -1,0 +1,149 @@
+"""A fitted model in the user's own terms and units."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from covstep.adapter import Contrast, Estimate, Floats, Ints, Summary
+from covstep_mixedlm.deviance import Profile
+from covstep_mixedlm.formula import term_text
+from covstep_mixedlm.spec import Spec
+
+Z95 = 1.959964
+Kind = Literal["variance", "correlation", "residual"]
+
+
+def coefficients(
+    spec: Spec, gram: Floats, columns: Ints, profile: Profile
+) -> tuple[Floats, Floats]:
+    """The fixed effects on the raw columns, and the matrix that turns them into ones on W."""
+    a = spec.a[columns][:, columns]
+    leans_on = np.flatnonzero(spec.a[:, columns].any(axis=1))
+    if len(dropped := np.setdiff1d(leans_on, columns) if len(leans_on) > len(columns) else ()):
+        # A kept column was conditioned on one that this model drops as aliased.
+        spanned = np.linalg.solve(gram[columns][:, columns], gram[columns][:, dropped])
+        a = a + spanned @ spec.a[dropped][:, columns]
+    return np.linalg.solve(a, spec.a[columns, -1] - profile.contrast[:-1]), a
+
+
+def variances(spec: Spec, profile: Profile) -> Iterator[tuple[str, Kind, float]]:
+    for grouping, root in zip(spec.groupings, profile.roots):
+        natural = grouping.to_natural @ root
+        covariance, terms = (profile.sigma2 * natural @ natural.T).tolist(), grouping.terms
+        for i, term in enumerate(terms):
+            yield f"var({term} | {grouping.name})", "variance", covariance[i][i]
+        for block in grouping.blocks:
+            for i in range(block.start, block.stop):
+                for j in range(block.start, i):
+                    if scale := math.sqrt(covariance[i][i] * covariance[j][j]):
+                        name = f"cor({terms[j]}, {terms[i]} | {grouping.name})"
+                        yield name, "correlation", max(-1.0, min(1.0, covariance[i][j] / scale))
+    yield "var(residual)", "residual", profile.sigma2
+
+
+def summarise(
+    spec: Spec, gram: Floats, effects: Sequence[str], columns: Ints, profile: Profile, final: bool
+) -> Summary:
+    values, a = coefficients(spec, gram, columns, profile)
+    # The coefficients' covariance is spread @ spread'.
+    spread = math.sqrt(profile.sigma2) * np.linalg.solve(a, profile.inverse[:-1, :-1])
+    owners = {index: name for name in effects for index in spec.columns[name]}
+    estimates = [
+        Estimate(spec.names[index], value, "fixed", se, effect=owners.get(index))
+        for index, value, se in zip(
+            columns, values.tolist(), np.linalg.norm(spread, axis=1).tolist()
+        )
+    ]
+    fixed = {name: value for name, value in spec.fixed.items() if name in effects}
+    estimates += [Estimate(n, value, estimated=False, effect=n) for n, value in fixed.items()]
+
+    predicted = [root @ root.T @ u for root, u in zip(profile.roots, profile.u)]
+    natural = [g.to_natural @ b for g, b in zip(spec.groupings, predicted)]
+    sds = iter([sd for b in natural for sd in b.std(axis=1, ddof=1).tolist()])
+    for name, kind, value in variances(spec, profile):
+        sd = next(sds) if kind == "variance" else None
+        shrinkage = 1 - sd / math.sqrt(value) if sd and value else None
+        estimates.append(Estimate(name, value, kind, shrinkage=shrinkage))
+
+    texts = {name: term_text(spec.terms[name]) for name in effects}
+    terms = (
+        f"offset({fixed[n]!r} * {t.replace(':', ' * ')})" if n in fixed else t
+        for n, t in texts.items()
+    )
+    return Summary(
+        equations=(spec.formula.text(tuple(terms)),),
+        estimates=tuple(estimates),
+        contrasts=tuple(
+            c for name in effects for c in _contrasts(spec, name, columns, values, spread)
+        ),
+        random_effects=_random_effects(spec, natural),
+        residuals=_residuals(spec, columns, profile, predicted) if final else None,
+    )
+
+
+def _contrasts(
+    spec: Spec, name: str, columns: Ints, values: Floats, spread: Floats
+) -> Iterator[Contrast]:
+    """The change in the response from a covariate's median to its 5th and 95th percentiles, from
+    the reference to each level, or over the range of an interaction's numeric part.
+    """
+    own = np.isin(columns, spec.columns[name])
+    term = spec.terms[name]
+    covariates = [spec.records.columns[n] for factor in term for n in factor.columns]
+    weights: dict[str, Floats] = {}
+    if (
+        len(covariates) == 1
+        and covariates[0].levels is None
+        and not (term[0].code and term[0].is_label)
+    ):
+        x = covariates[0].values
+        ranks = [int(share * (len(x) - 1)) for share in (0.5, 0.05, 0.95)]
+        middle, *ends = np.argpartition(x, ranks)[ranks]
+        if x[ends[0]] == x[ends[1]]:
+            ends = [x.argmin(), x.argmax()]
+        for row in (row for row in ends if x[row] != x[middle] and own.any()):
+            label = f"{term[0].columns[0]} = {x[row]:.4g} against {x[middle]:.4g}"
+            label += f", as {name}" if term[0].code else ""
+            weights[label] = own * ((spec.w[row] - spec.w[middle]) @ spec.a[:, columns])
+    else:
+        for index in columns[own]:
+            span = spec.ranges[index]
+            label = spec.names[index] + ("" if span == 1 else f", over a range of {span:.3g}")
+            weights[label] = span * (columns == index)
+    for label, weight in weights.items():
+        change, margin = float(weight @ values), Z95 * float(np.linalg.norm(weight @ spread))
+        yield Contrast(name, label, change, change - margin, change + margin, "difference")
+
+
+def _random_effects(spec: Spec, natural: Sequence[Floats]) -> pd.DataFrame:
+    rows = [
+        (grouping.name, level, term, value)
+        for grouping, by_term in zip(spec.groupings, natural)
+        for term, values in zip(grouping.terms, by_term.tolist())
+        for level, value in zip(spec.records.columns[grouping.name].levels or (), values)
+    ]
+    return pd.DataFrame(rows, columns=["group", "level", "term", "value"])
+
+
+def _residuals(
+    spec: Spec, columns: Ints, profile: Profile, predicted: Sequence[Floats]
+) -> pd.DataFrame:
+    weights = np.zeros(spec.w.shape[1])
+    weights[np.append(columns, -1)] = profile.contrast
+    marginal = spec.w @ weights
+    random = sum((g.z * b.T[g.codes]).sum(axis=1) for g, b in zip(spec.groupings, predicted))
+    residual, subjects = marginal - random, spec.records.subjects
+    return pd.DataFrame(
+        {
+            "row": spec.records.row_numbers,
+            "subject": pd.Categorical.from_codes(subjects.codes, pd.Index(subjects.levels or ())),
+            "observed": spec.response,
+            "population": spec.response - marginal,
+            "individual": spec.response - residual,
+            "residual": residual,
+            "standardised": residual / math.sqrt(profile.sigma2),
+        }
+    )

@@ -1,0 +1,16 @@
+# The one entry point: an R error comes back as a value, and notes are not errors.
+
+suppressMessages({
+  library(rxode2)
+  library(nlmixr2est)
+})
+setRxThreads(1)
+# Without these nlmixr2 answers an error by starting again from other values, unasked.
+options(nlmixr2.retryFocei = FALSE, nlmixr2.resetCache = FALSE, cli.num_colors = 1)
+
+dispatch <- function(name, arguments) {
+  tryCatch(
+    list(value = suppressWarnings(suppressMessages(do.call(name, arguments, envir = environment(dispatch))))),
+    error = function(e) list(error = conditionMessage(e))
+  )
+}

@@ -1,0 +1,117 @@
+# Reading the user's model, in whatever form it comes.
+
+# These move the likelihood. The other settings of a fit belong to the outer optimiser.
+LIKELIHOOD_SETTINGS <- c("interaction", "nAGQ", "agqLow", "agqHi", "addProp", "sumProd", "stateTrim")
+SOLVER_SETTINGS <- c("covsInterpolation", "naInterpolation", "method", "addlKeepsCov", "addlDropSs",
+                     "ssAtDoseTime", "minSS", "maxSS")
+TOLERANCES <- c("atol", "rtol", "ssAtol", "ssRtol")
+
+versions <- function() {
+  sapply(c("nlmixr2est", "rxode2"), function(p) format(packageVersion(p)), simplify = FALSE)
+}
+
+is_fit <- function(x) inherits(x, "nlmixr2FitCore")
+
+is_model <- function(x) {
+  is_fit(x) || inherits(x, "rxUi") ||
+    (is.function(x) && all(c("ini", "model") %in% all.names(body(x))))
+}
+
+read_model <- function(path) {
+  if (grepl("\\.rds$", path, ignore.case = TRUE)) return(readRDS(path))
+  found <- new.env(parent = globalenv())
+  last <- source(path, local = found, chdir = TRUE, encoding = "UTF-8-BOM")$value
+  if (is_model(last)) return(last)
+  models <- Filter(is_model, as.list(found))
+  if (length(models) != 1) {
+    stop("it defines ", length(models), " models. End the file with the name of the one to use")
+  }
+  models[[1]]
+}
+
+as_ui <- function(model) {
+  if (is_fit(model)) model <- model$finalUi
+  rxode2::rxUiDecompress(if (is.function(model)) rxode2::rxode2(model) else model)
+}
+
+# Text is the form that travels: it is free of comments and environments, and can be digested.
+as_source <- function(ui) {
+  lines <- deparse(ui$fun, width.cutoff = 500, control = c("keepNA", "keepInteger", "niceNames"))
+  paste(lines, collapse = "\n")
+}
+
+from_source <- function(source) as_ui(eval(str2lang(source), globalenv()))
+
+fit_settings <- function(fit) {
+  control <- fit$control
+  solver <- unclass(control$rxControl)
+  default <- unclass(rxode2::rxControl())
+  changed <- Filter(function(n) !identical(solver[[n]], default[[n]]), SOLVER_SETTINGS)
+  if (isFALSE(control$genRxControl)) changed <- c(changed, TOLERANCES)
+  settings <- unclass(control)[intersect(LIKELIHOOD_SETTINGS, names(control))]
+  solver <- lapply(solver[intersect(changed, names(solver))], function(x) unname(x[1]))
+  c(settings, if (length(solver)) list(rxControl = solver))
+}
+
+occasion_rows <- function(ini) !is.na(ini$neta1) & ini$condition != "id"
+
+describe <- function(path) {
+  model <- read_model(path)
+  if (!is_model(model)) stop("it holds a ", class(model)[1], ", not an nlmixr2 model or fit")
+  ui <- as_ui(model)
+  ini <- ui$iniDf
+  if (is.null(ui$predDf)) stop("the model has no endpoint, such as `cp ~ prop(prop.sd)`")
+  if (all(is.na(ini$neta1))) stop("the model has no random effects")
+  if (length(ui$mixProbs)) stop("mixture models are not supported")
+  code <- ui$lstExpr
+  occasions <- unique(ini$condition[occasion_rows(ini)])
+  etas <- ini[!is.na(ini$neta1), ]
+  for (row in which(etas$neta1 != etas$neta2)) {
+    joined <- etas$neta1 == etas$neta2 & etas$neta1 %in% c(etas$neta1[row], etas$neta2[row])
+    if (any(etas$fix[joined] != etas$fix[row])) stop("an omega block is fixed only in part")
+  }
+  zero <- etas$name[etas$neta1 == etas$neta2 & etas$est <= 0 & !etas$fix]
+  if (length(zero)) stop("the variance of ", zero[1], " starts at 0, so nlmixr2 would drop it. ",
+                         "Give it a positive start, or fix it")
+  list(
+    source = as_source(ui),
+    code = as.list(code_lines(code)),
+    covariates = as.list(setdiff(ui$allCovs, occasions)),
+    text_covariates = as.list(compared_with_text(code)),
+    occasions = as.list(occasions),
+    symbols = as.list(unique(c(all_symbols(code), ini$name))),
+    parameters = describe_parameters(ui),
+    versions = versions(),
+    settings_known = as.list(names(formals(nlmixr2est::foceiControl))),
+    fit = if (is_fit(model)) {
+      list(est = model$est, control = fit_settings(model), data = lapply(model$origData, as_cells))
+    }
+  )
+}
+
+as_cells <- function(column) {
+  as.list(if (is.numeric(column)) as.numeric(column) else as.character(column))
+}
+
+code_lines <- function(code) unlist(lapply(code, deparse, width.cutoff = 500))
+
+compared_with_text <- function(code) {
+  found <- calls_to(code, c("==", "!="))
+  unique(unlist(lapply(found, function(x) if (is.character(x[[2]]) || is.character(x[[3]])) all.vars(x))))
+}
+
+# nlmixr2 turns log(0) into a finite number and then converges to a wrong likelihood.
+outside_domain <- function(source, data) {
+  ui <- from_source(source)
+  known <- definitions(ui$lstExpr, only_certain = TRUE)
+  for (use in calls_to(ui$lstExpr, c("log", "log10", "log2", "^", "**"))) {
+    is_power <- as.character(use[[1]]) %in% c("^", "**")
+    if (is_power && !length(all.vars(use[[3]]))) next
+    argument <- inline(use[[2]], known)
+    if (!length(all.vars(argument)) || !all(all.vars(argument) %in% ui$allCovs)) next
+    values <- eval(argument, data, asNamespace("rxode2"))
+    bad <- which(if (is_power) values < 0 else values <= 0)
+    if (length(bad)) return(list(code = deparse1(use), rows = as.list(bad)))
+  }
+  NULL
+}

@@ -1,0 +1,187 @@
+"""One R subprocess: started when needed, timed, killed from outside, and replaced."""
+
+import os
+import pickle
+import queue
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from covstep.adapter import SearchError
+
+HOW_TO_GET_R = (
+    "Create the R environment from covstep's environment.yml (conda-forge) and run covstep in it, "
+    "or install R with nlmixr2 and then covstep's extra `nlmixr2`."
+)
+# nlmixr2 never frees a model or a fit, so a process that has grown by this much is replaced.
+GROWTH_BYTES = 200 * 2**20
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class RError(Exception):
+    """R raised an error, and lives on."""
+
+
+class RLost(Exception):
+    """R crashed, quit or ran out of time."""
+
+
+def _search_path() -> str:
+    """A conda environment's compilers must be found even when it is not activated."""
+    path = os.environ.get("PATH", "")
+    beside = str(Path(sys.executable).parent)
+    return beside + os.pathsep + path if shutil.which("R", path=beside) else path
+
+
+def obstacle() -> str:
+    if find_spec("rpy2") is None:
+        return f"rpy2 is not installed. {HOW_TO_GET_R}"
+    if not shutil.which("R", path=_search_path()) and "R_HOME" not in os.environ:
+        return f"R is not on PATH. {HOW_TO_GET_R}"
+    return ""
+
+
+class Session:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._replies: queue.Queue[Any] = queue.Queue()
+        self._scratch: Path | None = None
+        self._deadline: float | None = None
+        self._loaded: tuple[object, Any] | None = None
+        self._settled_bytes = 0
+        self._closed = False
+
+    def __reduce__(self) -> tuple[type["Session"], tuple[()]]:
+        """A copy sent to a worker starts its own R."""
+        return Session, ()
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def call(self, function: str, **arguments: Any) -> Any:
+        pipe = (self._process or self._start()).stdin
+        assert pipe is not None
+        wait = None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+        try:
+            pickle.dump((function, arguments), pipe)
+            pipe.flush()
+            reply = self._replies.get(timeout=wait)
+        except queue.Empty:
+            self._discard()
+            raise RLost("it passed its time limit") from None
+        except (OSError, ValueError):
+            reply = None
+        except BaseException:
+            self._discard()
+            raise
+        if reply is None:
+            last_words = self._last_words()
+            self._discard()
+            raise RLost(f"R ended unexpectedly ({last_words})")
+        if "error" in reply:
+            raise RError(" ".join(reply["error"].split()))
+        return reply["value"]
+
+    def load(self, owner: object, loader: Callable[[], Any]) -> Any:
+        """R holds one objective at a time. Call `loader` unless R still holds `owner`'s."""
+        if self._loaded is None or self._loaded[0] is not owner:
+            self._loaded = None
+            self._loaded = owner, loader()
+        return self._loaded[1]
+
+    @contextmanager
+    def limit(self, seconds: float) -> Iterator[None]:
+        self._deadline = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._deadline = None
+
+    def recycle_if_grown(self) -> None:
+        if self._process is None:
+            return
+        with suppress(psutil.Error):
+            size = psutil.Process(self._process.pid).memory_info().rss
+            self._settled_bytes = self._settled_bytes or size
+            if size > self._settled_bytes + max(GROWTH_BYTES, self._settled_bytes // 3):
+                # The scratch folder stays, and with it the compiled models.
+                self._kill()
+
+    def close(self) -> None:
+        self._closed = True
+        self._discard()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        if self._closed:
+            raise SearchError("The search was stopped.")
+        self._scratch = scratch = self._scratch or Path(tempfile.mkdtemp(prefix="covstep-r-"))
+        environment = {
+            **os.environ,
+            **dict.fromkeys(_THREAD_LIMITS, "1"),
+            "PATH": _search_path(),
+            # R's default heap is so small that it spends a third of its time collecting garbage.
+            "R_NSIZE": "5M",
+            "R_VSIZE": "128M",
+            "TMPDIR": str(scratch),
+            # A shared cache of compiled models can wait on a lock for ever.
+            "rxTempDir": str(scratch / "rxode2"),
+        }
+        with (scratch / "log").open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(scratch)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                # R would swallow Ctrl-C. The parent gets it, and kills R.
+                start_new_session=True,
+            )
+        self._process, self._replies = process, queue.Queue()
+        threading.Thread(target=_relay, args=(process.stdout, self._replies), daemon=True).start()
+        return process
+
+    def _last_words(self) -> str:
+        with suppress(OSError):
+            log = (self._scratch / "log").read_text(errors="replace") if self._scratch else ""
+            if lines := [line.strip() for line in log.splitlines() if line.strip()]:
+                return lines[-1][-200:]
+        return "it left no message"
+
+    def _kill(self) -> None:
+        process, self._process = self._process, None
+        self._loaded, self._settled_bytes = None, 0
+        if process is None:
+            return
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+        process.wait()
+        with suppress(OSError):
+            assert process.stdin is not None
+            process.stdin.close()
+
+    def _discard(self) -> None:
+        """R that was killed at work may have left a lock or half a library in its folder."""
+        self._kill()
+        scratch, self._scratch = self._scratch, None
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _relay(pipe: IO[bytes], replies: "queue.Queue[Any]") -> None:
+    with pipe, suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            replies.put(pickle.load(pipe))
+    replies.put(None)

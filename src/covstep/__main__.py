@@ -1,0 +1,3 @@
+from covstep.cli import main
+
+main()

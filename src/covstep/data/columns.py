@@ -1,0 +1,220 @@
+"""What a column holds: numbers, or labels. Anything between the two is an error."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from covstep.data.files import cell_text
+from covstep.data.table import Table, fold
+from covstep.digest import digest
+from covstep.errors import InputError
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+
+MISSING = frozenset({"", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
+_MAYBE_MISSING = frozenset({"-", "--", "?", "na", "n.a.", "#value!", "#div/0!", "#ref!", "#num!"})
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+_QUANTITY = re.compile(r"[<>=~'(]?\s*(?:[A-Z]{3} |[$€£])?\s*[-+]?[.,]?\d")
+_MANY_QUANTITIES = 8
+_TO_POINT = str.maketrans(",.", ".,")
+
+
+@dataclass(frozen=True)
+class Column:
+    """Numbers, or for a categorical column the index of each record's level. NaN is missing."""
+
+    values: Floats
+    levels: tuple[str, ...] | None = None
+
+    @property
+    def codes(self) -> Ints:
+        return self.values.astype(np.intp)
+
+    def take(self, rows: Ints | NDArray[np.bool_]) -> "Column":
+        """These records, less any level that none of them has."""
+        values = self.values[rows]
+        if self.levels is None:
+            return Column(values)
+        known = ~np.isnan(values)
+        used, values[known] = np.unique(values[known], return_inverse=True)
+        return Column(values, tuple(self.levels[int(code)] for code in used))
+
+    def numbers(self) -> Floats | None:
+        """The values as numbers, if they all are, also for a column of numeric codes."""
+        if self.levels is None:
+            return self.values
+        if not all(map(_NUMBER.fullmatch, self.levels)):
+            return None
+        lookup = np.array([*map(float, self.levels), np.nan])
+        return lookup[np.nan_to_num(self.values, nan=-1).astype(np.intp)]
+
+    def labels(self) -> list[str]:
+        assert self.levels is not None
+        return [self.levels[code] for code in self.codes]
+
+    def digest(self) -> str:
+        """The same whether or not numeric codes are declared categorical."""
+        numbers = self.numbers()
+        return digest(self.values, self.levels) if numbers is None else digest(numbers)
+
+
+class _Cells:
+    """A column's distinct spellings, each read once."""
+
+    def __init__(self, table: Table, name: str, missing_codes: Collection[float | str]) -> None:
+        self.table, self.name = table, name
+        cells = table.cells(table.find(name))
+        self.index, distinct = pd.factorize(cells, use_na_sentinel=False)
+        self.texts = [_spelling(value) for value in distinct.tolist()]
+        self.numbers = [self._number(i, text) for i, text in enumerate(self.texts)]
+        self.present = [
+            i
+            for i, (text, number) in enumerate(zip(self.texts, self.numbers))
+            if text not in MISSING and text not in missing_codes and number not in missing_codes
+        ]
+        self.words = [i for i in self.present if self.numbers[i] is None]
+        self.order = (
+            [_spelling(level) for level in cells.cat.categories]
+            if isinstance(cells.dtype, pd.CategoricalDtype)
+            else None
+        )
+
+    def _number(self, i: int, text: str) -> float | None:
+        text = text.replace("\N{MINUS SIGN}", "-")
+        if self.table.decimal is None and re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
+            self.refuse(i, 'may have a decimal mark or a thousands mark. Set decimal = "," or "."')
+        if self.table.decimal == ",":
+            text = text.translate(_TO_POINT)
+        return float(text) if _NUMBER.fullmatch(text) and np.isfinite(float(text)) else None
+
+    def row(self, i: int) -> int:
+        return int(self.table.row_numbers[np.argmax(self.index == i)])
+
+    def refuse(self, i: int, problem: str) -> NoReturn:
+        raise InputError(
+            f"{self.table.source}, row {self.row(i)}, column {self.name}: "
+            f"{self.texts[i]!r} {problem}."
+        )
+
+    def refuse_word(self, i: int, advice: str) -> NoReturn:
+        mark = self.table.decimal or "."
+        if re.fullmatch(r"[-+]?[\d.,' \xa0\u202f]+", self.texts[i]):
+            advice = f"The file's decimal mark is {mark!r} (see `decimal`); remove thousands marks"
+        self.refuse(i, f"is not a number. {advice}")
+
+    def spread(self, by_spelling: dict[int, float]) -> Floats:
+        lookup = np.full(len(self.texts), np.nan)
+        lookup[list(by_spelling)] = list(by_spelling.values())
+        return lookup[self.index]
+
+    def as_numbers(self) -> Column:
+        return Column(self.spread({i: self.numbers[i] or 0.0 for i in self.present}))
+
+    def as_labels(self, verbatim: bool) -> Column:
+        """Levels in a fixed order. Spellings that may or may not mean one level are refused."""
+        first: dict[float | str, int] = {}
+        label: dict[int, str] = {}
+        for i in self.present:
+            text, number = self.texts[i], self.numbers[i]
+            long_id = number is not None and abs(number) > 2**53
+            twin = first.setdefault(fold(text) if number is None or long_id else number, i)
+            if self.texts[twin] != text:
+                self.refuse(
+                    i,
+                    f"and {self.texts[twin]!r} (row {self.row(twin)}) may or may not be the same. "
+                    "Spell them alike if they are, and clearly apart if not",
+                )
+            label[i] = text if number is None or verbatim or long_id else cell_text(number)
+        if self.order:
+            rank = {text: position for position, text in enumerate(self.order)}
+            ordered = sorted(label, key=lambda i: rank[self.texts[i]])
+        elif self.words:
+            ordered = sorted(label, key=lambda i: fold(label[i]))
+        else:
+            ordered = sorted(label, key=lambda i: self.numbers[i] or 0.0)
+        levels = tuple(dict.fromkeys(label[i] for i in ordered))
+        code = {level: float(position) for position, level in enumerate(levels)}
+        return Column(self.spread({i: code[label[i]] for i in label}), levels)
+
+
+def _spelling(value: object) -> str:
+    if value is pd.NA or value is pd.NaT:
+        return ""
+    return unicodedata.normalize("NFC", cell_text(value))
+
+
+def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> Column | None:
+    """The common case, without looking at each spelling."""
+    cells = table.cells(table.find(name))
+    if cells.dtype.kind in "iuf":
+        values = cells.to_numpy(dtype=float, na_value=np.nan)
+    elif table.decimal == "." and cells.dtype == object:
+        try:
+            if re.search(r"[^-+.\deE]", "".join(cells), re.ASCII):  # type: ignore[arg-type]
+                return None
+            values = cells.to_numpy().astype(float)
+        except (TypeError, ValueError):
+            return None
+    else:
+        return None
+    if np.isinf(values).any():
+        return None
+    coded = np.isin(values, [code for code in codes if not isinstance(code, str)])
+    return Column(np.where(coded, np.nan, values) if coded.any() else values)
+
+
+def read_numbers(table: Table, name: str, advice: str = "Correct it, or empty the cell") -> Column:
+    """A column that must be numeric, such as the response."""
+    if column := _plain_numbers(table, name, ()):
+        return column
+    cells = _Cells(table, name, ())
+    if cells.words:
+        cells.refuse_word(cells.words[0], advice)
+    return cells.as_numbers()
+
+
+def read_covariate(
+    table: Table, name: str, categorical: bool, missing_codes: Collection[float | str]
+) -> Column:
+    if not categorical and (column := _plain_numbers(table, name, missing_codes)):
+        return column
+    cells = _Cells(table, name, missing_codes)
+    if categorical or cells.order:
+        # Declaring codes categorical must not let one stray word pass as a level.
+        rare = [i for i in cells.words if (cells.index == i).sum() == 1]
+        if len(rare) == len(cells.words) == 1 and len(cells.present) > 2:
+            cells.refuse(rare[0], "is the only text among numeric codes. Correct it, or recode it")
+    else:
+        declare = "or list the column under `categorical` if its values are labels"
+        if not cells.words:
+            return cells.as_numbers()
+        if len(cells.words) < len(cells.present):
+            cells.refuse_word(cells.words[0], f"Correct it, add it to `missing_codes`, {declare}")
+        quantities = [i for i in cells.words if _QUANTITY.match(cells.texts[i])]
+        if len(quantities) > _MANY_QUANTITIES:
+            cells.refuse_word(quantities[0], f"Write plain numbers without units, {declare}")
+        for i in cells.words:
+            if fold(cells.texts[i]) in _MAYBE_MISSING:
+                cells.refuse(i, f"may mean missing. Add it to `missing_codes`, {declare}")
+    return cells.as_labels(verbatim=False)
+
+
+def read_identifier(table: Table, name: str, declared: bool = False) -> Column:
+    """A column that says which records belong together."""
+    cells = _Cells(table, name, ())
+    if not declared and 2 * len(cells.words) < len(cells.present):
+        for i in cells.words:
+            if not re.search(r"\d", cells.texts[i]):
+                cells.refuse(
+                    i,
+                    "stands among numeric identifiers. Remove the row if it is a total, a note or "
+                    "a header; else list the column under `categorical`",
+                )
+    return cells.as_labels(verbatim=True)

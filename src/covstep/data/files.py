@@ -1,0 +1,146 @@
+"""Each file format as numbered rows of text cells."""
+
+import codecs
+import csv
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+
+from covstep.errors import InputError, listing, suggestion
+from covstep.plan import DataSection
+
+Row = tuple[int, list[str]]
+SAMPLE = 200
+WHITESPACE = " "
+# Spreadsheets write this line, and obey it.
+_SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*$')
+
+
+@contextmanager
+def open_rows(path: Path, options: DataSection) -> Iterator[tuple[Iterator[Row], str | None]]:
+    """The file's rows, and its separator if it is text."""
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
+    if suffix in (".xls", ".ods", ".sas7bdat", ".rds", ".gz", ".zip"):
+        raise InputError(f"{path}: {suffix} files are not read. Save it as CSV, xlsx or xpt.")
+    try:
+        if suffix in (".xlsx", ".xlsm"):
+            yield _sheet_rows(path, options.sheet), None
+        elif suffix == ".xpt":
+            yield _transport_rows(path, options.encoding), None
+        else:
+            with path.open(encoding=_codec(options.encoding), newline="") as file:
+                yield _text_rows(path, file)
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {options.encoding} text. Save it as UTF-8, or name its encoding under "
+            '[data], such as encoding = "cp1252" or encoding = "utf-16".'
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _codec(encoding: str) -> str:
+    try:
+        name = codecs.lookup(encoding).name
+    except LookupError:
+        raise InputError(f'[data] encoding {encoding!r} is unknown. Try "cp1252".') from None
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def _text_rows(path: Path, file: Iterator[str]) -> tuple[Iterator[Row], str]:
+    sample = list(islice(file, SAMPLE))
+    if any("\0" in line for line in sample):
+        raise UnicodeError
+    if sample and (hint := _SEPARATOR_HINT.match(sample[0])):
+        separator, sample[0] = hint[1], "\n"
+    else:
+        separator = _separator(sample)
+    return _split(path, chain(sample, file), separator), separator
+
+
+def _separator(sample: list[str]) -> str:
+    """The first separator that cuts most lines into the same number of cells.
+
+    Commas come after the others because they also serve as decimal marks.
+    """
+    lines = [line for line in sample if line.strip()]
+    for separator in ("\t", ";", "|", ","):
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        if 2 * widths.total() > len(lines):
+            return separator
+    return WHITESPACE
+
+
+def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+    if separator == WHITESPACE:
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = 1
+    try:
+        for cells in reader:
+            # An unclosed quote swallows the records after it, which would then vanish unseen.
+            if reader.line_num > start and any(
+                cell.count("\n") and cell.count(separator) > max(len(cells), 2) for cell in cells
+            ):
+                raise csv.Error("a quote opens here and runs over later records")
+            yield start, [cell.strip() for cell in cells]
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, row {start}: {error}. Check its quotes.") from None
+
+
+def cell_text(value: object) -> str:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float):
+        return repr(float(value)).removesuffix(".0")
+    return str(value).strip()
+
+
+def _sheet_rows(path: Path, name: str | None) -> Iterator[Row]:
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except Exception as error:
+        raise InputError(f"{path} is not a readable xlsx workbook: {error}.") from None
+    try:
+        for sheet in book.worksheets:
+            # Some programs write a wrong size, which would cut the sheet short.
+            sheet.reset_dimensions()  # type: ignore[attr-defined]
+        used = [s.title for s in book.worksheets if any(map(any, s.iter_rows(values_only=True)))]
+        if name is None and len(used) > 1:
+            raise InputError(
+                f"{path} has several sheets ({listing(used)}). "
+                f'Choose one under [data]: sheet = "{used[0]}".'
+            )
+        if name is not None and name not in used:
+            raise InputError(f"{path} has no sheet {name!r}. {suggestion(name, used)}")
+        for title in [name] if name else used:
+            for number, values in enumerate(book[title].iter_rows(values_only=True), 1):
+                yield number, [cell_text(value) for value in values]
+    finally:
+        book.close()
+
+
+def _transport_rows(path: Path, encoding: str) -> Iterator[Row]:
+    import pyreadstat
+
+    try:
+        frame, _ = pyreadstat.read_xport(str(path), encoding=encoding)
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
+        raise InputError(
+            f"{path} is not a readable SAS transport file: {error}. "
+            "If its text is not UTF-8, set `encoding` under [data]."
+        ) from None
+    yield 0, list(frame.columns)
+    for number, values in enumerate(frame.itertuples(index=False, name=None), 1):
+        yield number, [cell_text(value) for value in values]

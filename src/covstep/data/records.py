@@ -1,0 +1,225 @@
+"""The analysis set: the one set of records that every fit of a search shares."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier
+from covstep.data.table import Table
+from covstep.errors import InputError, listing
+from covstep.plan import DataSection
+
+MAX_LEVELS = 500
+
+
+@dataclass(frozen=True)
+class Records:
+    columns: Mapping[str, Column]
+    """By the names that the plan or the model uses, whatever their letter case in the file."""
+    covariates: tuple[str, ...]
+    subject: str
+    row_numbers: NDArray[np.int64]
+    notes: tuple[str, ...] = ()
+    strata: Column | None = None
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    @property
+    def subjects(self) -> Column:
+        return self.columns[self.subject]
+
+    def varies_within_subjects(self, name: str) -> bool:
+        values, subjects = self.columns[name].values, self.subjects.codes
+        one_each = np.empty(subjects.max() + 1)
+        one_each[subjects] = values
+        return bool((one_each[subjects] != values).any())
+
+    def by_subject(self, name: str) -> Floats:
+        """Each subject's median, or for a categorical column its commonest level."""
+        return _by_subject(self.columns[name], self.subjects.codes)
+
+    def subjects_per_level(self, name: str) -> Ints:
+        """How many subjects have each level at least once."""
+        column = self.columns[name]
+        count = len(column.levels or ())
+        pairs = np.unique(self.subjects.codes * count + column.codes)
+        return np.bincount(pairs % count, minlength=count)
+
+    def typical(self, name: str) -> float:
+        """The median of the subjects' medians, or the index of the level most subjects have."""
+        return _typical(self.columns[name], self.subjects.codes)
+
+
+def _by_subject(column: Column, subjects: Ints) -> Floats:
+    count = subjects.max() + 1
+    known = ~np.isnan(column.values)
+    values, owners = column.values[known], subjects[known]
+    result = np.full(count, np.nan)
+    result[owners] = values
+    if (result[owners] == values).all():
+        return result
+    if column.levels is None:
+        ordered = values[np.lexsort((values, owners))]
+        sizes = np.bincount(owners, minlength=count)
+        has = sizes > 0
+        start, size = (np.cumsum(sizes) - sizes)[has], sizes[has]
+        result[has] = (ordered[start + (size - 1) // 2] + ordered[start + size // 2]) / 2
+    else:
+        width = len(column.levels)
+        pairs, counts = np.unique(owners * width + values.astype(np.intp), return_counts=True)
+        # Assigned from rarest to commonest, and on a tie the earlier level last.
+        pairs = pairs[np.lexsort((-pairs, counts))]
+        result[pairs // width] = pairs % width
+    return result
+
+
+def _typical(column: Column, subjects: Ints) -> float:
+    each = _by_subject(column, subjects)
+    each = each[~np.isnan(each)]
+    if column.levels is None:
+        return float(np.median(each))
+    return float(np.bincount(each.astype(np.intp)).argmax())
+
+
+def select_records(
+    table: Table,
+    options: DataSection,
+    *,
+    groups: Sequence[str | tuple[str, ...]],
+    covariates: Sequence[str],
+    outcomes: Mapping[str, Column] | None = None,
+    events: Mapping[str, Column] | None = None,
+    categorical: Sequence[str] = (),
+    strata: str | None = None,
+) -> Records:
+    """Read the columns that a search uses, and settle missing values once for every fit.
+
+    `groups` are identifier columns, or tuples of them that become a column named "a:b"; the one
+    with the most levels marks the subjects. `outcomes` must be present and are never imputed.
+    `events` makes this dosing data: they pass untouched, covariates are carried within a subject,
+    and only whole subjects are dropped.
+    """
+    declared = {table.find(name) for name in (*options.categorical, *categorical)}
+    keys = [(group,) if isinstance(group, str) else group for group in groups]
+    columns = {
+        name: read_identifier(table, name, table.find(name) in declared)
+        for name in dict.fromkeys(name for key in keys for name in key)
+    }
+    columns |= {":".join(key): _combined([columns[name] for name in key]) for key in keys}
+    identifiers = list(columns)
+    subject = max(map(":".join, keys), key=lambda name: len(columns[name].levels or ()))
+    columns |= outcomes or {}
+    names = tuple(dict.fromkeys(covariates))
+    for name in names:
+        if name not in columns:
+            is_factor = table.find(name) in declared
+            columns[name] = read_covariate(table, name, is_factor, options.missing_codes)
+        if len(levels := columns[name].levels or ()) > MAX_LEVELS:
+            raise InputError(
+                f"{table.source}: {name} has {len(levels):,} levels; the limit for a covariate is "
+                f"{MAX_LEVELS}. Merge levels, or make it a grouping factor."
+            )
+    for name, column in columns.items():
+        if np.isnan(column.values).all():
+            raise InputError(f"{table.source}: column {name} has no values. Leave it out.")
+
+    records = Records(columns, names, subject, table.row_numbers)
+    if strata:
+        records = replace(records, strata=read_covariate(table, strata, True, ()))
+    essential = [*identifiers, *(outcomes or ())]
+    if events is not None:
+        if len(lost := table.row_numbers[np.isnan(columns[subject].values)]):
+            raise InputError(f"{table.source}: {subject} is missing in rows {listing(lost)}.")
+        records = _carry(records)
+    return _settle(table.source, records, options.missing, essential, events)
+
+
+def _combined(parts: Sequence[Column]) -> Column:
+    if len(parts) == 1:
+        return parts[0]
+    codes = np.column_stack([part.values for part in parts])
+    known, values = ~np.isnan(codes).any(axis=1), np.full(len(codes), np.nan)
+    cells, values[known] = np.unique(codes[known].astype(np.intp), axis=0, return_inverse=True)
+    labels = zip(*(np.array(part.levels)[column] for part, column in zip(parts, cells.T)))
+    return Column(values, tuple(map(":".join, labels)))
+
+
+def _gaps(records: Records, names: Sequence[str]) -> dict[str, NDArray[np.bool_]]:
+    masks = {name: np.isnan(records.columns[name].values) for name in names}
+    return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def _carry(records: Records) -> Records:
+    columns, notes = dict(records.columns), []
+    for name, gap in _gaps(records, records.covariates).items():
+        subjects = records.subjects.codes
+        filled = pd.Series(columns[name].values).groupby(subjects).ffill().groupby(subjects).bfill()
+        columns[name] = replace(columns[name], values=filled.to_numpy())
+        if count := int(gap.sum() - filled.isna().sum()):
+            notes.append(
+                f"{name}: {count} missing values were carried within their subject "
+                "(forward, and backward before its first value)."
+            )
+    return replace(records, columns=columns, notes=tuple(notes))
+
+
+def _settle(
+    source: str,
+    records: Records,
+    policy: str,
+    essential: Sequence[str],
+    events: Mapping[str, Column] | None,
+) -> Records:
+    gaps = _gaps(records, list(records.columns))
+    if gaps and policy == "stop":
+        counts = "; ".join(
+            f"{name} in {gap.sum()} records (first at row {records.row_numbers[gap.argmax()]})"
+            for name, gap in gaps.items()
+        )
+        raise InputError(
+            f"{source} has missing values: {counts}. They decide who is analysed, so choose under "
+            f'[data]: missing = "drop" removes those {"records" if events is None else "subjects"} '
+            'from every fit; missing = "impute" fills in the median or the commonest level.'
+        )
+    records = replace(records, columns={**records.columns, **(events or {})})
+    fatal = {name: gap for name, gap in gaps.items() if policy == "drop" or name in essential}
+    if fatal:
+        records = _drop(source, records, fatal)
+    columns, notes = dict(records.columns), list(records.notes)
+    for name, gap in _gaps(records, records.covariates).items():
+        column, subjects = columns[name], records.subjects.codes
+        typical = _typical(column, subjects)
+        own = np.nan_to_num(_by_subject(column, subjects), nan=typical)
+        columns[name] = replace(column, values=np.where(gap, own[subjects], column.values))
+        kind = "commonest level" if column.levels else "median"
+        shown = column.levels[int(typical)] if column.levels else f"{typical:g}"
+        notes.append(
+            f"{name}: {gap.sum()} missing values were imputed with the subject's own {kind} or, "
+            f"where it has none, that of all subjects ({shown})."
+        )
+    return replace(records, columns=columns, notes=tuple(notes))
+
+
+def _drop(source: str, records: Records, gaps: Mapping[str, NDArray[np.bool_]]) -> Records:
+    # In dosing data a gap that survived carrying covers its whole subject.
+    keep = ~np.logical_or.reduce(list(gaps.values()))
+    counts = ", ".join(f"{name} in {gap.sum()}" for name, gap in gaps.items())
+    if not keep.any():
+        raise InputError(f"{source}: no record is complete (missing: {counts}).")
+    columns = {name: column.take(keep) for name, column in records.columns.items()}
+    lost = len(records.subjects.levels or ()) - len(columns[records.subject].levels or ())
+    note = (
+        f"{(~keep).sum()} of {len(keep)} records, and with them {lost} whole subjects, were "
+        f"dropped from every fit for missing values ({counts})."
+    )
+    return replace(
+        records,
+        columns=columns,
+        row_numbers=records.row_numbers[keep],
+        notes=(*records.notes, note),
+        strata=records.strata and records.strata.take(keep),
+    )

@@ -1,0 +1,158 @@
+"""A header and its columns, still as they were typed."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from covstep.data.files import SAMPLE, WHITESPACE, Row, open_rows
+from covstep.errors import InputError, listing, suggestion
+from covstep.plan import DataSection
+
+MAX_ROWS = 5_000_000
+_CHUNK = 20_000
+_GLUE = "\0"
+# 1,234 or 1.234 may be a thousand and more; 1,23 and 0,123 can only be decimals.
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
+
+
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    names: tuple[str, ...]
+    row_numbers: NDArray[np.int64]
+    """Where each record stands in the source, for messages."""
+    cells: Callable[[int], "pd.Series[object]"]
+    decimal: str | None = "."
+    """None where the file gives no way to tell."""
+
+    def matches(self, name: str) -> list[int]:
+        """The columns that `name` may mean: those spelled exactly so, else in any letter case."""
+        exact = [index for index, other in enumerate(self.names) if other == name]
+        return exact or [i for i, other in enumerate(self.names) if fold(other) == fold(name)]
+
+    def find(self, name: str) -> int:
+        found = self.matches(name)
+        if not found:
+            hint = suggestion(name, filter(None, self.names))
+            raise InputError(f"{self.source} has no column {name!r}. {hint}")
+        if len(found) > 1:
+            twins = listing(f"{self.names[index]!r} (column {index + 1})" for index in found)
+            raise InputError(f"{self.source} has duplicate columns: {twins}. Rename all but one.")
+        return found[0]
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame, source: str = "the data") -> "Table":
+        _check_size(source, len(frame))
+        names = tuple(str(name).strip() for name in frame.columns)
+        rows = np.arange(1, len(frame) + 1, dtype=np.int64)
+        return cls(source, names, rows, lambda index: frame.iloc[:, index])
+
+    @classmethod
+    def read(cls, path: Path, options: DataSection, may_be_empty: bool = False) -> "Table":
+        with open_rows(path, options) as (every_row, separator):
+            rows = (row for row in every_row if any(row[1]))
+            sample = list(islice(rows, SAMPLE))
+            start, names = _header(path, sample, separator)
+            records = _records(path, chain(sample[start + 1 :], rows), names, separator)
+            # Joined chunks take about the file's size in memory; lists of cells, ten times that.
+            columns: list[list[str]] = [[] for _ in names]
+            numbers: list[int] = []
+            marks: Counter[str] = Counter()
+            while chunk := list(islice(records, _CHUNK)):
+                numbers += [number for number, _ in chunk]
+                _check_size(str(path), len(numbers))
+                marks = marks or _decimal_marks(chunk)
+                for column, cells in zip(columns, zip(*(cells for _, cells in chunk))):
+                    column.append(_GLUE.join(cells))
+                    if column[-1].count(_GLUE) >= len(chunk):
+                        raise InputError(f"{path} is damaged: it holds NUL characters.")
+        if not may_be_empty:
+            _check_size(str(path), len(numbers))
+
+        def cells_of(index: int) -> "pd.Series[object]":
+            return pd.Series(_GLUE.join(columns[index]).split(_GLUE), dtype=object)
+
+        likeliest = marks.most_common(1)[0][0] if marks else None if separator == ";" else "."
+        decimal = options.decimal or likeliest if separator else "."
+        return cls(str(path), tuple(names), np.array(numbers, dtype=np.int64), cells_of, decimal)
+
+
+def _check_size(source: str, rows: int) -> None:
+    if not rows:
+        raise InputError(f"{source} has no records.")
+    if rows > MAX_ROWS:
+        raise InputError(f"{source} has more than {MAX_ROWS:,} rows, which is the limit.")
+
+
+def _header(path: Path, sample: Sequence[Row], separator: str | None) -> tuple[int, list[str]]:
+    """Find the header: the first row that is about as full as the records. Titles are not."""
+    if not sample:
+        raise InputError(f"{path} is empty.")
+    rows = [_uncommented(cells) for _, cells in sample]
+    filled = [sum(map(bool, cells)) for cells in rows]
+    typical = Counter(filled).most_common(1)[0][0]
+    for index, cells in enumerate(rows):
+        full = filled[index] == typical if separator == WHITESPACE else filled[index] >= typical - 1
+        if not full or (filled[index] == 1 and max(filled) > 1):
+            continue
+        # A title or comment may have as many cells as the header, but then the header is next.
+        if index + 1 < len(rows) and _is_remark(sample[index][1], rows[index + 1], separator):
+            continue
+        return index, [unicodedata.normalize("NFC", cell) for cell in cells]
+    raise InputError(f"{path} has no header row that names its columns.")
+
+
+def _uncommented(cells: list[str]) -> list[str]:
+    """NONMEM tables hide their header behind a comment mark: #ID, # ID or @ID."""
+    if cells[0] in ("#", "@") and len(cells) > 1 and cells[1].upper() == "ID":
+        return cells[1:]
+    return [re.sub(r"^[#@]\s*(?=[^\W\d])", "", cells[0]), *cells[1:]]
+
+
+def _is_remark(cells: list[str], following: list[str], separator: str | None) -> bool:
+    names_follow = all(re.match(r"[^\W\d]", cell) for cell in following if cell)
+    fuller = sum(map(bool, following)) > sum(map(bool, cells))
+    return names_follow and (fuller or separator == WHITESPACE)
+
+
+def _records(
+    path: Path, rows: Iterator[Row], names: list[str], separator: str | None
+) -> Iterator[Row]:
+    width = len(names)
+    # A sheet leaves out empty cells at the end of a row; in text, a short row may have shifted.
+    needed = max(i for i, name in enumerate(names) if name) + 1 if separator else 0
+    for number, cells in rows:
+        if len(cells) != width:
+            if cells[0].startswith("#"):
+                continue
+            if len(cells) < needed or any(cells[width:]):
+                raise InputError(
+                    f"{path}, row {number} has {len(cells)} cells, but the header has {width}. "
+                    "Remove the row if it is a note; else look for a lost or extra separator."
+                )
+            cells = (cells + [""] * width)[:width]
+        elif cells[0].startswith("#") and re.fullmatch(r"#\s*\d+|# .*", cells[0]):
+            raise InputError(
+                f"{path}, row {number} starts with {cells[0]!r}, so it may be commented out. "
+                "Remove the row, or the #."
+            )
+        yield number, cells
+
+
+def _decimal_marks(rows: Sequence[Row]) -> Counter[str]:
+    cells = {cell for _, row in rows[:2000] for cell in row}
+    found = (_DECIMAL.fullmatch(cell) for cell in cells if not _EITHER.fullmatch(cell))
+    return Counter(match[1] for match in found if match)

@@ -1,0 +1,144 @@
+"""The plan: what to search, read from TOML or from keyword arguments."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from covstep.errors import InputError, suggestion
+from covstep.rules.effects import Effect
+from covstep.rules.walk import Criterion, Method, Rules
+
+Level = Annotated[float, Field(gt=0, le=1)]
+Number = Annotated[float, Field(allow_inf_nan=False)]
+Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+
+
+class Section(BaseModel):
+    """A table of the plan. An unknown key is an error that names the nearest known one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}")
+        return given
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], where: str) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+            keys = ".".join(str(k + 1 if isinstance(k, int) else k) for k in error["loc"])
+            if error["type"] == "value_error":
+                cause = str(error["ctx"]["error"])
+            elif error["type"] == "missing":
+                cause = "this key is required."
+            elif error["type"] in ("greater_than", "less_than_equal") and "search" in error["loc"]:
+                cause = f"a level must lie between 0 and 1, and {error['input']!r} does not."
+            else:
+                cause = f"{error['msg'].replace('Input should', 'should')}, not {error['input']!r}."
+            raise InputError(f"{', '.join(filter(None, [where, keys]))}: {cause}") from None
+
+
+class DataSection(Section):
+    path: Path | None = None
+    categorical: Names = []
+    missing: Literal["stop", "drop", "impute"] = "stop"
+    missing_codes: list[float | str] = [-99]
+    encoding: str = "utf-8"
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
+
+
+class SearchSection(Section):
+    method: Method = "stepwise"
+    enter: Level = 0.05
+    stay: Level | None = None
+    screen: Level | None = None
+    criterion: Criterion = "bic"
+    start: Names = []
+    exclusive: list[list[str]] = []
+    shortcut: bool = False
+
+    def rules(self) -> Rules:
+        stay = self.stay or (0.01 if self.method == "scm" else 0.05)
+        return Rules(self.method, self.enter, stay, self.screen, self.criterion, self.shortcut)
+
+
+class Candidates(Section):
+    """One `[[candidates]]` block."""
+
+    effects: Names = []
+    parameters: Names = []
+    covariates: Names = []
+    forms: Names = []
+    reference: Number | str | None = None
+    fixed: Number | None = None
+    forced: bool = False
+    justified: bool = False
+    requires: Names = []
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.fixed is not None and not self.forced:
+            raise ValueError("only a forced effect may be `fixed`. Add forced = true.")
+        if not self.effects and not self.covariates:
+            raise ValueError("this block declares nothing. Give `covariates` or `effects`.")
+        return self
+
+    def refuse(self, backend: str, *keys: str) -> None:
+        """Refuse keys that mean nothing to a backend, so that none is silently ignored."""
+        for key in keys:
+            if getattr(self, key) not in (None, []):
+                raise InputError(f"[[candidates]]: {backend} has no use for `{key}`. Remove it.")
+
+    def effect(
+        self, name: str, definition: str, requires: Iterable[str] = (), **described: Any
+    ) -> Effect:
+        """An effect that carries this block's flags and prerequisites."""
+        return Effect(
+            name,
+            definition,
+            frozenset([*self.requires, *requires]),
+            forced=self.forced,
+            justified=self.justified,
+            **described,
+        )
+
+
+class Plan(Section):
+    data: DataSection = DataSection()
+    model: dict[str, Any]
+    search: SearchSection = SearchSection()
+    candidates: list[Candidates] = []
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not isinstance(self.model.get("backend"), str):
+            raise ValueError("[model] needs a `backend`. `covstep backends` lists them.")
+        if not self.candidates:
+            raise ValueError("there is nothing to search. Add a [[candidates]] block.")
+        return self
+
+
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+    try:
+        return path.read_text(encoding=encoding)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_plan(path: Path) -> Plan:
+    try:
+        return Plan.parse(tomllib.loads(read_text(path)), str(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None

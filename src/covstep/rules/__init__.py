@@ -1,0 +1,1 @@
+"""The method itself. Pure: no files, processes, pandas or clock."""

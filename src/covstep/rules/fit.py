@@ -1,0 +1,85 @@
+"""What a fitter reports. Plain values that survive a round trip through JSON."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from covstep.rules.effects import BASE, Model
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What two fits must share to be compared, read back from what was really fitted.
+
+    None means unknown: the comparison goes ahead, and is reported as unverified.
+    """
+
+    records: str | None = None
+    likelihood: str | None = None
+    random_effects: str | None = None
+    observations: int | None = None
+
+    @property
+    def verified(self) -> bool:
+        return None not in (self.records, self.likelihood, self.random_effects)
+
+    def differences(self, other: "Basis") -> list[str]:
+        if self == other:
+            return []
+        pairs = ((f.name, getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
+        return [
+            f"{name.replace('_', ' ')} ({mine} against {theirs})"
+            for name, mine, theirs in pairs
+            if None not in (mine, theirs) and mine != theirs
+        ]
+
+
+@dataclass(frozen=True)
+class Fit:
+    loglik: float | None
+    parameters: int | None
+    """How many were really estimated: fixed and aliased ones do not count."""
+    basis: Basis = Basis()
+    tolerance: float = 0.0
+    """How far `loglik` may lie below the true maximum."""
+    failure: str = ""
+    """Why the fit is unusable. Empty when it reached a maximum."""
+    transient: bool = False
+    """The failure was a timeout or a lost process, so a resumed run tries again."""
+    estimates: dict[str, float] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+    """Usable, but worth knowing: an estimate at a bound, a variance at zero."""
+    retries: tuple[str, ...] = ()
+    """What happened in each attempt that did not give this result."""
+    evaluations: int | None = None
+    warm: Any = None
+    """The fitter's own JSON-ready data, handed back when this fit is a parent."""
+    model: Model = BASE
+    """Set by the engine."""
+
+    @classmethod
+    def failed(cls, reason: str, **known: Any) -> "Fit":
+        return cls(None, None, failure=reason, **known)
+
+    @property
+    def fault(self) -> str:
+        """Why the fit cannot be used, whatever its fitter claims. Empty when it can."""
+        if self.failure:
+            return self.failure
+        if self.loglik is None or not math.isfinite(self.loglik) or self.parameters is None:
+            return "it has no finite likelihood or no parameter count"
+        return ""
+
+    @property
+    def deviance(self) -> float:
+        """-2 loglik of a usable fit."""
+        assert self.loglik is not None
+        return -2 * self.loglik
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The drop in -2 loglik that adding an effect is expected to give."""
+
+    statistic: float
+    df: int

@@ -1,0 +1,108 @@
+"""The search methods."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from covstep.errors import InputError
+from covstep.rules.best_subset import best_subsets, criterion
+from covstep.rules.comparison import Step
+from covstep.rules.effects import Space
+from covstep.rules.fit import Fit
+from covstep.rules.walk import Rules, Source, Walk
+
+CYCLE = "an addition led back to an earlier model"
+STUCK = "the current model is short of its maximum, so nothing can be tested against it"
+
+
+def stepwise(walk: Walk) -> str:
+    walk.begin_at(walk.space.start)
+    _remove_all(walk)
+    seen = {walk.current.model}
+    while walk.add():
+        _remove_all(walk)
+        if walk.current.model in seen:
+            return CYCLE
+        seen.add(walk.current.model)
+    return "no effect can enter and none can leave"
+
+
+def forward(walk: Walk) -> str:
+    walk.begin_at(walk.space.start)
+    while walk.add():
+        pass
+    return "no effect can enter"
+
+
+def backward(walk: Walk) -> str:
+    _refuse_exclusive_start(walk.space, walk.pool)
+    walk.begin_at(walk.pool)
+    _remove_all(walk)
+    return "no effect can leave"
+
+
+def scm(walk: Walk) -> str:
+    forward(walk)
+    _remove_all(walk)
+    return "the forward phase ended, and no effect can leave"
+
+
+def _remove_all(walk: Walk) -> None:
+    while walk.remove():
+        pass
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One finished pass of a method."""
+
+    base: Fit
+    final: Fit
+    steps: tuple[Step, ...]
+    path: tuple[str, ...]
+    visited: tuple[Fit, ...]
+    """The first model, and the model after each move of `path`."""
+    subsets: tuple[Fit, ...]
+    """For best subset, the best model of each size."""
+    stopped: str
+
+    @property
+    def complete(self) -> bool:
+        decisions = (row.decision for step in self.steps for row in step.comparisons)
+        return self.stopped != CYCLE and "undecided" not in decisions
+
+
+def run_method(
+    space: Space, rules: Rules, source: Source, on_step: Callable[[Step], None] = lambda step: None
+) -> Trace:
+    walk = Walk(space, rules, source, on_step)
+    if rules.screen is not None and walk.pool:
+        walk.screen(rules.screen)
+    subsets: list[Fit] = []
+    if rules.method == "best_subset":
+        subsets = best_subsets(walk)
+        walk.current = min(subsets, key=lambda fit: criterion(fit, rules.criterion, walk.base))
+        stopped = f"every subset was fitted or ruled out by a bound on {rules.criterion.upper()}"
+    else:
+        method = {"stepwise": stepwise, "forward": forward, "backward": backward, "scm": scm}
+        stopped = method[rules.method](walk)
+    steps, path, visited = tuple(walk.steps), tuple(walk.path), tuple(walk.visited)
+    reason = STUCK if walk.stuck else stopped
+    return Trace(walk.base, walk.current, steps, path, visited, tuple(subsets), reason)
+
+
+def check_rules(space: Space, rules: Rules) -> None:
+    """Refuse, before any fit, rules that cannot run."""
+    if rules.method == "stepwise" and rules.stay < rules.enter:
+        raise InputError(
+            f"stay ({rules.stay:g}) is below enter ({rules.enter:g}), so stepwise would remove "
+            'what it just added. Raise stay, or use method = "scm" (all forward, then all backward).'
+        )
+    if rules.shortcut and rules.method in ("backward", "best_subset"):
+        raise InputError(f"`shortcut` serves stepwise, forward and scm, not {rules.method}.")
+    if rules.method == "backward" and rules.screen is None:
+        _refuse_exclusive_start(space, space.reachable())
+
+
+def _refuse_exclusive_start(space: Space, pool: frozenset[str]) -> None:
+    subject = "backward starts from every candidate, and these"
+    space.refuse_conflict(pool, subject, "Keep one of them, or use another method.")

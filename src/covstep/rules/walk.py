@@ -1,0 +1,174 @@
+"""The three moves that the stepwise methods are made of: screen, add and remove."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from covstep.errors import SearchError
+from covstep.rules.comparison import Comparison, Decision, Direction, Step, Test, compare
+from covstep.rules.effects import BASE, Model, Space
+from covstep.rules.fit import Fit, Prediction
+from covstep.rules.shortcut import contenders
+
+Method = Literal["stepwise", "forward", "backward", "scm", "best_subset"]
+Criterion = Literal["bic", "aic"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    method: Method = "stepwise"
+    enter: float = 0.05
+    stay: float = 0.05
+    screen: float | None = None
+    criterion: Criterion = "bic"
+    shortcut: bool = False
+
+
+class Source(Protocol):
+    """Where a method gets its fits. One model always has the same one."""
+
+    def fits(self, models: Sequence[Model], parent: Fit | None) -> list[Fit]: ...
+
+    def predictions(self, parent: Fit, names: Sequence[str]) -> Mapping[str, Prediction]: ...
+
+
+class Walk:
+    """Where one pass of a method stands, and how it got there."""
+
+    def __init__(
+        self, space: Space, rules: Rules, source: Source, on_step: Callable[[Step], None]
+    ) -> None:
+        self.space, self.rules, self.source, self._on_step = space, rules, source, on_step
+        self.pool = space.reachable()
+        self.steps: list[Step] = []
+        self.path: list[str] = []
+        self.stuck = False
+        """The current fit proved short of its maximum, so nothing can be tested against it."""
+        self.base = self.current = source.fits([BASE], None)[0]
+        if fault := self.base.fault:
+            raise SearchError(f"The base model cannot be used: {fault}.")
+        self.visited = [self.base]
+
+    def begin_at(self, model: Model) -> None:
+        if not model:
+            return
+        first = self.source.fits([model], self.base)[0]
+        if not (test := compare(self.base, first)).decided:
+            label = self.space.label(model)
+            raise SearchError(f"The first model, {label}, cannot be used: {test.reason}.")
+        self.current = first
+        self.visited = [first]
+
+    def screen(self, level: float) -> None:
+        """Narrow the pool to the effects that show promise alone."""
+        names = self.space.ordered(self.pool)
+        models = [self.space.closure([name]) for name in names]
+        givens = [model - {name} for model, name in zip(models, names)]
+        fits = self.source.fits(givens + models, self.base)
+        tests = dict(zip(names, map(compare, fits, fits[len(names) :])))
+
+        why: dict[str, str] = {}
+        for name, test in tests.items():
+            if not test.decided:
+                why[name] = f"{test.reason}; handed on to the search"
+            elif test.passes(level):
+                why[name] = f"p < {level:g}"
+            elif self.space.effects[name].justified or name in self.space.start:
+                role = "a start effect" if name in self.space.start else "justified"
+                why[name] = f"{role}, so it passes whatever its p"
+        for name in list(why):
+            for needed in self.space.closure([name]):
+                why.setdefault(needed, f"required by {name}")
+        self.pool = frozenset(why)
+
+        def judge(name: str, test: Test) -> Comparison:
+            decision: Decision = "qualified" if name in why else "rejected"
+            return _comparison(name, test, decision, why.get(name, _short_of(test, level)))
+
+        self.record("screen", level, [judge(name, test) for name, test in tests.items()])
+
+    def add(self) -> bool:
+        """Add the strongest effect that qualifies. False when there is none."""
+        model, level = self.current.model, self.rules.enter
+        names = [name for name in self.space.eligible(model) if name in self.pool]
+        if self.stuck or not names:
+            return False
+        predicted = self.source.predictions(self.current, names) if self.rules.shortcut else {}
+        tests: dict[str, Test] = {}
+        while batch := contenders(names, predicted, tests, level):
+            fits = self.source.fits([model | {name} for name in batch], self.current)
+            tests |= {name: compare(self.current, fit) for name, fit in zip(batch, fits)}
+        qualified = [name for name in names if name in tests and tests[name].passes(level)]
+        winner = min(qualified, key=lambda name: tests[name].weakness, default=None)
+
+        def judge(name: str) -> Comparison:
+            guess = predicted.get(name)
+            if name not in tests:
+                reason = f"predicted to be well behind {winner}"
+                return Comparison(name, model, "skipped", reason, None, guess)
+            test = tests[name]
+            if name == winner:
+                return _comparison(name, test, "added", f"the strongest with p < {level:g}", guess)
+            if name in qualified:
+                reason = f"p < {level:g}, but {winner} ranks first"
+                return _comparison(name, test, "qualified", reason, guess)
+            return _comparison(name, test, "rejected", _short_of(test, level), guess)
+
+        self.record("forward", level, [judge(name) for name in names])
+        if winner is not None:
+            self._move(f"+{winner}", tests[winner].larger)
+        return winner is not None
+
+    def remove(self) -> bool:
+        """Drop the weakest effect that fails `stay`. False when all stay."""
+        model, level = self.current.model, self.rules.stay
+        names = self.space.removable(model)
+        if self.stuck or not names:
+            return False
+        fits = self.source.fits([model - {name} for name in names], self.current)
+        tests = {name: compare(fit, self.current) for name, fit in zip(names, fits)}
+        failing = [name for name, test in tests.items() if test.decided and not test.passes(level)]
+        self.stuck = any(test.inverted for test in tests.values())
+        if self.stuck:
+            # A short fit understates every D: an effect that passes is safe, one that fails is not.
+            reason = "the current model is short of its maximum, so this D is too small"
+            tests |= {
+                name: Test(tests[name].smaller, self.current, reason=reason) for name in failing
+            }
+            failing = []
+        loser = max(reversed(failing), key=lambda name: tests[name].weakness, default=None)
+
+        def judge(name: str, test: Test) -> Comparison:
+            if name == loser:
+                reason = test.reason or f"the weakest with p >= {level:g}"
+                return _comparison(name, test, "removed", reason)
+            if name in failing:
+                reason = f"{_short_of(test, level)}, but {loser} leaves first"
+                return _comparison(name, test, "qualified", reason)
+            return _comparison(name, test, "retained", f"p < {level:g}")
+
+        self.record("backward", level, [judge(name, test) for name, test in tests.items()])
+        if loser is not None:
+            self._move(f"-{loser}", tests[loser].smaller)
+        return loser is not None
+
+    def record(self, direction: Direction, level: float | None, rows: list[Comparison]) -> None:
+        self.steps.append(Step(len(self.steps) + 1, direction, level, tuple(rows)))
+        self._on_step(self.steps[-1])
+
+    def _move(self, change: str, fit: Fit) -> None:
+        self.path.append(change)
+        self.visited.append(fit)
+        self.current = fit
+
+
+def _short_of(test: Test, level: float) -> str:
+    return test.reason or f"p >= {level:g}"
+
+
+def _comparison(
+    name: str, test: Test, decision: Decision, reason: str, prediction: Prediction | None = None
+) -> Comparison:
+    if not test.decided:
+        decision, reason = "undecided", reason if reason.startswith(test.reason) else test.reason
+    return Comparison(name, test.smaller.model, decision, reason, test, prediction)

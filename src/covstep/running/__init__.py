@@ -1,0 +1,1 @@
+"""Getting fits done, and keeping them: workers, the journal, the run folder and the driver."""

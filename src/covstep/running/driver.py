@@ -1,0 +1,175 @@
+"""The driver: gives a method its fits, from the journal or the workers, and repairs short ones."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import pluggy
+from pydantic import TypeAdapter
+
+from covstep.digest import digest
+from covstep.errors import SearchError
+from covstep.fitter import Fitter, Predictor, Request
+from covstep.rules.comparison import Step, compare
+from covstep.rules.effects import BASE, Model, Space
+from covstep.rules.fit import Fit, Prediction
+from covstep.rules.methods import Trace, run_method
+from covstep.rules.walk import Rules
+from covstep.running.journal import Journal
+from covstep.running.workers import Lost, Workers
+
+_FIT = TypeAdapter(Fit)
+
+
+def dump_fit(fit: Fit) -> object:
+    return _FIT.dump_python(fit, mode="json", exclude={"model"})
+
+
+def load_fit(stored: object) -> Fit:
+    return _FIT.validate_python(stored)
+
+
+def _predict(
+    fitter: Fitter, effects: tuple[str, ...], fit: Fit, names: Sequence[str]
+) -> Mapping[str, Prediction]:
+    return fitter.predict(effects, fit, names) if isinstance(fitter, Predictor) else {}
+
+
+class _Revised(Exception):
+    """A fit that the method has already seen is no longer what it was."""
+
+
+class Driver:
+    def __init__(
+        self,
+        space: Space,
+        workers: Workers,
+        journal: Journal | None = None,
+        observers: pluggy.HookRelay | None = None,
+        retry_failed: bool = False,
+    ) -> None:
+        self.space, self.workers, self.journal = space, workers, journal
+        self._observers, self._retry_failed = observers, retry_failed
+        self._known: dict[Model, Fit] = {}
+        self._predicted: dict[tuple[Model, float | None], Mapping[str, Prediction]] = {}
+        self.used: dict[Model, Fit] = {}
+        """The fits of the latest pass, in the order in which it asked for them."""
+        self.new: set[Model] = set()
+        self.reused: set[Model] = set()
+        self.revisions = 0
+
+    def run(self, rules: Rules, on_step: Callable[[Step], None] = lambda step: None) -> Trace:
+        while True:
+            self.used = {}
+            try:
+                return run_method(self.space, rules, self, on_step)
+            except _Revised as revised:
+                if self._observers:
+                    self._observers.covstep_search_restarted(reason=str(revised))
+
+    def key(self, model: Model) -> str:
+        """The folder's identity covers the rest: records, base model, controls and versions."""
+        return digest(sorted(self.space.effects[n].definition for n in model | self.space.forced))
+
+    def fits(self, models: Sequence[Model], parent: Fit | None) -> list[Fit]:
+        arrivals = [model for model in dict.fromkeys(models) if model not in self.used]
+        missing = [model for model in arrivals if not self._recall(model)]
+        for model, fit in self._fit(dict.fromkeys(missing, parent)):
+            self._store(model, fit)
+        self._repair(arrivals, parent)
+        self.used |= {model: self._known[model] for model in arrivals}
+        return [self.used[model] for model in models]
+
+    def predictions(self, parent: Fit, names: Sequence[str]) -> Mapping[str, Prediction]:
+        key = parent.model, parent.loglik
+        if key not in self._predicted:
+            task = _predict, (self.space.whole(parent.model), parent, names)
+            ((_, found),) = self.workers.run([task])
+            self._predicted[key] = {} if isinstance(found, Lost) else found
+        return {name: guess for name, guess in self._predicted[key].items() if name in names}
+
+    def _recall(self, model: Model) -> bool:
+        if model in self._known:
+            return True
+        stored = self.journal.get("fit", self.key(model)) if self.journal else None
+        if stored is None or (stored["failure"] and self._retry_failed):
+            return False
+        self._known[model] = replace(load_fit(stored), model=model)
+        self.reused.add(model)
+        return True
+
+    def _fit(
+        self, parents: Mapping[Model, Fit | None], thorough: bool = False
+    ) -> Iterator[tuple[Model, Fit]]:
+        if not parents:
+            return
+        models = list(parents)
+        requests = [Request(self.space.whole(m), parents[m], thorough) for m in models]
+        if self._observers:
+            self._observers.covstep_work_started(what="fitting", count=len(models))
+        done = 0
+        for index, found in self.workers.fit(requests):
+            fit = Fit.failed(found.reason, transient=True) if isinstance(found, Lost) else found
+            model = models[index]
+            self.new.add(model)
+            yield model, replace(fit, model=model, failure=fit.fault)
+            done += 1
+            if self._observers:
+                label = self.space.label(model) or "the base model"
+                self._observers.covstep_fit_finished(label=label, fit=self._known[model])
+        if done != len(models):
+            raise SearchError(f"The adapter gave {done} fits for {len(models)} requests.")
+
+    def _store(self, model: Model, fit: Fit) -> None:
+        if self.journal and not fit.transient:
+            self.journal.put("fit", {self.key(model): dump_fit(fit)})
+        self._known[model] = fit
+
+    def _shortfalls(self, arrivals: Sequence[Model], parent: Fit | None) -> dict[Model, Fit]:
+        """Each model that fits worse than a nested neighbour, with the best such neighbour."""
+        fresh = set(arrivals)
+        worst: dict[Model, Fit] = {}
+        for model in arrivals:
+            neighbours = [model ^ {name} for name in self.space.candidates]
+            for other in (*neighbours, BASE, parent.model if parent else BASE):
+                if (other not in self.used and other not in fresh) or other == model:
+                    continue
+                pair = (other, model) if other < model else (model, other)
+                smaller, larger = self._known[pair[0]], self._known[pair[1]]
+                if not pair[0] < pair[1] or (larger.loglik or 0) >= (smaller.loglik or 0):
+                    continue
+                if compare(smaller, larger).inverted:
+                    rival = worst.get(larger.model, smaller)
+                    worst[larger.model] = min(rival, smaller, key=lambda fit: fit.deviance)
+        return worst
+
+    def _repair(self, arrivals: Sequence[Model], parent: Fit | None) -> None:
+        """Refit from the smaller model's optimum, once. What is still short has failed."""
+        changed: list[Model] = []
+
+        def note(smaller: Fit) -> str:
+            name = self.space.label(smaller.model) or "the base model"
+            return f"it fell short of its nested model ({name}), and was refitted from there"
+
+        while short := self._shortfalls([*arrivals, *changed], parent):
+            untried = {m: s for m, s in short.items() if note(s) not in self._known[m].retries}
+            for model, refit in self._fit(untried, thorough=True):
+                old = self._known[model]
+                better = not refit.fault and refit.deviance < old.deviance
+                kept = refit if better else old
+                retries = (*old.retries, note(untried[model]), *refit.retries)
+                self._store(model, replace(kept, retries=retries, transient=refit.transient))
+                changed += [model] if better else []
+            if untried:
+                continue
+            # The method meets a short parent in its very next comparison, and says so there.
+            failed = [model for model in short if not parent or model != parent.model]
+            for model in failed:
+                reason = compare(short[model], self._known[model]).reason
+                nested = self.space.label(short[model].model) or "the base model"
+                self._store(model, replace(self._known[model], failure=f"{reason} ({nested})"))
+            changed += failed
+            break
+        self.revisions += len(changed)
+        if revised := [model for model in changed if model in self.used]:
+            raise _Revised(f"the fit of {self.space.label(revised[0])} was revised")
+        self.used |= {model: self._known[model] for model in self.used.keys() & short.keys()}

@@ -1,0 +1,91 @@
+"""The journal: every finished piece of work, committed to SQLite as JSON."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from covstep.errors import InputError, SearchError
+
+FORMAT = 1
+_APPLICATION_ID = int.from_bytes(b"cvst")
+
+
+class Journal:
+    """Values by kind and key. While it is open, no other run can use its folder.
+
+    The lock is SQLite's own, which the system releases when a process dies.
+    """
+
+    def __init__(self, path: Path, durable: bool = True) -> None:
+        self.path = path
+        with self._translated():
+            self._db = sqlite3.connect(path, timeout=0, isolation_level=None)
+        try:
+            with self._translated():
+                self._claim(durable)
+        except BaseException:
+            self._db.close()
+            raise
+
+    def _claim(self, durable: bool) -> None:
+        run = self._db.execute
+        # With an exclusive lock the write-ahead log needs no shared memory, so it works on NFS.
+        run("PRAGMA locking_mode = EXCLUSIVE")
+        run("BEGIN EXCLUSIVE")
+        if not run("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+            run(f"PRAGMA application_id = {_APPLICATION_ID}")
+            run(f"PRAGMA user_version = {FORMAT}")
+            run("CREATE TABLE entries (kind TEXT, key TEXT, value TEXT, PRIMARY KEY (kind, key))")
+        run("COMMIT")
+        if run("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            raise sqlite3.DatabaseError("it belongs to another program")
+        if (found := run("PRAGMA user_version").fetchone()[0]) > FORMAT:
+            raise InputError(f"{self.path} has format {found}, from a newer covstep. Upgrade.")
+        run("PRAGMA journal_mode = WAL")
+        # Either setting survives a killed process. Only slow fits are worth a flush to disk each.
+        run(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise InputError(
+                    f"{self.path.parent} is in use by another run. Wait for it to end, or choose "
+                    "another --out."
+                ) from None
+            raise SearchError(
+                f"Cannot write {self.path}: {error}. The fits stored so far are safe. "
+                "Check the disk's space and permissions, and run the same command again."
+            ) from None
+        except sqlite3.DatabaseError as error:
+            raise InputError(
+                f"{self.path} is not a journal that covstep can read: {error}. Choose another --out."
+            ) from None
+
+    def get(self, kind: str, key: str) -> Any:
+        with self._translated():
+            query = "SELECT value FROM entries WHERE kind = ? AND key = ?"
+            row = self._db.execute(query, (kind, key)).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def all(self, kind: str) -> dict[str, Any]:
+        with self._translated():
+            rows = self._db.execute("SELECT key, value FROM entries WHERE kind = ?", (kind,))
+            return {key: json.loads(value) for key, value in rows}
+
+    def put(self, kind: str, values: Mapping[str, Any], replace_all: bool = False) -> None:
+        """Commit these values, all or none."""
+        rows = [(kind, key, json.dumps(value)) for key, value in values.items()]
+        with self._translated(), self._db:
+            self._db.execute("BEGIN")
+            if replace_all:
+                self._db.execute("DELETE FROM entries WHERE kind = ?", (kind,))
+            self._db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
+
+    def close(self) -> None:
+        self._db.close()

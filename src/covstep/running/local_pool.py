@@ -1,0 +1,122 @@
+"""Worker processes on this machine."""
+
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+from loky import BrokenProcessPool, ProcessPoolExecutor
+
+from covstep.running.workers import HOSTS, Host, Remote, perform, warm_up
+
+_TOKEN = "local"
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def _settle_in(host: Host, parent: int) -> None:
+    HOSTS[_TOKEN] = host
+    # Ctrl-C reaches the whole process group; the parent decides what becomes of us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+
+
+def _die_with(parent: int) -> None:
+    with suppress(psutil.Error):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+def _close_host() -> None:
+    HOSTS.pop(_TOKEN).close()
+
+
+class _Seat:
+    """One process in a pool of its own, so that its death costs no other worker's task.
+
+    loky starts it without importing the user's script again, which multiprocessing would do.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._start()
+
+    def _start(self) -> None:
+        self.pool = ProcessPoolExecutor(
+            1, initializer=_settle_in, initargs=(self._host, os.getpid()), env=_ONE_THREAD
+        )
+        self.pid = self.pool.submit(os.getpid)
+        self.busy = self.pool.submit(perform, _TOKEN, warm_up, ())
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.busy = self.pool.submit(function, *arguments)
+        return self.busy.result()
+
+    def replace(self) -> None:
+        self.pool.shutdown(wait=False, kill_workers=True)
+        self._start()
+
+    def stop(self) -> None:
+        with suppress(BrokenProcessPool, TimeoutError, psutil.Error):
+            if self.busy.done():
+                self.pool.submit(_close_host).result(timeout=5)
+            else:
+                # Only the worker: its own children then notice, tidy up and leave.
+                worker = psutil.Process(self.pid.result(timeout=3))
+                children = worker.children()
+                worker.kill()
+                psutil.wait_procs(children, timeout=2)
+        self.pool.shutdown(kill_workers=True)
+
+
+class _LocalExecutor(ThreadPoolExecutor):
+    def __init__(self, host: Host, jobs: int) -> None:
+        super().__init__(jobs)
+        self._seats = [_Seat(host) for _ in range(jobs)]
+        self._free: queue.SimpleQueue[_Seat] = queue.SimpleQueue()
+        self._stopping = False
+        self._replacing = threading.Lock()
+        for seat in self._seats:
+            self._free.put(seat)
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return super().submit(self._call, fn, *args)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        seat = self._free.get()
+        try:
+            for last in (False, True):
+                try:
+                    return seat.call(function, *arguments)
+                except BrokenProcessPool:
+                    with self._replacing:
+                        if self._stopping:
+                            raise
+                        seat.replace()
+                    if last:
+                        raise
+        finally:
+            self._free.put(seat)
+
+    def stop(self) -> None:
+        with self._replacing:
+            self._stopping = True
+        self.shutdown(wait=False, cancel_futures=True)
+        with ThreadPoolExecutor(len(self._seats)) as together:
+            list(together.map(_Seat.stop, self._seats))
+
+
+@contextmanager
+def local_pool(host: Host, jobs: int) -> Iterator[Remote]:
+    executor = _LocalExecutor(host, jobs)
+    try:
+        yield Remote(executor, _TOKEN, (BrokenProcessPool,))
+    finally:
+        executor.stop()

@@ -1,0 +1,154 @@
+"""Where tasks run. A task is a plain function whose first argument is an open fitter."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+from covstep.errors import InputError
+from covstep.fitter import Fitter, Problem, Request
+from covstep.plugins import adapter
+from covstep.rules.fit import Fit
+from covstep.version import __version__
+
+T = TypeVar("T")
+Task = tuple[Callable[..., T], tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Lost:
+    """In place of a task's result, when it killed every worker that took it."""
+
+    reason: str = "its worker process died, and so did the one that tried again"
+
+
+class Workers(Protocol):
+    def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
+        """Each task's index and result, as they finish."""
+
+    def fit(self, requests: Sequence[Request]) -> Iterator[tuple[int, Fit | Lost]]: ...
+
+
+@cache
+def _thread_pools() -> Any:
+    return ThreadpoolController()
+
+
+def one_thread() -> AbstractContextManager[Any]:
+    """BLAS threads would fight the other workers, and change the last digits of a sum."""
+    limit: AbstractContextManager[Any] = _thread_pools().limit(limits=1)
+    return limit
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """One open fitter, in this thread."""
+
+    fitter: Fitter
+
+    def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
+        for index, (function, arguments) in enumerate(tasks):
+            yield index, function(self.fitter, *arguments)
+
+    def fit(self, requests: Sequence[Request]) -> Iterator[tuple[int, Fit | Lost]]:
+        return enumerate(self.fitter.fit(requests))
+
+
+class Host:
+    """A problem's fitters in one process: opened when first needed, one per busy thread."""
+
+    def __init__(self, backend: str, problem: Problem, version: str = __version__) -> None:
+        self._backend, self._problem, self._version = backend, problem, version
+        self._idle: list[Fitter] = []
+        self._opened: list[Fitter] = []
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type["Host"], tuple[str, Problem, str]]:
+        return Host, (self._backend, self._problem, self._version)
+
+    @contextmanager
+    def fitter(self) -> Iterator[Fitter]:
+        with self._lock:
+            fitter = self._idle.pop() if self._idle else None
+        fitter = fitter or self._open()
+        try:
+            yield fitter
+        finally:
+            self._idle.append(fitter)
+
+    def _open(self) -> Fitter:
+        _refuse_other_versions({"covstep": self._version}, {"covstep": __version__})
+        fitter: Fitter = adapter(self._backend).covstep_open(problem=self._problem)
+        self._opened.append(fitter)
+        _refuse_other_versions(self._problem.versions, fitter.versions())
+        return fitter
+
+    def close(self) -> None:
+        while self._opened:
+            self._opened.pop().close()
+
+    def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
+        if tasks:
+            with self.fitter() as fitter:
+                yield from Borrowed(fitter).run(tasks)
+
+    def fit(self, requests: Sequence[Request]) -> Iterator[tuple[int, Fit | Lost]]:
+        with self.fitter() as fitter:
+            yield from Borrowed(fitter).fit(requests)
+
+
+def _refuse_other_versions(wanted: Mapping[str, str], found: Mapping[str, str]) -> None:
+    for name, version in wanted.items():
+        if found.get(name) != version:
+            raise InputError(
+                f"A worker on {socket.gethostname()} has {name} {found.get(name)}, but the search "
+                f"uses {version}. Their fits cannot be compared. Install the same version on both."
+            )
+
+
+HOSTS: dict[str, Host] = {}
+"""In a worker process: the searches that it serves, by token."""
+
+
+def perform(token: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    with HOSTS[token].fitter() as fitter, one_thread():
+        return function(fitter, *arguments)
+
+
+def warm_up(fitter: Fitter) -> None:
+    """Opening the fitter is the whole task."""
+
+
+def _fit_one(fitter: Fitter, request: Request) -> Fit:
+    return next(iter(fitter.fit([request])))
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Workers behind an executor, each of which already holds the host for `token`."""
+
+    executor: Executor
+    token: str
+    deaths: tuple[type[BaseException], ...]
+
+    def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
+        submit = self.executor.submit
+        futures = {submit(perform, self.token, *task): index for index, task in enumerate(tasks)}
+        try:
+            for future in as_completed(futures):
+                try:
+                    yield futures[future], future.result()
+                except self.deaths:
+                    yield futures[future], Lost()
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def fit(self, requests: Sequence[Request]) -> Iterator[tuple[int, Fit | Lost]]:
+        return self.run([(_fit_one, (request,)) for request in requests])
