@@ -47,6 +47,8 @@ def summarise(
                 control = session.call("control_call", **method)
                 files["final_model.R"] = export.model_file(source, control)
                 files["analysis_data.csv"] = export.csv()
+            # The covariance step leaves state behind in nlmixr2's C++ code.
+            session.spoil()
             plain = session.call(
                 "plain_fit",
                 source=source,

@@ -188,7 +188,7 @@ class Nlmixr2Fitter:
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         try:
-            likelihood = self._ready()
+            likelihood = self._likelihood or self._ready()
         except (RError, RLost) as error:
             return Summary(flags=(f"nlmixr2 could not be started for the summary: {error}",))
         limit = max(600.0, 5 * self._timeout(fit))

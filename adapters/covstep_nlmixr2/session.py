@@ -59,7 +59,7 @@ class Session:
         self._deadline: float | None = None
         self._loaded: tuple[object, Any] | None = None
         self._settled_bytes = 0
-        self._closed = False
+        self._closed = self._spoiled = False
 
     def __reduce__(self) -> tuple[type["Session"], tuple[()]]:
         """A copy sent to a worker starts its own R."""
@@ -97,8 +97,14 @@ class Session:
         """R holds one objective at a time. Call `loader` unless R still holds `owner`'s."""
         if self._loaded is None or self._loaded[0] is not owner:
             self._loaded = None
+            if self._spoiled:
+                self._kill()
             self._loaded = owner, loader()
         return self._loaded[1]
+
+    def spoil(self) -> None:
+        """The next objective must be loaded in a new process."""
+        self._loaded, self._spoiled = None, True
 
     @contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
@@ -130,7 +136,7 @@ class Session:
             **os.environ,
             **dict.fromkeys(_THREAD_LIMITS, "1"),
             "PATH": _search_path(),
-            # R's default heap is so small that it spends a third of its time collecting garbage.
+            # From its small default heap, R grows only by many slow collections.
             "R_NSIZE": "5M",
             "R_VSIZE": "128M",
             "TMPDIR": str(scratch),
@@ -160,7 +166,7 @@ class Session:
 
     def _kill(self) -> None:
         process, self._process = self._process, None
-        self._loaded, self._settled_bytes = None, 0
+        self._loaded, self._settled_bytes, self._spoiled = None, 0, False
         if process is None:
             return
         with suppress(psutil.Error):

@@ -50,6 +50,7 @@ def search(job: Job) -> Result:
         complete=trace.complete and not better_optimum(trace, finished),
         records=trace.base.basis.observations,
         subjects=len(records.subjects.levels or ()) if records else None,
+        subject_column=records.subject if records else "",
         stopped=trace.stopped,
         forced=space.ordered(space.forced),
         base_loglik=-trace.base.deviance / 2,

@@ -52,6 +52,7 @@ class Outcome:
     complete: bool
     records: int | None
     subjects: int | None
+    subject_column: str
     stopped: str
     forced: list[str]
     base_loglik: float

@@ -1,5 +1,7 @@
 # The one entry point: an R error comes back as a value, and notes are not errors.
 
+# rxode2 makes new closures for each omega. Compiling them costs more than the evaluation itself.
+invisible(compiler::enableJIT(0))
 suppressMessages({
   library(rxode2)
   library(nlmixr2est)

@@ -113,6 +113,8 @@ evaluate <- function(thetas, omega, offsets, etas, optimise) {
   if (!optimise) e$control$maxInnerIterations <- 0L
   for (name in names(offsets)) e$dataSav[[loaded$columns[[name]]]] <- offsets[[name]][loaded$rows[[name]]]
   nlmixr2est::foceiFitCpp_(e)
+  # rxode2 keeps every frame that has read a fit, and searches them all at the next read.
+  rxode2::.udfEnvReset()
   loaded$last <- e
   found <- unclass(e$etaObf)
   cbind(found$OBJI, do.call(cbind, found[1 + seq_len(ncol(etas))]),

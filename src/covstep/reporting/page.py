@@ -1,2 +1,70 @@
-def page(r):
-    return ""
+"""report.html, and the short form that a notebook shows."""
+
+from functools import cache
+from typing import Any
+
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from covstep.method_comparison import effects_by_method
+from covstep.reporting.methods_text import methods_paragraph
+from covstep.result import Result
+from covstep.tables import format_number, format_p
+
+
+@cache
+def _templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("covstep.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": format_number, "p": format_p}
+    return environment
+
+
+def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def _estimates(result: Result) -> list[dict[Any, Any]]:
+    """The final model's rows, each beside the base model's row of the same name."""
+    table = result.table("estimates")
+    base = {row["name"]: row for row in _rows(table[table["model"] == "base"])}
+    rows = _rows(result.estimates)
+    for row in rows:
+        row["base"] = before = base.get(row["name"])
+        measured = row["kind"] == "variance" and before and before["value"] and result.selected
+        row["explained"] = 1 - row["value"] / before["value"] if before and measured else None
+    return rows
+
+
+def notebook(result: Result) -> str:
+    return _templates().get_template("answer.html").render(r=result, estimates=_estimates(result))
+
+
+def page(result: Result) -> str:
+    from covstep.reporting.figures import as_data_url, figures
+
+    methods = _rows(result.table("methods"))
+    replicates = result.table("stability_replicates")
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            r=result,
+            estimates=_estimates(result),
+            figures={name: as_data_url(figure) for name, figure in figures(result).items()},
+            steps=[_rows(rows) for _, rows in result.comparisons.groupby("step")],
+            subsets=_rows(result.subsets),
+            methods=methods,
+            by_method=_rows(effects_by_method(result)) if methods else [],
+            replicates=_rows(replicates),
+            statuses=replicates["status"].value_counts().to_dict(),
+            commonest=_rows(result.table("stability_models").head(10)),
+            pairs=_rows(result.table("stability_pairs")),
+            paragraph=methods_paragraph(result),
+        )
+    )

@@ -40,9 +40,10 @@ def _scatter(fitter: Fitter, effects: tuple[str, ...], fit: Fit, seed: int) -> F
 def finish(driver: Driver, trace: Trace, observers: pluggy.HookRelay, remember: bool) -> Finish:
     """With `remember`, finished parts are journalled like fits."""
     final, whole = trace.final, driver.space.whole
-    tasks: dict[str, Task[Any]] = {"final model": (_summarise, (whole(final.model), final, True))}
-    for seed in SEEDS:
-        tasks[f"scattered start {seed}"] = _scatter, (whole(final.model), final, seed)
+    tasks: dict[str, Task[Any]] = {
+        f"scattered start {seed}": (_scatter, (whole(final.model), final, seed)) for seed in SEEDS
+    }
+    tasks["final model"] = _summarise, (whole(final.model), final, True)
     if final.model:
         tasks["base model"] = _summarise, (whole(trace.base.model), trace.base, False)
 

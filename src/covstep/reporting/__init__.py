@@ -1,0 +1,1 @@
+"""The report: figures, the methods paragraph and the page."""

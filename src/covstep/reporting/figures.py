@@ -1,0 +1,39 @@
+"""All the figures of a result."""
+
+import base64
+import io
+import warnings
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from covstep.reporting import model_figures, search_figures
+from covstep.reporting.style import SETTINGS
+from covstep.result import Result
+
+_DRAWERS = (
+    search_figures.path,
+    search_figures.support,
+    search_figures.criterion,
+    search_figures.predictions,
+    search_figures.stability,
+    model_figures.forest,
+    model_figures.random_effects,
+    model_figures.residuals,
+)
+
+
+def figures(result: Result) -> dict[str, Figure]:
+    with rc_context(SETTINGS):
+        drawn = {draw.__name__: draw(result) for draw in _DRAWERS}
+    return {name: figure for name, figure in drawn.items() if figure is not None}
+
+
+def as_data_url(figure: Figure) -> str:
+    """SVG in an <img>: sharp in print, and a browser runs nothing that is inside it."""
+    buffer = io.BytesIO()
+    with rc_context(SETTINGS), warnings.catch_warnings():
+        # The browser draws the text, in its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format="svg", dpi=160, metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

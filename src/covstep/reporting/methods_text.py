@@ -1,0 +1,55 @@
+"""The methods paragraph, generated from the plan."""
+
+from collections.abc import Iterator
+
+from covstep.errors import listing
+from covstep.result import Result
+
+
+def methods_paragraph(result: Result) -> str:
+    return " ".join(_sentences(result))
+
+
+def _sentences(result: Result) -> Iterator[str]:
+    rules = result.rules
+    tested = [effect for effect in result.effects if not effect.forced]
+    size = f" to {result.records:,} observations" if result.records and result.subjects else ""
+    size += f" of {result.subjects:,} subjects" if size else ""
+    yield f"Models were fitted{size} by {result.estimation}."
+    yield f"{len(tested)} candidate effects were considered, each as a whole."
+    if result.forced:
+        yield f"Every model included {listing(result.forced, 50)}."
+    if rules.screen is not None:
+        justified = [effect.name for effect in tested if effect.justified]
+        kept = f", or if justified in advance ({listing(justified, 50)})" if justified else ""
+        yield f"Each was first tested alone, and went on if p < {rules.screen:g}{kept}."
+    if result.start and rules.method in ("stepwise", "forward", "scm"):
+        yield f"The search began with {listing(result.start, 50)} in the model."
+
+    add = f"the effect with the smallest p was added while p < {rules.enter:g}"
+    drop = f"the effect with the largest p was removed while p ≥ {rules.stay:g}"
+    yield {
+        "stepwise": f"In a stepwise search, {add}; after each addition, {drop}.",
+        "forward": f"In a forward search, {add}.",
+        "backward": f"Starting from the model with every candidate, {drop}.",
+        "scm": f"In a forward phase, {add}; then, in a backward phase, {drop}.",
+        "best_subset": "The best model of each size was found exactly, by branch and bound, and "
+        f"the one with the lowest {rules.criterion.upper()} was selected.",
+    }[rules.method]
+    if rules.method != "best_subset" or rules.screen is not None:
+        yield (
+            "Each p came from a likelihood-ratio test against chi-square, with the difference in "
+            "estimated parameters as its degrees of freedom."
+        )
+    if any(effect.requires for effect in tested):
+        yield "An effect could be in a model only together with those that it requires."
+    if result.exclusive:
+        yield "At most one effect of each exclusive group could be in a model."
+    if rules.shortcut:
+        yield (
+            "Forward steps fitted only the candidates predicted to be near the best, and stopped "
+            "only after every eligible candidate had been fitted. Every decision is a real test and "
+            "the stopping rule is that of the full search, but the path may differ from it."
+        )
+    yield "A comparison that involved a failed fit was left undecided, not counted as negative."
+    yield f"The search used covstep {result.versions['covstep']}."

@@ -1,0 +1,133 @@
+"""Figures of the final model."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from scipy.special import ndtri
+
+from covstep.reporting.style import BLUE, GREY, ORANGE, WIDTH, label
+from covstep.result import Result
+
+MOST_POINTS = 4000
+MOST_PANELS = 12
+
+
+def forest(result: Result) -> Figure | None:
+    groups = [(str(scale), rows) for scale, rows in result.table("contrasts").groupby("scale")]
+    if not groups:
+        return None
+    heights = [0.8 + 0.26 * len(rows) for _, rows in groups]
+    figure = Figure((WIDTH, sum(heights)), layout="constrained")
+    panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (scale, rows) in zip(panels, groups):
+        place = np.arange(len(rows))
+        if scale == "ratio":
+            axes.axvspan(0.8, 1.25, color="#e8eef6", zorder=0)
+            axes.set_xscale("log")
+            low, high = rows[["low", "value"]].min().min(), rows[["high", "value"]].max().max()
+            wide = max(high, 1.25) / min(low, 0.8) > 30
+            ticks = (1, 3) if wide else (1, 1.25, 1.5, 2, 3, 4, 5, 6, 8)
+            axes.xaxis.set_major_locator(LogLocator(subs=ticks))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter(NullFormatter())
+            axes.set_xlabel("Ratio to the reference subject (band: 0.8 to 1.25)")
+        else:
+            what = "the response" if result.backend == "mixedlm" else "the parameter"
+            axes.set_xlabel(f"Change in {what}")
+        axes.axvline(float(scale == "ratio"), color=GREY, lw=0.8)
+        axes.hlines(place, rows["low"], rows["high"], color=BLUE)
+        axes.plot(rows["value"], place, "o", color=BLUE)
+        axes.set_yticks(place, list(map(label, rows["label"])))
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        figures = axes.secondary_yaxis("right")
+        figures.set_ticks(place, list(map(_interval, rows["value"], rows["low"], rows["high"])))
+        figures.tick_params(length=0)
+        figures.spines[:].set_visible(False)
+    return figure
+
+
+def _interval(value: float, low: float, high: float) -> str:
+    return f"{value:.3g}" + ("" if np.isnan(low) else f" ({low:.3g} to {high:.3g})")
+
+
+def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.sample(MOST_POINTS, random_state=0) if len(frame) > MOST_POINTS else frame
+
+
+def random_effects(result: Result) -> Figure | None:
+    """The selected effects' covariates, or else the first candidates, against each random effect."""
+    effects = result.table("random_effects").query("group == @result.subject_column")
+    subjects = result.table("subjects")
+    if effects.empty or subjects.empty:
+        return None
+    in_model = {*result.selected, *result.forced}
+    names = [name for e in result.effects if e.name in in_model for name in e.covariates]
+    terms = list(effects["term"].unique())[:4]
+    names = list(dict.fromkeys(names or subjects["covariate"]))[: MOST_PANELS // len(terms)]
+    models = list(effects["model"].unique()) if result.selected else ["final"]
+    pairs = [(term, name) for name in names for term in terms]
+    across = 2 if len(pairs) > 1 else 1
+    down = -(-len(pairs) // across)
+    figure = Figure((WIDTH, 0.3 + 1.75 * down), layout="constrained")
+    cells = figure.subfigures(down, across, squeeze=False).ravel()
+    for cell, (term, name) in zip(cells, pairs):
+        covariate = _thinned(subjects[subjects["covariate"] == name]).set_index("subject")
+        panels = cell.subplots(1, len(models), sharey=True, squeeze=False)[0]
+        for axes, model in zip(panels, models):
+            values = effects.query("term == @term and model == @model").set_index("level")["value"]
+            _against(axes, covariate, values.reindex(covariate.index), model)
+            axes.set_xlabel(label(name, 24))
+        panels[0].set_ylabel(label(term, 20))
+    return figure
+
+
+def _against(axes: Axes, covariate: pd.DataFrame, values: "pd.Series[float]", model: str) -> None:
+    known = values.notna()
+    covariate, y = covariate[known], values[known].to_numpy()
+    colour = GREY if model == "base" else BLUE
+    axes.axhline(0, color=GREY, lw=0.6)
+    if covariate["value"].notna().all():
+        x = shown = covariate["value"].to_numpy()
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+    else:
+        x, levels = pd.factorize(covariate["level"], sort=True)
+        shown = x + np.random.default_rng(0).uniform(-0.15, 0.15, len(x))
+        axes.set_xticks(range(len(levels)), [label(level, 8) for level in levels], fontsize=7)
+    axes.scatter(shown, y, s=6, color=colour, alpha=0.5, lw=0, rasterized=True)
+    _trend(axes, x, y)
+    axes.set_title(f"{model} model", fontsize=8, color=colour)
+
+
+def _trend(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """Means within groups of neighbouring points: a trend that assumes no shape."""
+    if len(np.unique(x)) > 10:
+        edges = np.quantile(x, np.linspace(0, 1, min(9, len(x) // 10 + 2))[1:-1])
+        groups = np.searchsorted(edges, x)
+    else:
+        groups = x
+    means = pd.DataFrame({"x": x, "y": y}).groupby(groups).mean()
+    axes.plot(means["x"], means["y"], ".-", color=ORANGE, lw=1.2, ms=4)
+
+
+def residuals(result: Result) -> Figure | None:
+    table = _thinned(result.residuals.dropna())
+    if table.empty:
+        return None
+    figure = Figure((WIDTH, 5.6), layout="constrained")
+    (population, individual), (spread, normal) = figure.subplots(2, 2)
+    dots = {"s": 7, "color": BLUE, "alpha": 0.4, "lw": 0, "rasterized": True}
+    for axes, name in ((population, "population"), (individual, "individual")):
+        axes.scatter(table[name], table["observed"], **dots)
+        axes.axline((table[name].mean(),) * 2, slope=1, color=GREY, lw=0.8)
+        axes.set(xlabel=f"{name.capitalize()} prediction", ylabel="Observed")
+    spread.scatter(table["population"], table["standardised"], **dots)
+    spread.axhline(0, color=GREY, lw=0.8)
+    _trend(spread, table["population"].to_numpy(), table["standardised"].to_numpy())
+    spread.set(xlabel="Population prediction", ylabel="Standardised residual")
+    expected = ndtri((np.arange(len(table)) + 0.5) / len(table))
+    normal.scatter(expected, np.sort(table["standardised"]), **dots)
+    normal.axline((0, 0), slope=1, color=GREY, lw=0.8)
+    normal.set(xlabel="Normal quantile", ylabel="Standardised residual")
+    return figure
