@@ -1,0 +1,6 @@
+# Usage: save_fit.R MODEL.R DATA.csv FIT.rds. A fit with controls that are not the defaults.
+suppressMessages(library(nlmixr2))
+arguments <- commandArgs(trailingOnly = TRUE)
+control <- laplaceControl(maxOuterIterations = 0, print = 0, covMethod = "", calcTables = FALSE,
+                          rxControl = rxControl(covsInterpolation = "nocb"))
+saveRDS(nlmixr2(source(arguments[1])$value, read.csv(arguments[2]), "laplace", control), arguments[3])

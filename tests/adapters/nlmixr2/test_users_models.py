@@ -1,0 +1,130 @@
+"""Whole searches on models as users write them, each held against plain nlmixr2."""
+
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from pk_support import PHENO_MODEL, R, check_final, occasion_data, oral_data, two_endpoint_data
+from support import EXAMPLES, decisions, overlap, pheno, rscript
+
+import covstep
+
+pytestmark = pytest.mark.r
+
+
+def search(model, data, candidates, out=None, **settings):
+    result = covstep.search(model, data, candidates, out=out, jobs=1, report=False, **settings)
+    assert result.complete, result.diagnostics
+    return result
+
+
+def estimate(result, effect):
+    return result.estimates.query("effect == @effect")["value"].tolist()
+
+
+def test_an_ode_model_with_every_kind_of_parameter_dose_and_column_name(tmp_path):
+    wanted = ["cl~power(dose)", "fraction~factor(with food?)"]
+    others = ["ka~exponential(pi)", "cl~power(WT)"]
+    result = search(R / "oral.R", oral_data(), wanted + others, tmp_path, method="forward", enter=0.001)
+    assert result.selected == wanted
+    assert estimate(result, wanted[0]) == pytest.approx([1.2], abs=0.4)
+    assert abs(estimate(result, wanted[1])[0]) == pytest.approx(2.5, abs=1)
+    # 5 free thetas, 2 residual terms, and a 2 x 2 block.
+    assert result.fits["parameters"][0] == 10
+    in_base = result.comparisons.query("effect == 'cl~power(WT)'")
+    assert set(zip(in_base["df"], in_base["p_value"])) == {(0, 1.0)}
+    assert "stop(" not in (tmp_path / "final_model.R").read_text().partition("final_model <-")[2]
+    check_final(tmp_path, result)
+
+
+def test_two_endpoints_with_censoring_and_untransformed_and_probit_parameters(tmp_path):
+    data = two_endpoint_data()
+    assert data["CENS"].sum() > 5
+    candidates = ["e0~linear(AGE)", "emax~power(AGE)"]
+    result = search(R / "two_endpoints.R", data, candidates, tmp_path, enter=0.01)
+    assert result.selected == ["e0~linear(AGE)"]
+    assert estimate(result, "e0~linear(AGE)") == pytest.approx([1.5], abs=0.3)
+    assert result.records == 240
+    check_final(tmp_path, result)
+
+
+def test_inter_occasion_variability_and_a_time_varying_covariate(tmp_path):
+    candidates = ["cl~power(CRCL)", "v~power(AGE)"]
+    result = search(R / "occasions.R", occasion_data(), candidates, tmp_path, enter=0.01)
+    assert result.selected == ["cl~power(CRCL)"]
+    assert estimate(result, "cl~power(CRCL)") == pytest.approx([1], abs=0.3)
+    assert result.fits["parameters"].tolist()[:2] == [6, 7]
+    variances = result.variance_components.set_index("name")["value"]
+    assert variances["iov.cl"] == pytest.approx(0.04, abs=0.03)
+    check_final(tmp_path, result)
+
+
+def test_hinge_factor_and_fixed_allometry_reach_nlmixr2s_own_optimum(tmp_path):
+    data = pheno().assign(band=lambda d: pd.cut(d["APGR"], [0, 4, 7, 10], labels=False))
+    blocks = [
+        {"effects": ["v~power(WT)"], "forced": True, "fixed": 1.0, "reference": 1.5},
+        {"effects": ["cl~hinge(WT)", "v~factor(band)"]},
+    ]
+    result = search(PHENO_MODEL, data, blocks, tmp_path, method="backward", stay=1.0)
+    assert result.selected == ["cl~linear(WT)", "cl~hinge(WT)", "v~factor(band)"]
+    assert result.fits["parameters"].tolist()[:2] == [5, 9]
+    assert "(WT/1.5)" in result.formula
+    check_final(tmp_path, result, optimise=True)
+
+
+def test_phenobarbital_matches_nonmem(tmp_path):
+    model = tmp_path / "additive.R"
+    text = PHENO_MODEL.read_text().replace("prop.sd <- 0.15", "add.sd <- 1")
+    model.write_text("\ufeff" + text.replace("prop(prop.sd)", "add(add.sd)"), newline="\r\n")
+    result = search(model, pheno(), ["cl~linear(WT)", "v~linear(WT)"])
+    # NONMEM's objective function values in a PsN run, from Pharmpy's test data.
+    ofv = -2 * result.fits.set_index("effects")["loglik"] - 155 * 1.8378770664
+    assert ofv[["", "v~linear(WT)", "cl~linear(WT) + v~linear(WT)"]].tolist() == pytest.approx(
+        [725.602, 629.272, 590.060], abs=0.05
+    )
+
+
+@pytest.mark.parametrize("estimation", ["foce", "agq", "saem"])
+def test_other_estimation_methods(estimation, tmp_path):
+    result = search(PHENO_MODEL, pheno(), ["v~power(WT)"], tmp_path, estimation=estimation)
+    assert result.selected == ["v~power(WT)"]
+    assert result.fits["likelihood"][0].startswith(estimation.replace("saem", "focei") + " ")
+    assert ("maximised FOCEi" in " ".join(result.notes)) == (estimation == "saem")
+    assert set(result.fits["retries"]) == {""}
+    check_final(tmp_path, result)
+
+
+def test_a_saved_fit_brings_its_data_method_and_controls(tmp_path):
+    rscript(R / "save_fit.R", PHENO_MODEL, EXAMPLES / "phenobarbital/pheno.csv", tmp_path / "fit.rds")
+    result = search(tmp_path / "fit.rds", None, ["v~power(WT)"], tmp_path / "out")
+    assert (result.selected, result.records) == (["v~power(WT)"], 155)
+    assert result.fits["likelihood"][0].startswith("laplace ")
+    assert "covsInterpolation" in (tmp_path / "out/final_model.R").read_text()
+    check_final(tmp_path / "out", result)
+
+
+def test_a_live_rpy2_object_is_a_model():
+    script = """if True:
+        import sys, covstep, rpy2.robjects as ro
+        model = ro.r["source"](sys.argv[1])[0]
+        print(covstep.search(model, sys.argv[2], ["v~power(WT)"], jobs=1).selected)
+    """
+    arguments = [sys.executable, "-c", script, PHENO_MODEL, EXAMPLES / "phenobarbital/pheno.csv"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.stdout.strip() == "['v~power(WT)']", done.stderr
+
+
+def test_a_linear_model_gives_the_same_search_in_mixedlm_and_nlmixr2_and_replays(tmp_path):
+    names = ["weight", "height", "size_score", "arm"]
+    linear = search("response ~ week + (1 | subject)", overlap(), names, tmp_path / "a")
+    data = overlap().rename(columns={"subject": "ID", "week": "TIME", "response": "DV"})
+    block = {"parameters": ["level"], "covariates": names, "forms": ["linear"]}
+    nonlinear = search(R / "line.R", data, [block], tmp_path / "b")
+    assert [move[0] + move.partition("(")[2][:-1] for move in nonlinear.path] == linear.path
+    assert nonlinear.fits["loglik"].tolist() == pytest.approx(linear.fits["loglik"].tolist(), abs=0.05)
+    assert nonlinear.fits["parameters"].tolist() == linear.fits["parameters"].tolist()
+    for result, folder in ((linear, "a"), (nonlinear, "b")):
+        replayed = covstep.run(tmp_path / folder / "replay.toml")
+        pd.testing.assert_frame_equal(replayed.comparisons, result.comparisons)
+        assert len(decisions(replayed)) > 10
