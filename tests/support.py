@@ -1,5 +1,6 @@
 """Helpers that many tests share."""
 
+import json
 import subprocess
 import sys
 import time
@@ -83,3 +84,11 @@ def alive(processes):
 
 def decisions(result):
     return result.comparisons[["step", "direction", "effect", "given", "df", "decision"]]
+
+
+def contents(folder):
+    """A run's outputs, without what tells a resumed run from a fresh one."""
+    found = {p.name: p.read_bytes() for p in folder.iterdir() if not p.name.startswith("journal")}
+    if "result.json" in found:
+        found["result.json"] = {**json.loads(found["result.json"]), "fits": None}
+    return found

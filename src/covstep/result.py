@@ -172,7 +172,7 @@ class Result(Outcome):
     def as_files(self) -> dict[str, bytes]:
         summary = _OUTCOME.dump_python(self, mode="json")
         summary["fits"] = {"new": self.new_fits, "reused": self.reused_fits}
-        summary["tables"] = list(self.sources)
+        summary["tables"] = sorted(self.sources)
         files = {f"{name}.csv": to_csv(self.table(name)) for name in self.sources}
         text = json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
         return {**files, **self.files, "result.json": text.encode()}
@@ -180,11 +180,11 @@ class Result(Outcome):
 
 def reader(path: Path, name: str) -> Callable[[], pd.DataFrame]:
     def read() -> pd.DataFrame:
-        text = [column for column, kind in SCHEMAS[name].items() if kind == "str"]
+        # Python's float gives back exactly the number that was written, in any pandas.
+        parsers: dict[str, Any] = {"str": unescape, "float64": lambda cell: float(cell or "nan")}
+        converters = {c: parsers[kind] for c, kind in SCHEMAS[name].items() if kind in parsers}
         try:
-            frame = pd.read_csv(
-                path, converters=dict.fromkeys(text, unescape), float_precision="round_trip"
-            )
+            frame = pd.read_csv(path, converters=converters)
             return typed(name, frame[list(SCHEMAS[name])])
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"Cannot read {path}: {error}. Run the search again.") from None

@@ -123,7 +123,7 @@ class _Cells:
         label: dict[int, str] = {}
         for i in self.present:
             text, number = self.texts[i], self.numbers[i]
-            long_id = number is not None and abs(number) > 2**53
+            long_id = number is not None and abs(number) >= 2**53
             twin = first.setdefault(fold(text) if number is None or long_id else number, i)
             if self.texts[twin] != text:
                 self.refuse(

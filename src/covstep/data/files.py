@@ -65,17 +65,18 @@ def _text_rows(path: Path, file: Iterator[str]) -> tuple[Iterator[Row], str]:
 
 
 def _separator(sample: list[str]) -> str:
-    """The first separator that cuts most lines into the same number of cells.
+    """The separator that cuts the most lines, the header among them, into equally many cells.
 
-    Commas come after the others because they also serve as decimal marks.
+    On a tie commas lose, because they also serve as decimal marks.
     """
     lines = [line for line in sample if line.strip()]
+    even = {}
     for separator in ("\t", ";", "|", ","):
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         widths = Counter(len(row) for row in rows if len(row) > 1)
         if 2 * widths.total() > len(lines):
-            return separator
-    return WHITESPACE
+            even[separator] = max(widths.values())
+    return max(even, key=even.__getitem__, default=WHITESPACE)
 
 
 def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:

@@ -1,0 +1,85 @@
+import base64
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from matplotlib.figure import Figure
+from support import FIXTURES, overlap, overlap_plan
+
+import covstep
+
+HOSTILE = "<script>alert(1)</script> $\\x$ {{7*7}}"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    data = overlap().rename(columns={"weight": HOSTILE})
+    plan = overlap_plan(folder, data, [HOSTILE, "height", "size_score"], search={"shortcut": True})
+    covstep.compare(plan, folder / "out", report=False)
+    covstep.stability(plan, folder / "out", replicates=5)
+    return folder / "out"
+
+
+def test_the_report_is_one_file_that_opens_with_the_answer(folder):
+    page = Page((folder / "report.html").read_text())
+    assert [link[:5] for link in page.links] == ["data:"] * 7
+    order = ["Selected:", "response ~ week", "do not account for selection", "How large"]
+    order += ["Base and final", "another method", "another sample", "Every comparison"]
+    order += ["In a stepwise search", "the path may differ from it", "input digests"]
+    places = [page.text.index(text) for text in order]
+    assert places == sorted(places)
+
+
+def test_users_text_stays_text_in_the_page_its_figures_and_a_notebook(folder):
+    html = (folder / "report.html").read_text()
+    for page in (Page(html), Page(covstep.load(folder)._repr_html_())):
+        assert "script" not in page.tags
+        assert HOSTILE in page.text
+    drawings = [ElementTree.fromstring(base64.b64decode(x)) for x in re.findall(r'64,(.*?)"', html)]
+    assert not [node for svg in drawings for node in svg.iter() if "script" in node.tag]
+    assert HOSTILE in "".join(drawings[0].itertext())
+
+
+def test_the_report_is_written_again_from_the_folder_alone(folder):
+    before = (folder / "report.html").read_bytes()
+    (folder / "report.html").unlink()
+    assert covstep.report(folder).read_bytes() == before
+
+
+def test_the_forest_plot_shows_the_change_from_the_median_to_each_percentile(folder):
+    result = covstep.load(folder)
+    slope, se = result.estimates.set_index("name").loc["height", ["value", "se"]]
+    middle, low, high = overlap()["height"].quantile([0.5, 0.05, 0.95], interpolation="lower")
+    rows = result.table("contrasts").query("effect == 'height'")
+    assert list(rows["value"]) == pytest.approx([slope * (low - middle), slope * (high - middle)])
+    assert rows["high"].iloc[1] == pytest.approx((slope + 1.959964 * se) * (high - middle))
+    figure = result.figures()["forest"]
+    assert isinstance(figure, Figure)
+    assert set(rows["value"]) <= set(figure.axes[0].lines[-1].get_xdata())
+
+
+def test_a_backend_without_estimates_leaves_those_parts_out():
+    plan = FIXTURES / "typed/lost-support"
+    result = covstep.run(plan / "search.toml")
+    assert list(result.figures()) == ["path", "support"]
+    text = Page(result.html()).text
+    assert "unverified" in text
+    assert not re.search(r"Base and final|How well it fits|\bnan\b|None", text)
+    options = {"candidates": ["BMI", "WT", "HT"], "method": "best_subset", "criterion": "aic"}
+    assert list(covstep.search(plan / "likelihoods.csv", **options).figures()) == ["criterion"]
