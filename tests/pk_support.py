@@ -75,8 +75,8 @@ def occasion_data(subjects=20):
             marker, start = rng.uniform(30, 130), 500 * (occasion - 1)
             cl = 4 * np.exp(eta[0] + rng.normal(0, 0.2)) * marker / 80
             same = {"ID": number, "occ": occasion, "SEX": sex, "CRCL": marker, "AGE": age}
-            rows.append({**same, "TIME": start, "AMT": 100, "EVID": 1})
+            rows.append({**same, "TIME": start, "AMT": 1e4, "EVID": 1})
             for t in (0.5, 4, 10, 20):
-                dv = 100 / v * np.exp(-cl / v * t) * (1 + rng.normal(0, 0.1))
+                dv = 1e4 / v * np.exp(-cl / v * t) * (1 + rng.normal(0, 0.1))
                 rows.append({**same, "TIME": start + t, "AMT": 0, "EVID": 0, "DV": dv})
     return pd.DataFrame(rows)

@@ -62,7 +62,8 @@ def minimise(surface: Surface, x: Floats, etas: Floats, step: float = STEP) -> P
         if better is None and (gain <= GAIN or careful):
             better = _second_opinion(here) or _other_modes(here)
             if better is None and gain > NOISE:
-                raise Unsolved(f"the optimiser stalled with about {gain:.2g} of OFV left to gain")
+                stalled = f"the optimiser stalled with about {gain:.2g} of OFV left to gain"
+                raise Unsolved("; on the way ".join(filter(None, [stalled, surface.last_trouble])))
             if better is None:
                 return _collapse(surface, here.point)
 
@@ -96,12 +97,15 @@ def _search(here: Derivatives, direction: Floats, gain: float) -> Point | None:
 
 
 def _second_opinion(here: Derivatives) -> Point | None:
-    """The subjects' scores show a long, flat ridge that a quasi-Newton Hessian can miss."""
+    """Measured curvatures, or the subjects' scores, show a flat ridge that BFGS can miss."""
     scores = here.scores()
     information = scores.T @ scores / 2
-    direction, gain = newton(information + np.diag(1e-4 * np.diag(information) + 1e-6), here)
-    better = _search(here, direction, gain) if gain > 5 * GAIN else None
-    return better if better and better.value < here.point.value - GAIN else None
+    for hessian in (here.hessian(), information + np.diag(1e-4 * np.diag(information) + 1e-6)):
+        direction, gain = newton(hessian, here)
+        better = _search(here, direction, gain) if gain > 5 * GAIN else None
+        if better and better.value < here.point.value - GAIN:
+            return better
+    return None
 
 
 def _other_modes(here: Derivatives) -> Point | None:

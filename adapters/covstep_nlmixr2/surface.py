@@ -43,6 +43,8 @@ class Surface:
         self.likelihood, self.terms = likelihood, terms
         self.slots, population = likelihood.spec.slots, likelihood.population
         self.size = len(population.coordinates)
+        self.last_trouble = ""
+        """Why the latest point that could not be evaluated could not."""
         self.free = [term for term in terms if term.fixed is None]
         self.columns = {term: term.column() for term in terms}
         # With a hinge the coordinates are the slopes below and above it, whose bounds are a box.
@@ -120,10 +122,12 @@ class Surface:
         try:
             each, *rest = self.likelihood(x[: self.size], offsets, etas, optimise)
         except (RError, OverflowError) as error:
-            return Point(x, np.full(len(etas), np.nan), etas, etas, f"nlmixr2 stopped: {error}")
+            self.last_trouble = f"nlmixr2 stopped: {error}"
+            return Point(x, np.full(len(etas), np.nan), etas, etas, self.last_trouble)
         # nlmixr2's own total would charge a flat 200 for each of these, and stay finite.
         unsolved = int((~np.isfinite(each)).sum())
         trouble = f"{unsolved} subjects could not be solved" if unsolved else ""
+        self.last_trouble = trouble or self.last_trouble
         return Point(x, each, rest[0], rest[1], trouble)
 
     def room(self, x: Floats, direction: Direction) -> tuple[float, float]:

@@ -55,6 +55,7 @@ load_objective <- function(source, slots, data, est, settings) {
   input$upper[] <- Inf
   loaded$input <- input
   loaded$est <- est
+  loaded$normal <- all(ui$predDf$distribution == "norm")
   loaded$omega <- NULL
   loaded$columns <- vapply(slots, `[[`, "", "column")
   loaded$rows <- lapply(loaded$columns, function(column) input$dataSav[[column]])
@@ -115,10 +116,24 @@ evaluate <- function(thetas, omega, offsets, etas, optimise) {
   nlmixr2est::foceiFitCpp_(e)
   # rxode2 keeps every frame that has read a fit, and searches them all at the next read.
   rxode2::.udfEnvReset()
+  if (loaded$normal) refuse_tiny_variances(e$llikObs, e$dataSav$DV)
   loaded$last <- e
   found <- unclass(e$etaObf)
   cbind(found$OBJI, do.call(cbind, found[1 + seq_len(ncol(etas))]),
         matrix(unlist(e$phiH, use.names = FALSE), nrow(etas), byrow = TRUE))
+}
+
+# Where a residual variance is under sqrt(eps), nlmixr2 divides the squared residual by 1 but keeps
+# the variance's log, so the OFV falls without limit. Only there can a record's term pass `highest`.
+# A variance of exactly 0 (a proportional error before any dose) adds a constant, and is harmless.
+refuse_tiny_variances <- function(terms, dv) {
+  highest <- -log(sqrt(.Machine$double.eps)) / 2
+  for (term in terms[which(terms > highest)]) {
+    if (!any(abs(term - (2 * highest - dv^2 / 2)) < 1e-6, na.rm = TRUE)) {
+      stop("a residual sd fell below 0.00012, where its likelihood is wrong (give DV in a smaller ",
+           "unit, or add an additive error)")
+    }
+  }
 }
 
 # What the last evaluation really used.

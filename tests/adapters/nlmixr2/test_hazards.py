@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from pk_support import PHENO_MODEL
@@ -151,6 +152,16 @@ class TestInOneProcess:
         failed = fit(prepared(edits=edits), ())
         assert "2 subjects could not be solved" in failed.failure
         assert len(failed.retries) == 3
+
+    def test_a_variance_that_nlmixr2_cannot_weigh_fails_the_fit_but_one_of_zero_does_not(
+        self, prepared
+    ):
+        tiny = pheno().assign(DV=lambda d: d["DV"] * 1e-6, AMT=lambda d: d["AMT"] * 1e-6)
+        assert "smaller unit" in fit(prepared(tiny), ()).failure
+        frame = pheno().assign(TIME=lambda d: d["TIME"] + 1)
+        before_dose = frame[1:2].assign(TIME=0, DV=0.5)
+        found, expected = (fit(prepared(d), ()) for d in (pd.concat([before_dose, frame]), frame))
+        assert found.estimates == pytest.approx(expected.estimates, rel=0.02)
 
     def test_a_model_that_differs_from_the_users_at_zero_is_unusable(self, prepared, monkeypatch):
         spec = prepared().spec
