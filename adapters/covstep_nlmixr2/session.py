@@ -36,17 +36,22 @@ class RLost(Exception):
     """R crashed, quit or ran out of time."""
 
 
-def _search_path() -> str:
-    """A conda environment's compilers must be found even when it is not activated."""
-    path = os.environ.get("PATH", "")
-    beside = str(Path(sys.executable).parent)
-    return beside + os.pathsep + path if shutil.which("R", path=beside) else path
+def _environment() -> dict[str, str]:
+    """The R beside this Python comes first, with its compilers, activated or not."""
+    environment, beside = dict(os.environ), Path(sys.executable).parent
+    if not shutil.which("R", path=beside):
+        return environment
+    environment["PATH"] = f"{beside}{os.pathsep}{environment.get('PATH', '')}"
+    if Path(environment.get("R_HOME", beside)).is_relative_to(beside.parent):
+        return environment
+    # Another R started us, and its settings would point ours at its libraries.
+    return {k: v for k, v in environment.items() if not k.startswith(("R_", "LD_LIBRARY_PATH"))}
 
 
 def obstacle() -> str:
     if find_spec("rpy2") is None:
         return f"rpy2 is not installed. {HOW_TO_GET_R}"
-    if not shutil.which("R", path=_search_path()) and "R_HOME" not in os.environ:
+    if not shutil.which("R", path=_environment().get("PATH")) and "R_HOME" not in os.environ:
         return f"R is not on PATH. {HOW_TO_GET_R}"
     return ""
 
@@ -133,9 +138,8 @@ class Session:
             raise SearchError("The search was stopped.")
         self._scratch = scratch = self._scratch or Path(tempfile.mkdtemp(prefix="covstep-r-"))
         environment = {
-            **os.environ,
+            **_environment(),
             **dict.fromkeys(_THREAD_LIMITS, "1"),
-            "PATH": _search_path(),
             # From its small default heap, R grows only by many slow collections.
             "R_NSIZE": "5M",
             "R_VSIZE": "128M",

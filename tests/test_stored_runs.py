@@ -1,0 +1,34 @@
+"""A run folder of each released format opens whole. Never write fixtures/stored/ again."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+from support import FIXTURES
+
+import covstep
+from covstep_mixedlm.fitter import VERSIONS
+
+
+@pytest.fixture(params=["format-1"])
+def stored(request, tmp_path):
+    return shutil.copytree(FIXTURES / "stored" / request.param, tmp_path / "copy")
+
+
+def test_it_loads_explains_reports_and_replays(stored):
+    result = covstep.load(stored / "run")
+    assert result.path == json.loads((stored / "run/result.json").read_text())["path"] != []
+    for name in result.sources:
+        assert result.table(name).shape == pd.read_csv(stored / f"run/{name}.csv").shape
+    assert "Step 1" in result.explain("weight")
+    assert "another sample" in covstep.report(stored / "run").read_text()
+    replayed = covstep.run(stored / "run/replay.toml")
+    pd.testing.assert_frame_equal(replayed.comparisons, result.comparisons)
+
+
+def test_with_the_same_fitter_it_resumes_without_a_fit(stored, monkeypatch):
+    for name in VERSIONS:
+        monkeypatch.setitem(VERSIONS, name, covstep.load(stored / "run").versions[name])
+    result = covstep.run(stored / "search.toml", stored / "run", report=False)
+    assert (result.new_fits, result.reused_fits) == (0, len(result.fits))
