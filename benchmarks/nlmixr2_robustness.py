@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from nlmixr2_speed import reference_logliks
 
 from covstep.adapter import Request
 from covstep.plan import Plan, read_plan
 from covstep.running.driver import Driver
 from covstep.running.job import checked
 from covstep.running.workers import Host
+from nlmixr2_speed import reference_logliks
 
 PHENO = Path(__file__).parents[1] / "examples/phenobarbital"
 _INITIAL = re.compile(r"(log\(|~ |sd <- )(\d+\.?\d*)")

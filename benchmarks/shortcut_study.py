@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/shortcut_study.py linear | nlmixr2 [--studies N] [--jobs N] [--out DIR]
 
-Each finished study is kept under --out, so the same command resumes. Odd seeds are sparsely sampled.
+Each finished study is kept under --out, so the same command resumes. Odd seeds sample sparsely.
 """
 
 import argparse
@@ -116,7 +116,9 @@ def main():
     arguments = parser.parse_args()
     design, count = {"linear": (linear, 200), "nlmixr2": (nlmixr2, 20)}[arguments.design]
     arguments.out.mkdir(parents=True, exist_ok=True)
-    paths = [arguments.out / f"{design.__name__}-{n}.json" for n in range(arguments.studies or count)]
+    paths = [
+        arguments.out / f"{design.__name__}-{n}.json" for n in range(arguments.studies or count)
+    ]
     with ProcessPoolExecutor(arguments.jobs) as pool:
         waiting = [(seed, path) for seed, path in enumerate(paths) if not path.exists()]
         for future in [pool.submit(study, design, *task) for task in waiting]:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit, ndtr
+
 from support import EXAMPLES, ROOT, rscript
 
 R = ROOT / "tests/adapters/nlmixr2/R"
@@ -36,7 +37,9 @@ def oral_data(subjects=24):
             cp = 400 / cl * (1 - np.exp(-k * 0.25)) * np.exp(-k * (t - 0.25))
         elif number % 3 == 1:
             dose = {"CMT": 1, "SS": 1, "II": 12}
-            cp = scale * (np.exp(-k * t) / (1 - np.exp(-12 * k)) - np.exp(-ka * t) / (1 - np.exp(-12 * ka)))
+            cp = scale * (
+                np.exp(-k * t) / (1 - np.exp(-12 * k)) - np.exp(-ka * t) / (1 - np.exp(-12 * ka))
+            )
         else:
             dose = {"CMT": 1, "ADDL": 1, "II": 12}
             cp = scale * sum(np.exp(-k * u) - np.exp(-ka * u) for u in (t, t + 12))
@@ -60,7 +63,9 @@ def two_endpoint_data(subjects=24):
         same = {"ID": number, "AGE": age, "AMT": 0, "EVID": 0, "CENS": 0}
         rows.append({**same, "TIME": 0, "AMT": 100, "EVID": 1, "CMT": "central"})
         for time, seen, effect in zip(t, cp * (1 + rng.normal(0, 0.15, len(t))), effects):
-            rows.append({**same, "TIME": time, "CMT": "cp", "DV": max(seen, 0.1), "CENS": int(seen < 0.1)})
+            rows.append(
+                {**same, "TIME": time, "CMT": "cp", "DV": max(seen, 0.1), "CENS": int(seen < 0.1)}
+            )
             rows.append({**same, "TIME": time, "CMT": "effect", "DV": effect})
     return pd.DataFrame(rows)
 

@@ -31,7 +31,9 @@ def overlap():
 
 def likelihoods(rows, **columns):
     """A recorded table from {effects: (loglik, parameters)}."""
-    frame = pd.DataFrame([(k, *v) for k, v in rows.items()], columns=["effects", "loglik", "parameters"])
+    frame = pd.DataFrame(
+        [(k, *v) for k, v in rows.items()], columns=["effects", "loglik", "parameters"]
+    )
     return frame.assign(**columns)
 
 
@@ -44,7 +46,9 @@ def write_plan(folder, frame=None, **tables):
     return path
 
 
-def overlap_plan(folder, frame=None, covariates=None, formula="response ~ week + (1 | subject)", **tables):
+def overlap_plan(
+    folder, frame=None, covariates=None, formula="response ~ week + (1 | subject)", **tables
+):
     return write_plan(
         folder,
         overlap() if frame is None else frame,
@@ -55,11 +59,15 @@ def overlap_plan(folder, frame=None, covariates=None, formula="response ~ week +
 
 
 def command(*arguments, **options):
-    return subprocess.run([*COVSTEP, *map(str, arguments)], capture_output=True, text=True, **options)
+    return subprocess.run(
+        [*COVSTEP, *map(str, arguments)], capture_output=True, text=True, **options
+    )
 
 
 def rscript(script, *arguments):
-    done = subprocess.run(["Rscript", *map(str, (script, *arguments))], capture_output=True, text=True)
+    done = subprocess.run(
+        ["Rscript", *map(str, (script, *arguments))], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
 

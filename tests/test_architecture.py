@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
 
 import covstep.adapter
+from support import ROOT
 
 
 def imports(folder):

@@ -7,6 +7,7 @@ import subprocess
 
 import pandas as pd
 import pytest
+
 from support import COVSTEP, EXAMPLES, FIXTURES, PBC_FORMULA, overlap, overlap_plan, write_plan
 
 OVERLAP = EXAMPLES / "overlap/search.toml"
@@ -138,7 +139,9 @@ def test_check_shows_the_findings_and_run_repeats_those_that_matter(covstep_comm
         data,
         data={"missing": "drop"},
         model={"backend": "mixedlm", "formula": "response ~ week + (1 | subject)"},
-        candidates=[{"covariates": ["weight", "kg", "one", "site", "blood", "noise", "age", "arm"]}],
+        candidates=[
+            {"covariates": ["weight", "kg", "one", "site", "blood", "noise", "age", "arm"]}
+        ],
     )
     status, checked, _ = covstep_command("check", plan)
     ran = covstep_command("run", plan, "--out", tmp_path / "out", "--no-report")[1]

@@ -8,10 +8,10 @@ import sys
 import zipfile
 
 import pytest
-from pk_support import PHENO_MODEL, R, check_final
-from support import EXAMPLES, ROOT, rscript
 
 import covstep
+from pk_support import PHENO_MODEL, R, check_final
+from support import EXAMPLES, ROOT, rscript
 
 
 def run(*arguments, **options):
@@ -68,7 +68,9 @@ def test_the_adapter_in_the_docs_installs_passes_the_contract_and_searches(tmp_p
 
 
 @pytest.mark.r
-def test_the_recipe_for_r_with_a_fit_that_brings_its_data_method_and_controls(tmp_path, monkeypatch):
+def test_the_recipe_for_r_with_a_fit_that_brings_its_data_method_and_controls(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     (recipe,) = re.findall(r"```r\n(.*?)```", (ROOT / "docs/from-r.md").read_text(), re.DOTALL)
     ending = 'cat("\\nfound", comparisons$decision[1], final$est, final$nobs)'

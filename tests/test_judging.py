@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from lmm_support import fit, simulate
 from scipy.stats import binomtest
-from support import EXAMPLES, contents, overlap, overlap_plan
 
 import covstep
 from covstep.adapter import Fit
 from covstep.resampling import Sampler
 from covstep_mixedlm.fitter import MixedFitter
+from lmm_support import fit, simulate
+from support import EXAMPLES, contents, overlap, overlap_plan
 
 OVERLAP = EXAMPLES / "overlap/search.toml"
 
@@ -87,7 +87,9 @@ def test_a_replicate_is_the_search_on_the_drawn_subjects_each_counted_anew(tmp_p
         rows, subjects = sampler.draw(number)
         sample = data.iloc[rows]
         assert sample["subject"].nunique() < len(set(subjects)) == 150
-        by_hand = covstep.search(result.base_model, sample.assign(subject=subjects), names, **search)
+        by_hand = covstep.search(
+            result.base_model, sample.assign(subject=subjects), names, **search
+        )
         assert " + ".join(by_hand.selected) == selected
     for row in result.table("stability_effects").itertuples():
         interval = binomtest(row[3], 6).proportion_ci(method="wilson")
@@ -120,7 +122,9 @@ def test_twins_are_found_to_stand_in_for_each_other(tmp_path):
     assert pair.only_one > 0.7
 
 
-def test_strata_keep_their_sizes_and_nested_designs_draw_the_outermost_factor(tmp_path, monkeypatch):
+def test_strata_keep_their_sizes_and_nested_designs_draw_the_outermost_factor(
+    tmp_path, monkeypatch
+):
     data, draws, real = simulate(), [], MixedFitter.resample
     data["region"] = data["site"] < 2
     monkeypatch.setattr(MixedFitter, "resample", lambda f, *d: draws.append(d) or real(f, *d))
@@ -151,7 +155,9 @@ def test_failed_replicates_are_counted_shown_and_kept_out_of_the_shares(monkeypa
 
 
 def test_the_shortcut_reaches_the_same_model_with_fewer_fits_and_shows_what_it_skipped(tmp_path):
-    plan = (EXAMPLES / "pbc/search.toml").read_text().replace("[search]", "[search]\nshortcut = true")
+    plan = (
+        (EXAMPLES / "pbc/search.toml").read_text().replace("[search]", "[search]\nshortcut = true")
+    )
     (tmp_path / "plan.toml").write_text(plan.replace("pbc.csv", str(EXAMPLES / "pbc/pbc.csv")))
     full, short = covstep.run(EXAMPLES / "pbc/search.toml"), covstep.run(tmp_path / "plan.toml")
     assert (short.selected, short.complete) == (full.selected, True)

@@ -5,10 +5,10 @@ import shutil
 
 import pandas as pd
 import pytest
-from support import FIXTURES
 
 import covstep
 from covstep_mixedlm.fitter import VERSIONS
+from support import FIXTURES
 
 
 @pytest.fixture(params=["format-1"])

@@ -79,7 +79,7 @@ class Design:
         self.a = np.zeros((most, most))
         self.names: list[str] = []
         self.ranges: list[float] = []
-        """For each raw column, the 5th to 95th percentile range of an interaction's numeric part."""
+        """By raw column, the 5th to 95th percentile range of an interaction's numeric part."""
 
     def add(self, term: Term, values: Values, context: Sequence[int] = ()) -> list[int]:
         """Append what the term adds to the columns in `context`, and return where it went."""

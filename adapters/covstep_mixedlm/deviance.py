@@ -82,7 +82,7 @@ class Profile:
             raise PerfectFit
         if failed:
             raise np.linalg.LinAlgError("the fixed effects are singular at these variances")
-        return upper  # type: ignore[no-any-return]
+        return upper
 
     @cached_property
     def sigma2(self) -> float:
@@ -94,23 +94,23 @@ class Profile:
 
     @cached_property
     def inverse(self) -> Floats:
-        return lapack.dtrtri(self.cholesky)[0]  # type: ignore[no-any-return]
+        return np.asarray(lapack.dtrtri(self.cholesky)[0])
 
     @cached_property
     def contrast(self) -> Floats:
         """(-b, 1), so that [X y] @ contrast is the residual."""
-        return self.inverse[:, -1] / self.inverse[-1, -1]  # type: ignore[no-any-return]
+        return np.asarray(self.inverse[:, -1] / self.inverse[-1, -1])
 
     @cached_property
     def f(self) -> Floats:
-        return np.einsum("abg,bcg->acg", self.whiten, self.system.products.r)  # type: ignore[no-any-return]
+        return np.asarray(np.einsum("abg,bcg->acg", self.whiten, self.system.products.r))
 
     @cached_property
     def t(self) -> Floats:
-        return np.einsum("abg,acg->bcg", self.f, self.f)  # type: ignore[no-any-return]
+        return np.asarray(np.einsum("abg,acg->bcg", self.f, self.f))
 
     def _whitened_residual(self) -> Floats:
-        return (self.contrast @ self.d.reshape(len(self.d), -1)).reshape(self.d.shape[1:])
+        return np.asarray(self.contrast @ self.d.reshape(len(self.d), -1)).reshape(self.d.shape[1:])
 
     @cached_property
     def u(self) -> list[Floats]:
@@ -126,8 +126,11 @@ class Profile:
         return [t - u @ u.T / self.sigma2 for t, u in zip(self._traces(), self.u)]
 
     def curvature(self) -> Floats | None:
-        """The Hessian, as a form on flattened symmetric changes E and F of Psi. With a = X' inv(V)
-        Z E u, it is -tr(T E T F) + 2 (u'E T F u - a' inv(S_xx) a) / sigma^2 - u'Eu u'Fu / (n sigma^4).
+        """The Hessian, as a form on flattened symmetric changes E and F of Psi.
+
+        With a = X' inv(V) Z E u, it is
+
+            -tr(T E T F) + 2 (u'E T F u - a' inv(S_xx) a) / sigma^2 - u'Eu u'Fu / (n sigma^4)
         """
         (u,), t, sigma2 = self.u, self.t, self.sigma2
         size, levels = u.shape
@@ -138,7 +141,7 @@ class Profile:
         a = pushed @ self.d[:-1].reshape(-1, size * levels).T @ self.inverse[:-1, :-1]
         total = outer.sum(axis=1) / sigma2
         records = self.system.products.records
-        return pairs - 2 / sigma2 * a @ a.T - total[:, None] * total / records  # type: ignore[no-any-return]
+        return np.asarray(pairs - 2 / sigma2 * a @ a.T - total[:, None] * total / records)
 
 
 class JointProfile(Profile):
@@ -159,13 +162,13 @@ class JointProfile(Profile):
             raise np.linalg.LinAlgError("the random effects are singular at these variances")
         self.log_det += 2 * float(np.log(self.upper.diagonal()).sum())
         half = lapack.dtrtrs(self.upper, self.root.T @ self.z_w, trans=1)[0]
-        return s - half.T @ half  # type: ignore[no-any-return]
+        return np.asarray(s - half.T @ half)
 
     @cached_property
     def k(self) -> Floats:
         """The conditional covariance of the other random effects, over sigma^2."""
         triangle = lapack.dpotri(self.upper)[0]
-        return self.root @ (self.root @ (triangle + np.triu(triangle, 1).T)).T  # type: ignore[no-any-return]
+        return np.asarray(self.root @ (self.root @ (triangle + np.triu(triangle, 1).T)).T)
 
     def _split(self, array: Floats) -> list[Floats]:
         """Rows of the joint system, as (level, random effect, ...) for each other factor."""

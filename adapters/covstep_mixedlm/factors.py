@@ -54,7 +54,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: TRANSFORMS[name] for name in ("bs", "cr", "cc", "poly", "scale", "center")},
     **{"pmin": np.minimum, "pmax": np.maximum, "ifelse": np.where, "ns": _natural_spline},
     **{"C": _categorical, "factor": _categorical, "standardize": TRANSFORMS["scale"]},
-    **{"I": lambda x: x, "offset": lambda x: x, "Treatment": lambda reference=None: reference},
+    "I": lambda x: x,
+    "offset": lambda x: x,
+    "Treatment": lambda reference=None: reference,
 }
 # Other contrasts span the same columns, so they change no test.
 _CONSTANTS = {"TRUE": True, "FALSE": False, **dict.fromkeys(("Sum", "Helmert", "Diff", "Poly"))}

@@ -7,6 +7,7 @@ singular Psi that is not a minimum always shows as negative curvature, so the me
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy.linalg import lapack
@@ -30,7 +31,7 @@ class Entries:
     def __init__(self, groupings: Sequence[Grouping]) -> None:
         ends = np.cumsum([0, *(grouping.size for grouping in groupings)]).tolist()
         self.size = ends[-1]
-        self.factors = [slice(start, stop) for start, stop in zip(ends, ends[1:])]
+        self.factors = [slice(start, stop) for start, stop in pairwise(ends)]
         self.blocks = [
             slice(start + block.start, start + block.stop)
             for start, grouping in zip(ends, groupings)

@@ -44,7 +44,8 @@ def _qr_by_level(grouping: Grouping) -> tuple[Floats, Floats]:
 class Products:
     def __init__(self, spec: Spec) -> None:
         w, (first, *others) = spec.w, spec.groupings
-        self.groupings, (self.records, width) = spec.groupings, w.shape
+        self.groupings, width = spec.groupings, w.shape[1]
+        self.records = len(w)
         basis, self.r = _qr_by_level(first)
         q = indicator(first, basis, by_level=False)
         z = (

@@ -30,7 +30,7 @@ def covstep_backend(thorough: bool) -> Backend:
 def covstep_accepts(model: object) -> Mapping[str, Any] | None:
     if isinstance(model, str | Path) and Path(model).suffix.lower() in (".r", ".rds"):
         return {"file": model}
-    # Importing rpy2 here would start R in the user's process; whoever holds an R object already has.
+    # Importing rpy2 would start R in the user's process. Whoever holds an R object already has.
     rinterface = sys.modules.get("rpy2.rinterface")
     if rinterface and isinstance(model, rinterface.Sexp):
         return {"r_object": model}

@@ -46,8 +46,8 @@ class Derivatives:
         np.fill_diagonal(scaled, 1.0)
         values, vectors = np.linalg.eigh(scaled)
         floor = 1e-4 if values[0] > 0 else 0.1
-        hessian: Floats = vectors * np.maximum(np.abs(values), floor) @ vectors.T
-        return hessian * np.outer(size, size)
+        positive = vectors * np.maximum(np.abs(values), floor) @ vectors.T
+        return np.asarray(positive * np.outer(size, size))
 
     def predicted_etas(self, x: Floats) -> Floats:
         moves = self.surface.weights(self.point.x) * (x - self.point.x)

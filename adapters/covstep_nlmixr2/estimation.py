@@ -28,10 +28,10 @@ _REFUSED = {
 }
 # What decides the likelihood or the standard errors. The rest steers nlmixr2's outer optimiser.
 _PASSED = frozenset(
-    "sigdig epsilon maxInnerIterations n1qn1nsim innerOpt interaction nAGQ agqLow agqHi addProp "
-    "sumProd optExpression stateTrim rxControl eventType optimHessType hessEps hessEpsLlik "
-    "shi21maxInner shi21maxFD fallbackFD etaNudge etaNudge2 maxOdeRecalc odeRecalcFactor "
-    "stickyRecalcN cholSEtol covMethod covDerivMethod covTryHarder".split()
+    "sigdig epsilon maxInnerIterations n1qn1nsim innerOpt interaction nAGQ agqLow agqHi "
+    "addProp sumProd optExpression stateTrim rxControl eventType optimHessType hessEps "
+    "hessEpsLlik shi21maxInner shi21maxFD fallbackFD etaNudge etaNudge2 maxOdeRecalc "
+    "odeRecalcFactor stickyRecalcN cholSEtol covMethod covDerivMethod covTryHarder".split()
 )
 _CARRIED = ("locf", "nocb", 1, 2)
 
@@ -68,7 +68,8 @@ def choose(
     settings = inherited | {key: value for key, value in control.items() if key in _PASSED}
     if "rxControl" in inherited and isinstance(settings["rxControl"], dict):
         settings["rxControl"] = inherited["rxControl"] | settings["rxControl"]
-    if name == "foce":
+    if name == "foce" or (name == "focei" and not settings.get("interaction", True)):
+        name = "foce"
         settings.pop("interaction", None)
     likelihood = "focei" if name == "saem" else name
     try:
@@ -77,6 +78,11 @@ def choose(
         raise InputError(f"[model.control]: nlmixr2 refuses these settings: {error}") from None
 
     notes = []
+    if name == "foce":
+        notes.append(
+            "Under FOCE, unless the error is additive, nlmixr2 by itself stops short of the best "
+            "etas. The likelihoods compared are nlmixr2's at the best etas."
+        )
     if unused := [key for key in control if key not in _PASSED]:
         notes.append(f"covstep steers the optimisation itself, so it ignores {listing(unused)}.")
     description = f"maximum likelihood in nlmixr2, with {METHODS[name]}"

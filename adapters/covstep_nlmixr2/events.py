@@ -96,3 +96,13 @@ def check_events(source: str, records: Records) -> list[str]:
     if unusual := [name for name in ("RATE", "DUR", "CMT", "CENS", "LIMIT") if name in columns]:
         notes.append(f"nlmixr2 reads {listing(unusual)} as dosing or observation data.")
     return notes
+
+
+def observed_subjects(records: Records) -> Records:
+    """A subject with no observation adds nothing, and nlmixr2 can count it as failing to solve."""
+    seen = observation_rows(records.columns) & ~np.isnan(records.columns["DV"].values)
+    keep = np.isin(records.subjects.codes, records.subjects.codes[seen])
+    if keep.all():
+        return records
+    lost = records.subjects.take(~keep).levels or ()
+    return records.take(keep, f"Subjects with no observation are left out: {listing(lost)}.")

@@ -16,11 +16,11 @@ from covstep_nlmixr2.terms import Term, multiplies, positive_range
 
 # Names that R, rxode2, its symbolic engine or nlmixr2's tables give a meaning of their own.
 _SPECIAL = frozenset(
-    "t time dose podo tlast tad tafd tfirst dosenum ytype method duration rate pi e i f s n o q "
-    "inf nan na null true false if else for in while repeat function next break ifelse print "
-    "printf exp log sqrt abs min max sum prod gamma beta lag alag lead first last diff eta theta "
-    "newind mixest mixnum mixunif pred ipred res ires wres iwres cwres cpred cres npde "
-    "lambda yj hi low dvid depot central eulergamma catalan goldenratio".split()
+    "t time dose podo tlast tad tafd tfirst dosenum ytype method duration rate pi e i f s "
+    "n o q inf nan na null true false if else for in while repeat function next break "
+    "ifelse print printf exp log sqrt abs min max sum prod gamma beta lag alag lead first "
+    "last diff eta theta newind mixest mixnum mixunif pred ipred res ires wres iwres cwres "
+    "cpred cres npde lambda yj hi low dvid depot central eulergamma catalan goldenratio".split()
 )
 
 

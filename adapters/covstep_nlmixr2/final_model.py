@@ -32,7 +32,7 @@ def summarise(
     export = Export(spec, terms, fit.warm["coefficients"])
     estimates = estimates_for_r(likelihood.population, np.array(fit.warm["u"]))
     method = {"est": spec.estimation, "settings": spec.settings}
-    files, flags = {}, []
+    etas, files, flags = np.array(fit.warm["etas"]), {}, []
     plain: dict[str, Any] = {}
     try:
         with session.limit(limit):
@@ -53,6 +53,7 @@ def summarise(
                 "plain_fit",
                 source=source,
                 data=export.r_data(),
+                etas=etas,
                 row_column=export.row_column,
                 keep=final,
                 **method,
@@ -71,7 +72,6 @@ def summarise(
     if found := plain.get("covariance"):
         covariance = pd.DataFrame(found["matrix"], found["names"], found["names"])
     thetas = {term: for_r["theta"] for term, for_r in zip(terms, export.terms)}
-    etas = np.array(fit.warm["etas"])
     return Summary(
         equations=tuple(plain.get("code", ())),
         estimates=tuple(_estimates(likelihood.population, fit, thetas, covariance, plain)),

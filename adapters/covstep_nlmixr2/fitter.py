@@ -106,7 +106,7 @@ class Nlmixr2Fitter:
         surface, point, seconds = min(done, key=lambda attempt: attempt[1].value)
         likelihood, u = surface.likelihood, point.x[: surface.size]
         loglik, basis = likelihood.read_back(u, surface.offsets(point.x)[0], point.etas)
-        if not request.parent and not self._verified and (fault := self._verify(likelihood, u)):
+        if not (request.parent or self._verified) and (fault := self._verify(likelihood, u)):
             return Fit.failed(fault)
         population, coefficients = likelihood.population, surface.coefficients(point.x)
         thetas, omega = population.decode(u)
@@ -139,8 +139,9 @@ class Nlmixr2Fitter:
     def _verify(self, likelihood: Likelihood, u: Floats) -> str:
         """With every effect at zero, our edited model must be the user's model."""
         spec = self._spec
-        offsets, _ = Surface(likelihood, []).offsets(u)
-        ours, _ = likelihood.read_back(u, offsets, likelihood.no_etas(), optimise=True)
+        bare = Surface(likelihood, [])
+        etas = bare.at(u, likelihood.no_etas()).etas
+        ours, _ = likelihood.read_back(u, bare.offsets(u)[0], etas)
         estimates = estimates_for_r(likelihood.population, u)
         with self._session.limit(BASE_TIMEOUT):
             source = self._session.call(
@@ -152,6 +153,7 @@ class Nlmixr2Fitter:
                 data=spec.r_data(),
                 est=spec.estimation,
                 settings=spec.settings,
+                etas=etas,
             )
         if abs(ours - theirs) <= TOLERANCE:
             return ""

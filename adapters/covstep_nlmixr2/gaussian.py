@@ -9,12 +9,15 @@ P weighs each subject by what its data really say, so shrunken etas do not misle
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy.optimize import approx_fprime, minimize
+from scipy.optimize import Bounds, approx_fprime, minimize
 
 from covstep.adapter import Floats
 from covstep_nlmixr2.derivatives import Derivatives
+
+_PRECISION: Any = {"ftol": 1e-4, "eps": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Leap:
 
 
 def leap(here: Derivatives) -> Leap | None:
-    """None unless every coefficient that is still zero acts on a subject as one of its etas does."""
+    """None unless every coefficient that is still zero acts on a subject as an eta does."""
     surface, point = here.surface, here.point
     population, rows = surface.likelihood.population, surface.likelihood.first_rows
     slots = {name: slot for name, slot in surface.slots.items() if slot.eta in population.eta_names}
@@ -65,18 +68,21 @@ def leap(here: Derivatives) -> Leap | None:
         )
         return float(determinants + np.sum(m @ w * m) - np.sum(total * mode)), x, mode - m
 
+    def value(change: Floats) -> float:
+        return approximate(change)[0]
+
     # A tilt gives the approximation the true slopes at the point.
     zero = np.zeros(len(moving))
-    tilt = here.gradient()[moving] - approx_fprime(zero, lambda c: approximate(c)[0], 1e-6)
+    tilt = here.gradient()[moving] - approx_fprime(zero, value, 1e-6)
     low = np.maximum((surface.lower - point.x)[moving], -3)
     high = np.minimum((surface.upper - point.x)[moving], 3)
     with np.errstate(invalid="ignore"):
         best = minimize(
-            lambda change: np.nan_to_num(approximate(change)[0] + tilt @ change, nan=1e10),
+            lambda change: float(np.nan_to_num(value(change) + tilt @ change, nan=1e10)),
             zero,
             method="SLSQP",
-            bounds=list(zip(low, high)),
-            options={"ftol": 1e-4, "eps": 1e-6},
+            bounds=Bounds(low, high),
+            options=_PRECISION,
         )
     _, x, etas = approximate(np.clip(best.x, low, high))
-    return Leap(x, etas, max(0.0, approximate(zero)[0] - float(best.fun)))
+    return Leap(x, etas, max(0.0, value(zero) - float(best.fun)))

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from covstep.adapter import Basis, Floats, digest
+from covstep_nlmixr2.modes import best_etas
 from covstep_nlmixr2.population import Population
+from covstep_nlmixr2.session import RError
 from covstep_nlmixr2.spec import Spec
 
 _REMEMBERED = 600
@@ -19,8 +21,9 @@ class Likelihood:
         loaded = self.load()
         self.population = Population(loaded)
         self.subjects = np.array(loaded["subjects"]) - 1
-        """Those that nlmixr2 kept: it leaves out any with no observation."""
+        """In nlmixr2's order."""
         self.first_rows = np.unique(spec.subjects, return_index=True)[1][self.subjects]
+        self._finds_etas: bool = loaded["finds_etas"]
         self.evaluations = 0
         # All candidates of a step probe their parent's optimum alike. The key is the whole input,
         # so remembering changes no result.
@@ -48,8 +51,19 @@ class Likelihood:
     ) -> tuple[Floats, Floats, Floats]:
         """Each subject's OFV (NaN if it did not solve), etas, and Hessian of -loglik in the etas.
 
-        With `optimise`, nlmixr2 finds the best etas starting from `etas`; else it takes them as is.
+        With `optimise`, the best etas are found from `etas`; else those are taken as they are.
         """
+        found = self._remembered(u, offsets, etas, optimise)
+        if not optimise or self._finds_etas:
+            return found
+        best = best_etas(lambda at: self._remembered(u, offsets, at, False), found[1])
+        if best is None:
+            raise RError("the etas of some subject did not settle")
+        return self._remembered(u, offsets, best, False)
+
+    def _remembered(
+        self, u: Floats, offsets: Mapping[str, Floats], etas: Floats, optimise: bool
+    ) -> tuple[Floats, Floats, Floats]:
         key = digest(u, etas, optimise, *offsets.values())
         if key not in self._memory:
             self._memory[key] = self._evaluate(u, offsets, etas, optimise)
@@ -76,10 +90,10 @@ class Likelihood:
         return table
 
     def read_back(
-        self, u: Floats, offsets: Mapping[str, Floats], etas: Floats, optimise: bool = False
+        self, u: Floats, offsets: Mapping[str, Floats], etas: Floats
     ) -> tuple[float, Basis]:
         """Evaluate once more, and take the likelihood and its basis from nlmixr2's own result."""
-        self._evaluate(u, offsets, etas, optimise)
+        self._evaluate(u, offsets, etas, optimise=False)
         used = self.spec.session.call("read_back")
         method = used["method"]
         linked = zip(*np.nonzero(np.tril(used["linked"], -1)))

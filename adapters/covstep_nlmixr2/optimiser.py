@@ -16,7 +16,7 @@ MAX_ITERATIONS = 200
 
 
 def newton(hessian: Floats, here: Derivatives) -> tuple[Floats, float]:
-    """The step to the quadratic's minimum over the coordinates not held by a bound, and its gain."""
+    """The step to the quadratic's minimum over coordinates not held by a bound, and its gain."""
     surface, x, gradient = here.surface, here.point.x, here.gradient()
     low, high = x <= surface.lower + 1e-9, x >= surface.upper - 1e-9
     held = (low & (gradient > 0)) | (high & (gradient < 0))

@@ -26,7 +26,7 @@ from covstep.adapter import (
     suggestion,
 )
 from covstep_nlmixr2 import effects, estimation
-from covstep_nlmixr2.events import RESERVED, check_events, read_events
+from covstep_nlmixr2.events import RESERVED, check_events, observed_subjects, read_events
 from covstep_nlmixr2.fitter import REVISION
 from covstep_nlmixr2.session import HOW_TO_GET_R, RError, RLost, Session
 from covstep_nlmixr2.spec import Spec, r_columns
@@ -94,6 +94,7 @@ def prepare(study: Study) -> Problem:
         strata=study.strata,
     )
     notes = [*method.notes, *check_events(table.source, records)]
+    records = observed_subjects(records)
     data = {name: _event(name, records, table.source) for name in events}
     data |= {name: _base_covariate(name, records, model["text_covariates"]) for name in in_base}
     if found := session.call("outside_domain", source=model["source"], data=r_columns(data)):

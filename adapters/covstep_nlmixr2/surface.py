@@ -84,7 +84,7 @@ class Surface:
         values = {term: coefficients.get(term.key, 0.0) for term in self.free}
         values |= {hinge: values[hinge] + values[linear] for hinge, linear in self._below.items()}
         x = np.concatenate([u, np.array(list(values.values())) / self.units])
-        return np.clip(x, self.lower, self.upper)
+        return np.asarray(np.clip(x, self.lower, self.upper))
 
     def coefficients(self, x: Floats) -> dict[str, float]:
         values = dict(zip(self.free, (x[self.size :] * self.units).tolist()))
@@ -93,7 +93,8 @@ class Surface:
 
     def offsets(self, x: Floats) -> tuple[dict[str, Floats], dict[Term, Floats]]:
         values = dict(zip(self.free, x[self.size :] * self.units))
-        offsets, slopes = {}, {}
+        offsets: dict[str, Floats] = {}
+        slopes: dict[Term, Floats] = {}
         for name, slot in self.slots.items():
             offsets[name] = np.zeros(len(self.likelihood.spec.subjects))
             if terms := [term for term in self.terms if term.parameter == name]:

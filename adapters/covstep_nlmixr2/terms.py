@@ -70,7 +70,7 @@ class Term:
         if self.form == "power":
             return np.log(x / self.reference)
         if self.form == "factor":
-            return (x == self.reference).astype(float)
+            return np.equal(x, self.reference).astype(float)
         return np.maximum(x - self.reference, 0) if self.form == "hinge" else x - self.reference
 
     def take(self, rows: Ints) -> "Term":

@@ -108,8 +108,8 @@ def _optimum(trace: Trace, finish: Finish) -> Iterator[Diagnostic]:
     ]
     if gain := better_optimum(trace, finish):
         text = (
-            f"From a scattered start the final model reaches a log likelihood {gain:.4g} higher, so "
-            "the search compared local optima. Improve the base model's initial values, and rerun."
+            f"From a scattered start the final model reaches a log likelihood {gain:.4g} higher, "
+            "so the search compared local optima. Improve the initial values, and run it again."
         )
         yield Diagnostic("better optimum", "attention", text)
     elif finish.scattered:
@@ -165,8 +165,8 @@ def _estimates(trace: Trace, final: Summary) -> Iterator[Diagnostic]:
     for e in final.estimates:
         if e.shrinkage is not None and e.shrinkage > HIGH_SHRINKAGE:
             text = (
-                f"Shrinkage of {e.name} is {e.shrinkage:.0%}, so plots of it against covariates can "
-                "mislead. The likelihood-ratio tests do not rest on it."
+                f"Shrinkage of {e.name} is {e.shrinkage:.0%}, so plots of it against covariates "
+                "can mislead. The likelihood-ratio tests do not rest on it."
             )
             yield Diagnostic("shrinkage", "note", text)
 

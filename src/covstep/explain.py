@@ -1,6 +1,6 @@
 """Every test of one effect, and why it is in or out."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from covstep.errors import InputError, listing, suggestion
@@ -34,7 +34,7 @@ def _evidence(row: Row) -> str:
     return f"drop in -2 loglik {row['statistic']:.2f} on {row['df']} df, p = {p}; "
 
 
-def _why(result: Result, effect: Declared, rows: list[Row]) -> str:
+def _why(result: Result, effect: Declared, rows: Sequence[Row]) -> str:
     present = {*result.selected, *result.forced}
     if effect.forced:
         return "it is forced into every model, and never tested"

@@ -84,7 +84,9 @@ class AdapterContract:
         return list(opened.fitter.fit(requests))
 
     def test_every_request_gets_a_usable_fit(self, opened: _Opened, singles: list[Fit]) -> None:
-        assert [fit.fault for fit in (opened.base, *singles)] == [""] * (1 + len(self.added_parameters))
+        assert [fit.fault for fit in (opened.base, *singles)] == [""] * (
+            1 + len(self.added_parameters)
+        )
 
     def test_the_basis_is_known_and_equal_across_models(
         self, opened: _Opened, singles: list[Fit]
@@ -121,7 +123,9 @@ class AdapterContract:
         case, effects = self.failing_case()
         with _opened(case) as other:
             parent = None if other.base.fault else other.base
-            (fit,) = other.fitter.fit([Request(tuple(effects), parent)]) if effects else [other.base]
+            (fit,) = (
+                other.fitter.fit([Request(tuple(effects), parent)]) if effects else [other.base]
+            )
         assert fit.failure, "a failed fit must say why"
 
     def test_versions_are_those_of_the_problem(self, opened: _Opened) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pyreadstat
 import pytest
-from support import EXAMPLES
 
 from covstep.adapter import DataSection, InputError, Table, read_covariate, read_identifier
 from covstep.adapter import read_numbers as numbers
 from covstep.data import table as table_module
+from support import EXAMPLES
 
 SOURCES = {"pbc": "pbc/pbc.csv", "pheno": "phenobarbital/pheno.csv"}
 

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 from matplotlib.figure import Figure
-from support import FIXTURES, overlap, overlap_plan
 
 import covstep
+from support import FIXTURES, overlap, overlap_plan
 
 HOSTILE = "<script>alert(1)</script> $\\x$ {{7*7}}"
 

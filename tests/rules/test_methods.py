@@ -3,9 +3,9 @@
 from itertools import combinations
 
 import pytest
-from support import likelihoods
 
 import covstep
+from support import likelihoods
 
 
 def table(drops, df=None, **columns):

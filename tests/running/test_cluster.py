@@ -6,11 +6,11 @@ import signal
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
-from support import EXAMPLES, contents, overlap_plan
 
 import covstep
 from covstep.running import workers
 from covstep_mixedlm import fitter
+from support import EXAMPLES, contents, overlap_plan
 
 
 @pytest.fixture
@@ -59,9 +59,15 @@ def test_an_address_that_is_no_scheduler_is_bad_input():
 @pytest.mark.r
 def test_nlmixr2_survives_a_killed_worker(client):
     folder = EXAMPLES / "phenobarbital"
-    arguments = folder / "model.R", folder / "pheno.csv", ["v~power(WT)", "cl~power(WT)", "v~linear(APGR)"]
+    arguments = (
+        folder / "model.R",
+        folder / "pheno.csv",
+        ["v~power(WT)", "cl~power(WT)", "v~linear(APGR)"],
+    )
     killer = Killer(client)
     there = covstep.search(*arguments, scheduler=client, observers=[killer])
     assert killer.fits > 2
     assert there.complete
-    pd.testing.assert_frame_equal(there.fits, covstep.search(*arguments, jobs=1).fits, check_exact=True)
+    pd.testing.assert_frame_equal(
+        there.fits, covstep.search(*arguments, jobs=1).fits, check_exact=True
+    )

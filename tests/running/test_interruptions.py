@@ -8,9 +8,9 @@ import sys
 
 import psutil
 import pytest
-from support import EXAMPLES, alive, command, contents, wait_for
 
 import covstep
+from support import EXAMPLES, alive, command, contents, wait_for
 
 PLAN = EXAMPLES / "overlap/search.toml"
 # A run that stops at its n-th stored fit and says so, until it is signalled or its input closes.

@@ -5,12 +5,12 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from support import contents, overlap, overlap_plan
 
 import covstep
 from covstep import InputError
 from covstep.adapter import Fit
 from covstep_mixedlm.fitter import VERSIONS, MixedFitter
+from support import contents, overlap, overlap_plan
 
 
 @pytest.fixture
@@ -82,7 +82,9 @@ def test_files_that_are_not_ours_are_never_overwritten(run, tmp_path):
     (mine := tmp_path / "out/fits.csv").write_text("mine")
     with pytest.raises(InputError, match=r"fits\.csv"):
         run()
-    assert [(path.name, path.read_text()) for path in mine.parent.iterdir()] == [("fits.csv", "mine")]
+    assert [(path.name, path.read_text()) for path in mine.parent.iterdir()] == [
+        ("fits.csv", "mine")
+    ]
     mine.rename(mine.with_name("notes.txt"))
     run()
     mine.write_text("edited")

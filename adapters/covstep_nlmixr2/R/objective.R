@@ -56,7 +56,6 @@ load_objective <- function(source, slots, data, est, settings) {
   loaded$input <- input
   loaded$est <- est
   loaded$normal <- all(ui$predDf$distribution == "norm")
-  loaded$omega <- NULL
   loaded$columns <- vapply(slots, `[[`, "", "column")
   loaded$rows <- lapply(loaded$columns, function(column) input$dataSav[[column]])
 
@@ -77,6 +76,7 @@ load_objective <- function(source, slots, data, est, settings) {
     etas = as.list(input$etaNames),
     etas_fixed = as.list(is.na(eta_row) | ini$fix[eta_row]),
     omega = initial_omega(ini, input$etaNames),
+    finds_etas = est != "foce" || !loaded$normal || all(ui$predDf$errType == "add"),
     subjects = as.list(as.integer(if (length(input$idLvl)) input$idLvl else unique(input$dataSav$ID)))
   )
 }
@@ -100,22 +100,25 @@ omega_entries <- function(ini, etas) {
   Filter(function(entry) !anyNA(entry), entries)
 }
 
+# The parameters of rxSymInvCholCreate(omega), which takes as long as an evaluation to make them.
+omega_parameters <- function(omega) {
+  root <- chol(chol2inv(chol(omega)))
+  diag(root) <- sqrt(diag(root))
+  root[upper.tri(root, diag = TRUE) & omega != 0]
+}
+
 # One row a subject: its OFV, its etas, and the Hessian in them. Without `optimise` the etas stay.
 evaluate <- function(thetas, omega, offsets, etas, optimise) {
-  if (!identical(omega, loaded$omega)) {
-    loaded$inverse <- rxode2::rxSymInvCholCreate(mat = omega, diag.xform = "sqrt")
-    loaded$omega <- omega
-  }
   e <- list2env(loaded$input, parent = emptyenv())
-  if (length(loaded$inverse$theta) != length(e$rxInv$theta)) stop("omega lost its block structure")
   e$thetaIni[] <- thetas
-  e$rxInv <- loaded$inverse
+  e$rxInv$theta <- omega_parameters(omega)
   e$etaMat <- e$control$etaMat <- etas
   if (!optimise) e$control$maxInnerIterations <- 0L
   for (name in names(offsets)) e$dataSav[[loaded$columns[[name]]]] <- offsets[[name]][loaded$rows[[name]]]
   nlmixr2est::foceiFitCpp_(e)
   # rxode2 keeps every frame that has read a fit, and searches them all at the next read.
   rxode2::.udfEnvReset()
+  if (any(abs(e$omega - omega) > 1e-6 * sqrt(diag(omega) %o% diag(omega)))) stop("it used another omega")
   if (loaded$normal) refuse_tiny_variances(e$llikObs, e$dataSav$DV)
   loaded$last <- e
   found <- unclass(e$etaObf)

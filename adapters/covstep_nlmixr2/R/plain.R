@@ -63,14 +63,20 @@ plain_source <- function(source, estimates, terms, slots) {
   as_source(rebuild(ui, model))
 }
 
-plain_loglik <- function(source, data, est, settings) {
-  control <- make_control(est, settings, covMethod = "", calcTables = FALSE)
+# Under FOCE nlmixr2 may not find the best etas (see modes.py). Otherwise it must, as a check.
+plain_control <- function(est, settings, etas, ...) {
+  if (est != "foce") return(make_control(est, settings, ...))
+  make_control(est, settings, etaMat = etas, resetEtaP = 0, ...)
+}
+
+plain_loglik <- function(source, data, est, settings, etas) {
+  control <- plain_control(est, settings, etas, covMethod = "", calcTables = FALSE)
   nlmixr2est::nlmixr2(from_source(source), as_frame(data), est, control)$env$logLik[[1]]
 }
 
-plain_fit <- function(source, data, est, settings, row_column, keep) {
+plain_fit <- function(source, data, est, settings, etas, row_column, keep) {
   ui <- from_source(source)
-  control <- make_control(est, settings, calcTables = TRUE)
+  control <- plain_control(est, settings, etas, calcTables = TRUE)
   table <- nlmixr2est::tableControl(keep = row_column)
   fit <- nlmixr2est::nlmixr2(ui, as_frame(data), est, control, table = table)
   ini <- ui$iniDf
@@ -97,11 +103,12 @@ as_rds <- function(x) {
 control_call <- function(est, settings) {
   if (length(settings$rxControl)) settings$rxControl <- as.call(c(quote(rxControl), settings$rxControl))
   settings$sigdig <- max(4, settings$sigdig)
+  if (est == "foce") settings <- c(settings, etaMat = quote(readRDS("final_fit.rds")$etaMat), resetEtaP = 0)
   deparse1(as.call(c(as.name(paste0(est, "Control")), maxOuterIterations = 0, settings)))
 }
 
 saem_estimates <- function(source, data, etas) {
-  control <- nlmixr2est::saemControl(print = 0, seed = 99, covMethod = "", calcTables = FALSE)
+  control <- nlmixr2est::saemControl(print = 0, seed = 99, covMethod = 0L, calcTables = FALSE)
   ini <- nlmixr2est::nlmixr2(from_source(source), as_frame(data), "saem", control)$finalUi$iniDf
   rows <- !is.na(ini$ntheta) | occasion_rows(ini)
   values <- ifelse(is.na(ini$neta1), ini$est, sqrt(abs(ini$est)))

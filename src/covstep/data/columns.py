@@ -154,10 +154,10 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
     """The common case, without looking at each spelling."""
     cells = table.cells(table.find(name))
     if cells.dtype.kind in "iuf":
-        values = cells.to_numpy(dtype=float, na_value=np.nan)
+        values: Floats = cells.to_numpy(dtype=np.float64, na_value=np.nan)
     elif table.decimal == "." and cells.dtype == object:
         try:
-            if re.search(r"[^-+.\deE]", "".join(cells), re.ASCII):  # type: ignore[arg-type]
+            if re.search(r"[^-+.\deE]", "".join(cells), re.ASCII):
                 return None
             values = cells.to_numpy().astype(float)
         except (TypeError, ValueError):

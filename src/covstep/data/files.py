@@ -116,7 +116,7 @@ def _sheet_rows(path: Path, name: str | None) -> Iterator[Row]:
     try:
         for sheet in book.worksheets:
             # Some programs write a wrong size, which would cut the sheet short.
-            sheet.reset_dimensions()  # type: ignore[attr-defined]
+            sheet.reset_dimensions()
         used = [s.title for s in book.worksheets if any(map(any, s.iter_rows(values_only=True)))]
         if name is None and len(used) > 1:
             raise InputError(

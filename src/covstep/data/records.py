@@ -32,6 +32,15 @@ class Records:
     def subjects(self) -> Column:
         return self.columns[self.subject]
 
+    def take(self, keep: NDArray[np.bool_], note: str) -> "Records":
+        return replace(
+            self,
+            columns={name: column.take(keep) for name, column in self.columns.items()},
+            row_numbers=self.row_numbers[keep],
+            notes=(*self.notes, note),
+            strata=self.strata and self.strata.take(keep),
+        )
+
     def varies_within_subjects(self, name: str) -> bool:
         values, subjects = self.columns[name].values, self.subjects.codes
         one_each = np.empty(subjects.max() + 1)
@@ -158,7 +167,7 @@ def _carry(records: Records) -> Records:
     for name, gap in _gaps(records, records.covariates).items():
         subjects = records.subjects.codes
         filled = pd.Series(columns[name].values).groupby(subjects).ffill().groupby(subjects).bfill()
-        columns[name] = replace(columns[name], values=filled.to_numpy())
+        columns[name] = replace(columns[name], values=np.asarray(filled))
         if count := int(gap.sum() - filled.isna().sum()):
             notes.append(
                 f"{name}: {count} missing values were carried within their subject "
@@ -210,16 +219,9 @@ def _drop(source: str, records: Records, gaps: Mapping[str, NDArray[np.bool_]]) 
     counts = ", ".join(f"{name} in {gap.sum()}" for name, gap in gaps.items())
     if not keep.any():
         raise InputError(f"{source}: no record is complete (missing: {counts}).")
-    columns = {name: column.take(keep) for name, column in records.columns.items()}
-    lost = len(records.subjects.levels or ()) - len(columns[records.subject].levels or ())
+    lost = len(records.subjects.levels or ()) - len(records.subjects.take(keep).levels or ())
     note = (
         f"{(~keep).sum()} of {len(keep)} records, and with them {lost} whole subjects, were "
         f"dropped from every fit for missing values ({counts})."
     )
-    return replace(
-        records,
-        columns=columns,
-        row_numbers=records.row_numbers[keep],
-        notes=(*records.notes, note),
-        strata=records.strata and records.strata.take(keep),
-    )
+    return records.take(keep, note)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ class Table:
     names: tuple[str, ...]
     row_numbers: NDArray[np.int64]
     """Where each record stands in the source, for messages."""
-    cells: Callable[[int], "pd.Series[object]"]
+    cells: Callable[[int], "pd.Series[Any]"]
     decimal: str | None = "."
     """None where the file gives no way to tell."""
 
@@ -82,7 +83,7 @@ class Table:
         if not may_be_empty:
             _check_size(str(path), len(numbers))
 
-        def cells_of(index: int) -> "pd.Series[object]":
+        def cells_of(index: int) -> "pd.Series[Any]":
             return pd.Series(_GLUE.join(columns[index]).split(_GLUE), dtype=object)
 
         likeliest = marks.most_common(1)[0][0] if marks else None if separator == ";" else "."

@@ -48,8 +48,8 @@ def _sentences(result: Result) -> Iterator[str]:
     if rules.shortcut:
         yield (
             "Forward steps fitted only the candidates predicted to be near the best, and stopped "
-            "only after every eligible candidate had been fitted. Every decision is a real test and "
-            "the stopping rule is that of the full search, but the path may differ from it."
+            "only after every eligible candidate had been fitted. Every decision is a real test "
+            "and the stopping rule is that of the full search, but the path may differ from it."
         )
     yield "A comparison that involved a failed fit was left undecided, not counted as negative."
     yield f"The search used covstep {result.versions['covstep']}."

@@ -57,7 +57,7 @@ def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def random_effects(result: Result) -> Figure | None:
-    """The selected effects' covariates, or else the first candidates, against each random effect."""
+    """Each random effect against the selected covariates, or else the first candidates."""
     effects = result.table("random_effects").query("group == @result.subject_column")
     subjects = result.table("subjects")
     if effects.empty or subjects.empty:

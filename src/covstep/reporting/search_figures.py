@@ -1,5 +1,7 @@
 """Figures of the search itself."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -47,13 +49,13 @@ def support(result: Result) -> Figure | None:
 
     figure, axes = canvas(1.7 + 0.24 * len(row))
     edges = np.arange(grid.shape[1] + 1) + 0.5, np.arange(len(row) + 1) - 0.5
-    cells = {"edgecolors": "white", "linewidth": 1.5}
+    cells: dict[str, Any] = {"edgecolors": "white", "linewidth": 1.5}
     short = np.where(passes | np.isnan(grid), np.nan, 0.18)
-    axes.pcolormesh(*edges, short, cmap="Greys", vmin=0, vmax=1, **cells)  # type: ignore[arg-type]
+    axes.pcolormesh(*edges, short, cmap="Greys", vmin=0, vmax=1, **cells)
     shades = LogNorm(0.35, 40, clip=True)
     mesh = axes.pcolormesh(
         *edges, np.where(passes, grid, np.nan), cmap="Blues", norm=shades, **cells
-    )  # type: ignore[arg-type]
+    )
     bar = figure.colorbar(mesh, ax=axes, label="p, where it meets the level", aspect=25, pad=0.02)
     bar.set_ticks([1.3, 3, 10, 30], labels=["0.05", "0.001", "1e-10", "1e-30"])
     bar.minorticks_off()
@@ -62,8 +64,14 @@ def support(result: Result) -> Figure | None:
     for decision, (marker, meaning) in _MARKS.items():
         if len(marked := tests[tests["decision"] == decision]):
             face = {"added": "white", "removed": ORANGE}.get(decision, "black")
-            look = {"marker": marker, "ls": "", "mfc": face, "mec": "black", "mew": 0.8}
-            keys += axes.plot(marked["step"], marked["row"], label=meaning, **look)  # type: ignore[arg-type]
+            look: dict[str, Any] = {
+                "marker": marker,
+                "ls": "",
+                "mfc": face,
+                "mec": "black",
+                "mew": 0.8,
+            }
+            keys += axes.plot(marked["step"], marked["row"], label=meaning, **look)
     steps = tests.drop_duplicates("step")
     ticks = [f"{step}\n{way[0].upper()}" for step, way in zip(steps["step"], steps["direction"])]
     axes.set_xticks(steps["step"], ticks, fontsize=8 if len(ticks) < 30 else 5)

@@ -34,7 +34,7 @@ def log_p(statistic: float, df: int) -> float:
 
 
 class Test(NamedTuple):
-    """Two nested fits compared. Without a statistic the test is undecided, and `reason` says why."""
+    """Two nested fits compared. Without a statistic it is undecided, and `reason` says why."""
 
     smaller: Fit
     larger: Fit

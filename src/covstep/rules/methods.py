@@ -95,7 +95,7 @@ def check_rules(space: Space, rules: Rules) -> None:
     if rules.method == "stepwise" and rules.stay < rules.enter:
         raise InputError(
             f"stay ({rules.stay:g}) is below enter ({rules.enter:g}), so stepwise would remove "
-            'what it just added. Raise stay, or use method = "scm" (all forward, then all backward).'
+            'what it just added. Raise stay, or use method = "scm" (forward, then backward).'
         )
     if rules.shortcut and rules.method in ("backward", "best_subset"):
         raise InputError(f"`shortcut` serves stepwise, forward and scm, not {rules.method}.")

@@ -35,7 +35,8 @@ def cluster(host: Host, scheduler: Any) -> Iterator[Remote]:
         client: Any = scheduler
         if isinstance(scheduler, str):
             try:
-                client = stack.enter_context(Client(scheduler, timeout=15, set_as_default=False))
+                client = Client(scheduler, timeout=15, set_as_default=False)  # type: ignore[no-untyped-call]
+                stack.enter_context(client)
             except (OSError, ValueError) as error:
                 raise InputError(f"Cannot reach a dask scheduler at {scheduler}: {error}") from None
         try:

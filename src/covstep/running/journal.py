@@ -64,7 +64,7 @@ class Journal:
             ) from None
         except sqlite3.DatabaseError as error:
             raise InputError(
-                f"{self.path} is not a journal that covstep can read: {error}. Choose another --out."
+                f"{self.path} is not a readable covstep journal: {error}. Choose another --out."
             ) from None
 
     def get(self, kind: str, key: str) -> Any:

@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, as_completed
+from concurrent.futures import Executor, Future, as_completed
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -139,7 +139,10 @@ class Remote:
 
     def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
         submit = self.executor.submit
-        futures = {submit(perform, self.token, *task): index for index, task in enumerate(tasks)}
+        futures: dict[Future[Any], int] = {
+            submit(perform, self.token, function, arguments): index
+            for index, (function, arguments) in enumerate(tasks)
+        }
         try:
             for future in as_completed(futures):
                 try:

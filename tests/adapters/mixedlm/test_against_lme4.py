@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+
 from lmm_support import fit, simulate
 from support import rscript
 

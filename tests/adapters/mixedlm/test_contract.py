@@ -1,6 +1,5 @@
-from support import overlap
-
 from covstep.testing import AdapterContract, Case
+from support import overlap
 
 
 def case(frame, random="(1 | subject)"):

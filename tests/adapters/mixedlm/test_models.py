@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from lmm_support import dense_loglik, fit, simulate
-from support import EXAMPLES
 
 import covstep
 from covstep import InputError
+from lmm_support import dense_loglik, fit, simulate
+from support import EXAMPLES
 
 SLOPES = "y ~ t + (t | id)"
 pytestmark = pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ModelWarning")

@@ -1,8 +1,8 @@
 import pytest
-from pk_support import PHENO_MODEL, R
-from support import pheno
 
 from covstep.testing import AdapterContract, Case
+from pk_support import PHENO_MODEL, R
+from support import pheno
 
 pytestmark = pytest.mark.r
 

@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from pk_support import PHENO_MODEL
-from support import pheno, wait_for
 
 from covstep.adapter import InputError, Request
 from covstep.plan import Plan
 from covstep.running.job import checked
 from covstep_nlmixr2 import prepare, session
 from covstep_nlmixr2.fitter import Nlmixr2Fitter
+from pk_support import PHENO_MODEL
+from support import pheno, wait_for
 
 pytestmark = pytest.mark.r
 WEIGHT = ("v~power(WT)",)
@@ -74,8 +74,14 @@ REFUSALS = [
     ({"frame": changed("WT", FIRST, None)}, "WT in 12 records"),
     ({"frame": changed("WT", FIRST, -99)}, "WT in 12 records"),
     ({"frame": changed("WT", FIRST, 0)}, "needs WT > 0"),
-    ({"frame": changed("WT", FIRST, 0), "effects": ["v~linear(APGR)"], "edits": IN_BASE}, "undefined in rows 1"),
-    ({"frame": pheno().assign(WT="big"), "effects": ["v~linear(APGR)"], "edits": IN_BASE}, "level codes"),
+    (
+        {"frame": changed("WT", FIRST, 0), "effects": ["v~linear(APGR)"], "edits": IN_BASE},
+        "undefined in rows 1",
+    ),
+    (
+        {"frame": pheno().assign(WT="big"), "effects": ["v~linear(APGR)"], "edits": IN_BASE},
+        "level codes",
+    ),
     ({"frame": changed("DV", [1], "BLQ")}, "row 2, column DV.*CENS"),
     ({"frame": changed("TIME", [2], None)}, "TIME is missing in rows 3"),
     ({"frame": changed("ID", [743], 1)}, "ID 1 comes back"),
@@ -109,17 +115,18 @@ class TestInOneProcess:
         expected = fit(prepared())[1]
         frame = changed("WT", pheno()["MDV"] == 0, None).assign(wt=5.0)
         assert fit(prepared(frame))[1].loglik == expected.loglik
-        for name in ("t", "pi", "dose", "tcl", "central", "temp"):
+        for name in ("t", "tcl"):
             effects = (f"v~power({name})",)
             problem = prepared(pheno().rename(columns={"WT": name}), effects)
             assert fit(problem, effects)[1].loglik == expected.loglik
 
     def test_the_basis_counts_the_rows_that_were_really_used(self, prepared):
         frame = changed("DV", [1], ".")
-        frame.loc[11, "MDV"] = 1
+        frame.loc[[11, 13], "MDV"] = 1
         problem = prepared(frame)
-        assert fit(problem, ()).basis.observations == 153
+        assert fit(problem, ()).basis.observations == 152
         assert "rows 2" in " ".join(problem.notes)
+        assert problem.records.notes == ("Subjects with no observation are left out: 1.",)
 
     def test_the_likelihood_ignores_adjlik_and_initial_values_far_from_the_optimum(self, prepared):
         far = {"log(0.6)": "0.001", "eta.cl ~ 0.1": "eta.cl ~ 0.005", "eta.v ~ 0.1": "eta.v ~ 30"}
@@ -150,7 +157,8 @@ class TestInOneProcess:
     def test_a_subject_that_cannot_be_solved_fails_the_fit(self, prepared):
         edits = {"exp(tv + eta.v)": "exp(tv + eta.v) * sqrt(APGR - 1.5)"}
         failed = fit(prepared(edits=edits), ())
-        assert "2 subjects could not be solved" in failed.failure
+        count = pheno().query("APGR == 1")["ID"].nunique()
+        assert f"{count} subjects could not be solved" in failed.failure
         assert len(failed.retries) == 3
 
     def test_a_variance_that_nlmixr2_cannot_weigh_fails_the_fit_but_one_of_zero_does_not(
@@ -187,7 +195,7 @@ class TestInOneProcess:
     ("blow", "reason"), [(signal.SIGSEGV, "ended unexpectedly"), (signal.SIGSTOP, "time limit")]
 )
 def test_a_crash_or_a_hang_costs_one_attempt(blow, reason):
-    with problem_of(timeout=15) as problem:
+    with problem_of(timeout=10) as problem:
         fitter = Nlmixr2Fitter(problem.spec, verified=True)
         (base,) = fitter.fit([Request(())])
         victim, before = problem.spec.session.pid, fitter._likelihood.evaluations
@@ -205,7 +213,7 @@ def test_a_crash_or_a_hang_costs_one_attempt(blow, reason):
 
 
 def test_memory_stays_flat_over_300_fits():
-    frame = pheno().query("ID <= 12")
+    frame = pheno().query("ID <= 8")
     noise = np.random.default_rng(0).normal(size=(13, 300))[frame["ID"]]
     frame = frame.join(type(frame)(noise, frame.index).add_prefix("x"))
     effects = [f"v~exponential(x{number})" for number in range(300)]

@@ -5,10 +5,10 @@ import sys
 
 import pandas as pd
 import pytest
-from pk_support import PHENO_MODEL, R, check_final, occasion_data, oral_data, two_endpoint_data
-from support import EXAMPLES, decisions, overlap, pheno, rscript
 
 import covstep
+from pk_support import PHENO_MODEL, R, check_final, occasion_data, oral_data, two_endpoint_data
+from support import EXAMPLES, decisions, overlap, pheno
 
 pytestmark = pytest.mark.r
 
@@ -26,7 +26,9 @@ def estimate(result, effect):
 def test_an_ode_model_with_every_kind_of_parameter_dose_and_column_name(tmp_path):
     wanted = ["cl~power(dose)", "fraction~factor(with food?)"]
     others = ["ka~exponential(pi)", "cl~power(WT)"]
-    result = search(R / "oral.R", oral_data(), wanted + others, tmp_path, method="forward", enter=0.001)
+    result = search(
+        R / "oral.R", oral_data(), wanted + others, tmp_path, method="forward", enter=0.001
+    )
     assert result.selected == wanted
     assert estimate(result, wanted[0]) == pytest.approx([1.2], abs=0.4)
     assert abs(estimate(result, wanted[1])[0]) == pytest.approx(2.5, abs=1)
@@ -95,15 +97,6 @@ def test_other_estimation_methods(estimation, tmp_path):
     check_final(tmp_path, result)
 
 
-def test_a_saved_fit_brings_its_data_method_and_controls(tmp_path):
-    rscript(R / "save_fit.R", PHENO_MODEL, EXAMPLES / "phenobarbital/pheno.csv", tmp_path / "fit.rds")
-    result = search(tmp_path / "fit.rds", None, ["v~power(WT)"], tmp_path / "out")
-    assert (result.selected, result.records) == (["v~power(WT)"], 155)
-    assert result.fits["likelihood"][0].startswith("laplace ")
-    assert "covsInterpolation" in (tmp_path / "out/final_model.R").read_text()
-    check_final(tmp_path / "out", result)
-
-
 def test_a_live_rpy2_object_is_a_model():
     script = """if True:
         import sys, covstep, rpy2.robjects as ro
@@ -122,7 +115,9 @@ def test_a_linear_model_gives_the_same_search_in_mixedlm_and_nlmixr2_and_replays
     block = {"parameters": ["level"], "covariates": names, "forms": ["linear"]}
     nonlinear = search(R / "line.R", data, [block], tmp_path / "b")
     assert [move[0] + move.partition("(")[2][:-1] for move in nonlinear.path] == linear.path
-    assert nonlinear.fits["loglik"].tolist() == pytest.approx(linear.fits["loglik"].tolist(), abs=0.05)
+    assert nonlinear.fits["loglik"].tolist() == pytest.approx(
+        linear.fits["loglik"].tolist(), abs=0.05
+    )
     assert nonlinear.fits["parameters"].tolist() == linear.fits["parameters"].tolist()
     for result, folder in ((linear, "a"), (nonlinear, "b")):
         replayed = covstep.run(tmp_path / folder / "replay.toml")

@@ -1,9 +1,9 @@
 import pandas as pd
 import pytest
-from support import EXAMPLES, FIXTURES, decisions, likelihoods, overlap
 
 import covstep
 from covstep.testing import AdapterContract, Case
+from support import EXAMPLES, FIXTURES, decisions, likelihoods, overlap
 
 ROWS = {"": (-50, 3), "A": (-40, 4), "B": (-48, 5), "A + B": (-38, 6)}
 BASIS = {"records": "all", "likelihood": "ML", "random_effects": "id"}

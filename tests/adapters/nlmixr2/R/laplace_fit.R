@@ -1,6 +1,6 @@
-# Usage: save_fit.R MODEL.R DATA.csv FIT.rds. A fit with controls that are not the defaults.
+# Makes `fit` from the arguments MODEL.R and DATA.csv, with controls that are not the defaults.
 suppressMessages(library(nlmixr2))
 arguments <- commandArgs(trailingOnly = TRUE)
 control <- laplaceControl(maxOuterIterations = 0, print = 0, covMethod = "", calcTables = FALSE,
                           rxControl = rxControl(covsInterpolation = "nocb"))
-saveRDS(nlmixr2(source(arguments[1])$value, read.csv(arguments[2]), "laplace", control), arguments[3])
+fit <- nlmixr2(source(arguments[1])$value, read.csv(arguments[2]), "laplace", control)
