@@ -112,6 +112,8 @@ def _contrasts(
         for index in columns[own]:
             span = spec.ranges[index]
             label = spec.names[index] + ("" if span == 1 else f", over a range of {span:.3g}")
+            if len(term) == 1 and term[0].code is None:
+                label += f" against {(covariates[0].levels or ())[0]}"
             weights[label] = span * (columns == index)
     for label, weight in weights.items():
         change, margin = float(weight @ values), Z95 * float(np.linalg.norm(weight @ spread))

@@ -9,15 +9,12 @@ P weighs each subject by what its data really say, so shrunken etas do not misle
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.optimize import Bounds, approx_fprime, minimize
 
 from covstep.adapter import Floats
 from covstep_nlmixr2.derivatives import Derivatives
-
-_PRECISION: Any = {"ftol": 1e-4, "eps": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -74,15 +71,19 @@ def leap(here: Derivatives) -> Leap | None:
     # A tilt gives the approximation the true slopes at the point.
     zero = np.zeros(len(moving))
     tilt = here.gradient()[moving] - approx_fprime(zero, value, 1e-6)
+
+    def tilted(change: Floats) -> float:
+        return float(np.nan_to_num(value(change) + tilt @ change, nan=1e10))
+
     low = np.maximum((surface.lower - point.x)[moving], -3)
     high = np.minimum((surface.upper - point.x)[moving], 3)
     with np.errstate(invalid="ignore"):
         best = minimize(
-            lambda change: float(np.nan_to_num(value(change) + tilt @ change, nan=1e10)),
+            tilted,
             zero,
             method="SLSQP",
             bounds=Bounds(low, high),
-            options=_PRECISION,
+            options={"ftol": 1e-4, "eps": 1e-6},
         )
     _, x, etas = approximate(np.clip(best.x, low, high))
     return Leap(x, etas, max(0.0, value(zero) - float(best.fun)))

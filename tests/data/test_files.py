@@ -99,6 +99,7 @@ def test_text_that_is_not_utf8_points_to_the_encoding_key(read, encoding):
     [
         ("id,x\n1,1.5\n2,<LOQ\n3,2.5\n", r"row 3, column x: '<LOQ' is not a number"),
         ("id,x\n1,Male\n2,male\n", "'male' and 'Male'"),
+        ("id,x\n1,male\n2,male.\n", "'male.' and 'male'"),
         ("id,x,x\n1,2,3\n", "duplicate columns"),
         ("id,x\n007,1\n7,2\n", "'7' and '007'"),
         ("id;x\n1;1,234\n2;2,345\n", "decimal mark or a thousands mark"),

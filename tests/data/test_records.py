@@ -29,7 +29,8 @@ def test_the_default_lists_each_column_and_the_two_ways_on():
 def test_drop_removes_records_and_says_so():
     records = select("drop")
     assert records.row_numbers.tolist() == [2, 3, 4, 5]
-    assert "4 of 8 records, and with them 2 whole subjects" in records.notes[0]
+    assert records.notes[0].startswith("4 of 8 records")
+    assert "leaves out 2 subjects" in records.notes[0]
 
 
 def test_impute_counts_by_subject_and_not_by_record():

@@ -124,7 +124,8 @@ class _Cells:
         for i in self.present:
             text, number = self.texts[i], self.numbers[i]
             long_id = number is not None and abs(number) >= 2**53
-            twin = first.setdefault(fold(text) if number is None or long_id else number, i)
+            gist = fold(text).rstrip(".,;") if number is None or long_id else number
+            twin = first.setdefault(gist, i)
             if self.texts[twin] != text:
                 self.refuse(
                     i,

@@ -221,7 +221,7 @@ def _drop(source: str, records: Records, gaps: Mapping[str, NDArray[np.bool_]]) 
         raise InputError(f"{source}: no record is complete (missing: {counts}).")
     lost = len(records.subjects.levels or ()) - len(records.subjects.take(keep).levels or ())
     note = (
-        f"{(~keep).sum()} of {len(keep)} records, and with them {lost} whole subjects, were "
-        f"dropped from every fit for missing values ({counts})."
+        f"{(~keep).sum():,} of {len(keep):,} records were dropped from every fit for missing "
+        f"values ({counts})." + (f" That leaves out {lost} subjects entirely." if lost else "")
     )
     return records.take(keep, note)

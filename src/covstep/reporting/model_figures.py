@@ -62,8 +62,10 @@ def random_effects(result: Result) -> Figure | None:
     subjects = result.table("subjects")
     if effects.empty or subjects.empty:
         return None
+    covariates = {effect.name: effect.covariates for effect in result.effects}
     in_model = {*result.selected, *result.forced}
-    names = [name for e in result.effects if e.name in in_model for name in e.covariates]
+    order = [name for name in (*(m[1:] for m in result.path), *covariates) if name in in_model]
+    names = [name for effect in order for name in covariates[effect]]
     terms = list(effects["term"].unique())[:4]
     names = list(dict.fromkeys(names or subjects["covariate"]))[: MOST_PANELS // len(terms)]
     models = list(effects["model"].unique()) if result.selected else ["final"]

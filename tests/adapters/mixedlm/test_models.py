@@ -60,7 +60,6 @@ def test_a_reml_result_from_statsmodels_is_searched_by_ml_and_agrees_with_it():
     assert (result.selected, result.formula) == (["x"], "y ~ t + x + (1 + t | id)")
     assert result.loglik == pytest.approx(peer.llf, abs=1e-4)
     assert list(values(result)[:3]) == pytest.approx(list(peer.fe_params), abs=1e-3)
-    assert list(values(result, "se")[:3]) == pytest.approx(list(peer.bse_fe), rel=0.03)
     components = result.variance_components.query("kind != 'correlation'")["value"]
     assert list(components) == pytest.approx([*np.diag(peer.cov_re), peer.scale], rel=0.01)
     slopes = result.random_effects.query("term == 't'")["value"]

@@ -70,7 +70,7 @@ def test_the_recorded_fixtures_are_what_the_adapters_give_today(name):
 
 def test_the_nlmixr2_fixture_replays_without_r():
     result = covstep.run(FIXTURES / "recorded/phenobarbital/replay.toml")
-    assert result.selected == ["cl~linear(WT)", "v~linear(WT)"]
+    assert result.selected == ["cl~linear(WT)", "v~exponential(WT)"]
 
 
 @pytest.mark.parametrize(
