@@ -55,7 +55,6 @@ load_objective <- function(source, slots, data, est, settings) {
   input$upper[] <- Inf
   loaded$input <- input
   loaded$est <- est
-  loaded$normal <- all(ui$predDf$distribution == "norm")
   loaded$columns <- vapply(slots, `[[`, "", "column")
   loaded$rows <- lapply(loaded$columns, function(column) input$dataSav[[column]])
 
@@ -76,7 +75,7 @@ load_objective <- function(source, slots, data, est, settings) {
     etas = as.list(input$etaNames),
     etas_fixed = as.list(is.na(eta_row) | ini$fix[eta_row]),
     omega = initial_omega(ini, input$etaNames),
-    finds_etas = est != "foce" || !loaded$normal || all(ui$predDf$errType == "add"),
+    finds_etas = est != "foce" || all(ui$predDf$errType == "add"),
     subjects = as.list(as.integer(if (length(input$idLvl)) input$idLvl else unique(input$dataSav$ID)))
   )
 }
@@ -119,7 +118,7 @@ evaluate <- function(thetas, omega, offsets, etas, optimise) {
   # rxode2 keeps every frame that has read a fit, and searches them all at the next read.
   rxode2::.udfEnvReset()
   if (any(abs(e$omega - omega) > 1e-6 * sqrt(diag(omega) %o% diag(omega)))) stop("it used another omega")
-  if (loaded$normal) refuse_tiny_variances(e$llikObs, e$dataSav$DV)
+  refuse_tiny_variances(e$llikObs, e$dataSav$DV)
   loaded$last <- e
   found <- unclass(e$etaObf)
   cbind(found$OBJI, do.call(cbind, found[1 + seq_len(ncol(etas))]),

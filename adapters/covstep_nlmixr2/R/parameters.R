@@ -69,9 +69,7 @@ describe_parameters <- function(ui) {
       scale = scale, refusal = refusal(name, code, scale), has_eta = mentions(known[[name]], etas)
     )
   }
-  for (name in setdiff(thetas, all_symbols(known[names(found)]))) {
-    found[[name]] <- list(scale = "plain", refusal = "", has_eta = FALSE)
-  }
+  for (name in thetas) found[[name]] <- list(scale = "plain", refusal = "", has_eta = FALSE)
   found
 }
 

@@ -76,7 +76,8 @@ plain_loglik <- function(source, data, est, settings, etas) {
 
 plain_fit <- function(source, data, est, settings, etas, row_column, keep) {
   ui <- from_source(source)
-  control <- plain_control(est, settings, etas, calcTables = TRUE)
+  # Bounds are flagged by the fitter. nlmixr2's own check can skip the covariance step far from any.
+  control <- plain_control(est, settings, etas, calcTables = TRUE, boundTol = 0)
   table <- nlmixr2est::tableControl(keep = row_column)
   fit <- nlmixr2est::nlmixr2(ui, as_frame(data), est, control, table = table)
   ini <- ui$iniDf

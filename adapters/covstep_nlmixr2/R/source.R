@@ -62,6 +62,10 @@ describe <- function(path) {
   ini <- ui$iniDf
   if (is.null(ui$predDf)) stop("the model has no endpoint, such as `cp ~ prop(prop.sd)`")
   if (all(is.na(ini$neta1))) stop("the model has no random effects")
+  if (any(ui$predDf$distribution != "norm")) {
+    stop("only endpoints with a normal residual error are supported. For others nlmixr2 can leave ",
+         "etas far from their optimum, so its likelihoods cannot be compared")
+  }
   if (length(ui$mixProbs)) stop("mixture models are not supported")
   code <- ui$lstExpr
   occasions <- unique(ini$condition[occasion_rows(ini)])

@@ -15,6 +15,7 @@ def case(frame, **model):
     return Case(plan, frame.assign(band=frame["APGR"] // 4))
 
 
+@pytest.mark.xdist_group("contract")
 class TestContract(AdapterContract):
     base_parameters = 5
     added_parameters = {"v~power(WT)": 1, "cl~factor(band)": 2}  # noqa: RUF012

@@ -92,6 +92,7 @@ REFUSALS = [
     ({"estimation": "fo"}, "another method's objective"),
     ({"estimation": "nlme"}, "linearised"),
     ({"control": {"sigdg": 5}}, "Did you mean 'sigdig'"),
+    ({"edits": {"prop(prop.sd)": "prop(prop.sd) + dt(4)"}}, "normal residual error"),
     ({"edits": {"eta.v ~ 0.1": "eta.v ~ 0"}}, "eta.v starts at 0"),
     ({"edits": {"linCmt() ~": "linCmt( ~"}}, "cannot be used"),
     ({"edits": {"phenobarbital <-": "quit(); m <-"}}, "R ended unexpectedly"),
@@ -105,6 +106,7 @@ REFUSALS = [
 ]
 
 
+@pytest.mark.xdist_group("one process")
 class TestInOneProcess:
     @pytest.mark.parametrize(("given", "message"), REFUSALS, ids=[text for _, text in REFUSALS])
     def test_refused_before_any_fit(self, prepared, given, message):

@@ -8,7 +8,7 @@ import pytest
 
 import covstep
 from pk_support import PHENO_MODEL, R, check_final, occasion_data, oral_data, two_endpoint_data
-from support import EXAMPLES, decisions, overlap, pheno
+from support import EXAMPLES, contents, decisions, overlap, pheno
 
 pytestmark = pytest.mark.r
 
@@ -123,3 +123,31 @@ def test_a_linear_model_gives_the_same_search_in_mixedlm_and_nlmixr2_and_replays
         replayed = covstep.run(tmp_path / folder / "replay.toml")
         pd.testing.assert_frame_equal(replayed.comparisons, result.comparisons)
         assert len(decisions(replayed)) > 10
+
+
+def test_init_stability_and_the_shortcut_on_two_workers(covstep_command, tmp_path):
+    plan, out = tmp_path / "search.toml", tmp_path / "out"
+    pheno().query("ID <= 30").to_csv(tmp_path / "data.csv", index=False)
+    assert (
+        covstep_command("init", tmp_path / "data.csv", "--model", PHENO_MODEL, "--out", plan)[0]
+        == 0
+    )
+    plan.write_text(plan.read_text().replace("[search]", "[search]\nshortcut = true"))
+    result = covstep.stability(plan, out, replicates=2, jobs=2)
+    names = {effect.name for effect in result.effects}
+    assert names == {f"{p}~power({x})" for p in ("cl", "v") for x in ("WT", "APGR")}
+    assert "skipped" in set(result.comparisons["decision"])
+    assert set(result.table("stability_replicates")["status"]) == {"complete"}
+    assert result.table("stability_effects").set_index("effect")["count"]["v~power(WT)"] == 2
+    pd.testing.assert_frame_equal(covstep.run(out / "replay.toml").comparisons, result.comparisons)
+
+    # The forest plot's ratio for a power effect is (x / m)^t.
+    (exponent,) = estimate(result, "v~power(WT)")
+    weights = pheno().query("ID <= 30").groupby("ID")["WT"].first()
+    ratios = result.table("contrasts").query("effect == 'v~power(WT)'")["value"]
+    expected = (weights.quantile([0.05, 0.95]) / weights.median()) ** exponent
+    assert list(ratios) == pytest.approx(list(expected))
+
+    before = contents(out)
+    assert covstep.stability(plan, out, replicates=2, jobs=1).new_fits == 0
+    assert contents(out) == before
