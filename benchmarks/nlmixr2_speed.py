@@ -1,6 +1,6 @@
 """covstep beside an expert's hand-written nlmixr2 loop. Whole processes, start-up included.
 
-Usage: python benchmarks/nlmixr2_speed.py CASE [--every 5] [--jobs 2]
+Usage: python benchmarks/nlmixr2_speed.py CASE [--every 5] [--jobs 2] [--shortcut] [--rounds 3]
 
 CASE is a folder with search.toml and, optionally, expected.json with reference log likelihoods.
 The loop fits the same models, each started from covstep's optimum of its parent, with 0.001 for
@@ -10,14 +10,18 @@ the new coefficient. It computes no standard errors, tables or report; covstep's
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import tomli_w
 
 import covstep
 from covstep.plan import read_plan
@@ -46,6 +50,42 @@ def timed(command, cores):
 
 def run_covstep(plan, out, jobs):
     return timed([sys.executable, "-m", "covstep", "run", plan, "--out", out, "--jobs", jobs], jobs)
+
+
+def with_shortcut(plan, scratch):
+    tables = tomllib.loads(plan.read_text())
+    tables.setdefault("search", {})["shortcut"] = True
+    for table, key in (("data", "path"), ("model", "file")):
+        tables[table][key] = str((plan.parent / tables[table][key]).resolve())
+    (scratch / "shortcut.toml").write_text(tomli_w.dumps(tables))
+    return scratch / "shortcut.toml"
+
+
+def time_covstep(plan, scratch, arguments):
+    """Leaves the one-core run in scratch/one, and returns its median time."""
+    ways = {"one": (plan, 1)}
+    if arguments.jobs > 1:
+        ways["jobs"] = plan, arguments.jobs
+    if arguments.shortcut:
+        ways["shortcut"] = with_shortcut(plan, scratch), 1
+    times = {way: [] for way in ways}
+    for _, (way, (path, jobs)) in product(range(arguments.rounds), ways.items()):
+        shutil.rmtree(scratch / way, ignore_errors=True)
+        times[way].append(run_covstep(path, scratch / way, jobs))
+    one, full = np.median(times["one"]), covstep.load(scratch / "one")
+    for way, seconds in times.items():
+        result = covstep.load(scratch / way)
+        identical = all(
+            (scratch / "one" / name).read_bytes() == (scratch / way / name).read_bytes()
+            for name in ("comparisons.csv", "fits.csv", "estimates.csv", "final_model.R")
+        )
+        print(
+            f"covstep ({way}): median {np.median(seconds):.1f} s of {np.round(seconds, 1)}, "
+            f"{one / np.median(seconds):.2f} times one core's speed; {len(result.fits)} fits; "
+            f"same model: {result.selected == full.selected}; identical files: {identical}",
+            flush=True,
+        )
+    return one
 
 
 def as_model(label):
@@ -100,20 +140,13 @@ def main():
     parser.add_argument("case", type=Path)
     parser.add_argument("--every", type=int, default=1, help="time the loop on every n-th model")
     parser.add_argument("--jobs", type=int, default=1, help="also time covstep on this many cores")
+    parser.add_argument("--shortcut", action="store_true", help="also time the shortcut")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to time covstep")
     arguments = parser.parse_args()
     plan = arguments.case / "search.toml"
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        ours = run_covstep(plan, scratch / "one", 1)
-        print(f"covstep, one core: {ours:.1f} s", flush=True)
-        if arguments.jobs > 1:
-            parallel = run_covstep(plan, scratch / "many", arguments.jobs)
-            same = all(
-                (scratch / "one" / name).read_bytes() == (scratch / "many" / name).read_bytes()
-                for name in ("comparisons.csv", "fits.csv", "estimates.csv", "final_model.R")
-            )
-            print(f"--jobs {arguments.jobs}: {parallel:.1f} s, {ours / parallel:.2f} times faster")
-            print(f"identical outputs: {same}", flush=True)
+        ours = time_covstep(plan, scratch, arguments)
         fits = write_models(plan, scratch / "one", scratch)
         numbers = range(0, len(fits), arguments.every)
         files = [scratch / "data.csv", scratch / "loop.csv", *(scratch / f"{n}.R" for n in numbers)]

@@ -2,17 +2,21 @@
 
 An exact probe lets nlmixr2 optimise the etas. A quick one, at a third of the cost, sets them where
 the last exact probes predict. The OFV is nearly flat in the etas there, so quick probes serve for
-curvatures and for steering; convergence is only ever judged on exact ones.
+curvatures and for steering. Convergence is judged only on exact ones, or on quick ones so near to
+exact ones that the prediction cannot have changed.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
 from covstep.adapter import Floats
 from covstep_nlmixr2.surface import Point, Surface, Unsolved
+
+NEAR = 0.05
+"""No subject's parameters have moved by more than about 5%."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Derivatives:
     slopes: Floats
     curvatures: Floats
     eta_slopes: Floats
+    probed_at: Floats
+    """Where `eta_slopes` was measured."""
     exact: bool = True
 
     def scores(self) -> Floats:
@@ -57,17 +63,22 @@ class Derivatives:
     def moved_to(self, point: Point, exact: bool) -> "Derivatives":
         """Slopes at a nearby point: one probe a direction, corrected by the known curvature."""
         slopes, eta_slopes = np.empty_like(self.slopes), self.eta_slopes.copy()
+        moves = np.abs(self.surface.weights(point.x) * (point.x - self.probed_at))
+        near = bool(moves.max() < NEAR)
+        optimise = exact and not near
         for d, direction in enumerate(self.surface.directions):
             curvature = self.curvatures[:, d, d]
             down, up = self.surface.room(point.x, direction)
             # About a twentieth of a standard error: well above noise, and nearly linear.
             h = self.step * min(1.0, 7 / math.sqrt(abs(curvature.sum()) + 1))
             h = min(h, up) if up >= min(h, down) else -min(h, down)
-            moved = _probe(self.surface, point, {d: h}, eta_slopes, exact)
+            moved = _probe(self.surface, point, {d: h}, eta_slopes, optimise)
             slopes[:, d] = (moved.each - point.each) / h - curvature * h / 2
-            if exact:
+            if optimise:
                 eta_slopes[..., d] = (moved.etas - point.etas) / h
-        return replace(self, point=point, slopes=slopes, eta_slopes=eta_slopes, exact=exact)
+        probed_at = point.x if optimise else self.probed_at
+        found = slopes, self.curvatures, eta_slopes
+        return Derivatives(self.surface, point, self.step, *found, probed_at, exact or near)
 
 
 def _probe(
@@ -104,4 +115,4 @@ def survey(surface: Surface, point: Point, step: float, careful: bool = False) -
         both = _probe(surface, point, {c: steps[c], d: steps[d]}, eta_slopes, exact=careful)
         twist = (both.each - point.each - rises[c] - rises[d]) / (steps[c] * steps[d])
         curvatures[:, c, d] = curvatures[:, d, c] = twist
-    return Derivatives(surface, point, step, slopes, curvatures, eta_slopes)
+    return Derivatives(surface, point, step, slopes, curvatures, eta_slopes, point.x)

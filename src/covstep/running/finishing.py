@@ -13,7 +13,7 @@ from covstep.fitter import Contrast, Estimate, Fitter, Restarter, Summariser, Su
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
 from covstep.running.driver import Driver, dump_fit, load_fit
-from covstep.running.workers import Lost, Task
+from covstep.running.workers import Lost, Remote, Task
 
 SEEDS = (1, 2)
 _FRAMES = ("random_effects", "residuals")
@@ -55,6 +55,9 @@ def finish(driver: Driver, trace: Trace, observers: pluggy.HookRelay, remember: 
     stored = {label: journal.get("finish", key) for label, key in keys.items()} if journal else {}
     done = {label: _load(value) for label, value in stored.items() if value}
     waiting = [label for label in tasks if label not in done]
+    if isinstance(driver.workers, Remote):
+        # The longest goes first. Alone it goes late, as it can cost a fitter its warm state.
+        waiting.sort(key=lambda label: label != "final model")
     if waiting:
         observers.covstep_work_started(what="checking the final model", count=len(waiting))
         for index, found in driver.workers.run([tasks[label] for label in waiting]):
