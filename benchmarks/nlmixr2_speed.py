@@ -30,7 +30,6 @@ from covstep.running.driver import Driver
 from covstep.running.job import checked
 from covstep.running.journal import Journal
 from covstep_nlmixr2.export import Export
-from covstep_nlmixr2.final_model import estimates_for_r
 from covstep_nlmixr2.likelihood import Likelihood
 
 SHORT = 0.1
@@ -126,7 +125,7 @@ def write_models(plan, out, scratch):
                 source = spec.session.call(
                     "plain_source",
                     source=source,
-                    estimates=estimates_for_r(population, np.array(warm["u"])),
+                    estimates=population.for_r(np.array(warm["u"])),
                     terms=terms,
                     slots=spec.r_slots(),
                 )

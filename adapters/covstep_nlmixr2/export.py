@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Column, to_csv
+from covstep.adapter import Column, Floats, to_csv
 from covstep_nlmixr2.events import RESERVED
+from covstep_nlmixr2.population import Population
 from covstep_nlmixr2.spec import Spec, r_columns
 from covstep_nlmixr2.terms import Term, multiplies, positive_range
 
@@ -92,6 +93,12 @@ class Export:
             "upper": upper,
             "fixed": term.fixed is not None,
         }
+
+    def source(self, population: Population, u: Floats) -> str:
+        """The user's model with these terms, and these estimates as initial values."""
+        spec = self._spec
+        arguments = {"estimates": population.for_r(u), "terms": self.terms, "slots": spec.r_slots()}
+        return str(spec.session.call("plain_source", source=spec.source, **arguments))
 
     def r_data(self) -> dict[str, Any]:
         return r_columns(self.columns)

@@ -19,30 +19,18 @@ Z95 = 1.959964
 AGREEMENT = 0.05
 
 
-def estimates_for_r(population: Population, u: Floats) -> dict[str, Any]:
-    thetas, omega = population.decode(u)
-    named = dict(zip(population.theta_names, thetas.tolist()))
-    return {"thetas": named, "omega": omega, "etas": population.eta_names}
-
-
 def summarise(
     likelihood: Likelihood, terms: Sequence[Term], fit: Fit, final: bool, limit: float
 ) -> Summary:
     spec, session = likelihood.spec, likelihood.spec.session
     export = Export(spec, terms, fit.warm["coefficients"])
-    estimates = estimates_for_r(likelihood.population, np.array(fit.warm["u"]))
+    population, u = likelihood.population, np.array(fit.warm["u"])
     method = {"est": spec.estimation, "settings": spec.settings}
     etas, files, flags = np.array(fit.warm["etas"]), {}, []
     plain: dict[str, Any] = {}
     try:
         with session.limit(limit):
-            source = session.call(
-                "plain_source",
-                source=spec.source,
-                estimates=estimates,
-                terms=export.terms,
-                slots=spec.r_slots(),
-            )
+            source = export.source(population, u)
             if final:
                 control = session.call("control_call", **method)
                 files["final_model.R"] = export.model_file(source, control)
@@ -74,8 +62,8 @@ def summarise(
     thetas = {term: for_r["theta"] for term, for_r in zip(terms, export.terms)}
     return Summary(
         equations=tuple(plain.get("code", ())),
-        estimates=tuple(_estimates(likelihood.population, fit, thetas, covariance, plain)),
-        contrasts=tuple(_contrasts(spec, fit, thetas, covariance, estimates["thetas"])),
+        estimates=tuple(_estimates(population, fit, thetas, covariance, plain)),
+        contrasts=tuple(_contrasts(spec, fit, thetas, covariance, population.for_r(u)["thetas"])),
         random_effects=_random_effects(likelihood, etas),
         residuals=_residuals(spec, plain.get("table"), export.row_column),
         flags=tuple(flags),

@@ -7,7 +7,8 @@ from contextlib import suppress
 import numpy as np
 
 from covstep.adapter import Fit, Floats, Ints, Prediction, Request, Summary
-from covstep_nlmixr2.final_model import estimates_for_r, summarise
+from covstep_nlmixr2.export import Export
+from covstep_nlmixr2.final_model import summarise
 from covstep_nlmixr2.likelihood import Likelihood
 from covstep_nlmixr2.optimiser import expected_gain, minimise
 from covstep_nlmixr2.session import RError, RLost
@@ -106,7 +107,7 @@ class Nlmixr2Fitter:
         surface, point, seconds = min(done, key=lambda attempt: attempt[1].value)
         likelihood, u = surface.likelihood, point.x[: surface.size]
         loglik, basis = likelihood.read_back(u, surface.offsets(point.x)[0], point.etas)
-        if not (request.parent or self._verified) and (fault := self._verify(likelihood, u)):
+        if not (request.parent or self._verified) and (fault := self._verify(surface, point.x)):
             return Fit.failed(fault)
         population, coefficients = likelihood.population, surface.coefficients(point.x)
         thetas, omega = population.decode(u)
@@ -136,30 +137,26 @@ class Nlmixr2Fitter:
             },
         )
 
-    def _verify(self, likelihood: Likelihood, u: Floats) -> str:
-        """With every effect at zero, our edited model must be the user's model."""
-        spec = self._spec
-        bare = Surface(likelihood, [])
-        etas = bare.at(u, likelihood.no_etas()).etas
-        ours, _ = likelihood.read_back(u, bare.offsets(u)[0], etas)
-        estimates = estimates_for_r(likelihood.population, u)
+    def _verify(self, surface: Surface, x: Floats) -> str:
+        """With every candidate at zero, the model with slots must be the user's base model."""
+        cold = surface.at(x, surface.likelihood.no_etas())
+        u, spec = x[: surface.size], self._spec
+        ours, _ = surface.likelihood.read_back(u, surface.offsets(x)[0], cold.etas)
+        export = Export(spec, surface.terms, surface.coefficients(x))
         with self._session.limit(BASE_TIMEOUT):
-            source = self._session.call(
-                "plain_source", source=spec.source, estimates=estimates, terms=[], slots={}
-            )
             theirs = self._session.call(
                 "plain_loglik",
-                source=source,
-                data=spec.r_data(),
+                source=export.source(surface.likelihood.population, u),
+                data=export.r_data(),
                 est=spec.estimation,
                 settings=spec.settings,
-                etas=etas,
+                etas=cold.etas,
             )
         if abs(ours - theirs) <= TOLERANCE:
             return ""
         return (
-            f"with every effect at zero the search's model has log likelihood {ours:.3f}, but the "
-            f"untouched model has {theirs:.3f} at the same estimates"
+            f"with every candidate at zero the search's model has log likelihood {ours:.3f}, but "
+            f"the untouched model has {theirs:.3f} at the same estimates"
         )
 
     def _from_saem(self, surface: Surface) -> tuple[Floats, Floats]:
@@ -172,8 +169,7 @@ class Nlmixr2Fitter:
         )
         names = population.theta_names
         thetas = [found["thetas"].get(n, found["thetas"].get(n.removeprefix("tv."))) for n in names]
-        u = population.encode(np.array(thetas), found["omega"])
-        return surface.pack(u, {}), surface.likelihood.no_etas()
+        return _from_values(surface, np.array(thetas), found["omega"])
 
     def predict(
         self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
@@ -207,8 +203,20 @@ def _from_parent(parent: Fit) -> Start:
 
 def _from_initial_values(surface: Surface) -> tuple[Floats, Floats]:
     population = surface.likelihood.population
-    u = population.encode(population.initial_thetas, population.initial_omega)
-    return surface.pack(u, {}), surface.likelihood.no_etas()
+    return _from_values(surface, population.initial_thetas, population.initial_omega)
+
+
+def _from_values(surface: Surface, thetas: Floats, omega: Floats) -> tuple[Floats, Floats]:
+    """These suit the user's model. Fixed effects must not move the typical subject off them."""
+    likelihood, thetas = surface.likelihood, thetas.copy()
+    population = likelihood.population
+    offsets, _ = surface.offsets(surface.pack(population.encode(thetas, omega), {}))
+    for name, slot in surface.slots.items():
+        if slot.anchor:
+            at = population.theta_names.index(slot.anchor)
+            shift = offsets[name][likelihood.first_rows].mean()
+            thetas[at] = thetas[at] / np.exp(shift) if slot.anchor_scales else thetas[at] - shift
+    return surface.pack(population.encode(thetas, omega), {}), likelihood.no_etas()
 
 
 def _scattered(centre: Start, seed: int) -> Start:

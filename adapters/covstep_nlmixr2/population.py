@@ -102,6 +102,11 @@ class Population:
         omega = unit * np.diag(factors) @ unit.T
         return thetas, (omega + omega.T) / 2
 
+    def for_r(self, u: Floats) -> dict[str, Any]:
+        thetas, omega = self.decode(u)
+        named = dict(zip(self.theta_names, thetas.tolist()))
+        return {"thetas": named, "omega": omega, "etas": self.eta_names}
+
     def covariances(self) -> list[tuple[int, int]]:
         return [(i, j) for i, j in self._entries if i != j]
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -18,7 +19,7 @@ from covstep.running.job import checked
 from covstep_nlmixr2 import prepare, session
 from covstep_nlmixr2.fitter import Nlmixr2Fitter
 from pk_support import PHENO_MODEL
-from support import pheno, wait_for
+from support import COVSTEP, EXAMPLES, alive, pheno, wait_for
 
 pytestmark = pytest.mark.r
 WEIGHT = ("v~power(WT)",)
@@ -36,22 +37,22 @@ def prepared(shared_session, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "Session", lambda: shared_session)
     monkeypatch.setattr(shared_session, "close", lambda: None)
 
-    def check(frame=None, effects=WEIGHT, edits=(), data=(), **model):
+    def check(frame=None, effects=WEIGHT, edits=(), block=(), **model):
         text = PHENO_MODEL.read_text()
         for old, new in dict(edits).items():
             assert old in text
             text = text.replace(old, new)
         (tmp_path / "model.R").write_text(text)
-        with problem_of(frame, effects, data, file=tmp_path / "model.R", **model) as problem:
+        with problem_of(frame, effects, block, file=tmp_path / "model.R", **model) as problem:
             return problem
 
     return check
 
 
 @contextmanager
-def problem_of(frame=None, effects=WEIGHT, data=(), **model):
+def problem_of(frame=None, effects=WEIGHT, block=(), **model):
     model = {"backend": "nlmixr2", "file": PHENO_MODEL, **model}
-    plan = {"model": model, "data": dict(data), "candidates": [{"effects": list(effects)}]}
+    plan = {"model": model, "candidates": [{"effects": list(effects), **dict(block)}]}
     with checked(Plan.parse(plan, ""), Path(), pheno() if frame is None else frame) as study:
         yield study.problem
 
@@ -150,6 +151,20 @@ class TestInOneProcess:
         frame.loc[frame["MDV"] == 0, "DV"] *= 1 + 0.1 * (-1) ** np.arange(155)
         assert "eta.v collapsed to zero" in fit(prepared(frame))[1].flags
 
+    def test_a_reference_far_from_the_data_changes_no_likelihood(self, prepared):
+        def loglik(**block):
+            base, larger = fit(prepared(effects=("cl~power(WT)",), block=block), ("cl~power(WT)",))
+            assert base.retries == larger.retries == ()
+            return larger.loglik
+
+        assert loglik(reference=70) == pytest.approx(loglik(), abs=0.025)
+
+    def test_stored_fits_are_tied_to_the_model_and_its_controls(self, prepared):
+        identity = prepared().identity
+        assert prepared(edits={"# One compartment": "# A comment"}).identity == identity
+        assert prepared(edits={"0.15": "0.2"}).identity["base model"] != identity["base model"]
+        assert prepared(control={"sigdig": 5}).identity["controls"] != identity["controls"]
+
     def test_a_constant_covariate_adds_no_parameter(self, prepared):
         effects = ("v~linear(zero)",)
         base, larger = fit(prepared(pheno().assign(zero=0), effects), effects)
@@ -212,6 +227,21 @@ def test_a_crash_or_a_hang_costs_one_attempt(blow, reason):
     assert len(struck.retries) == 1
     assert reason in struck.retries[0]
     assert (struck.loglik, again.retries) == (pytest.approx(again.loglik, abs=0.025), ())
+
+
+@pytest.mark.parametrize(("blow", "jobs"), [(signal.SIGINT, 2), (signal.SIGKILL, 1)])
+def test_a_stopped_run_leaves_no_r_process_or_scratch_folder(blow, jobs, tmp_path):
+    (scratch := tmp_path / "tmp").mkdir()
+    arguments = ["run", EXAMPLES / "phenobarbital/search.toml", "--out", tmp_path, f"--jobs={jobs}"]
+    options = {"env": {**os.environ, "TMPDIR": str(scratch)}, "start_new_session": True}
+    with subprocess.Popen([*COVSTEP, *arguments], stdout=subprocess.PIPE, **options) as run:
+        next(line for line in run.stdout if line.startswith(b"fit: "))
+        children = psutil.Process(run.pid).children(recursive=True)
+        assert list(scratch.glob("covstep-r-*"))
+        os.killpg(run.pid, blow)
+    assert run.returncode == (130 if blow == signal.SIGINT else -9)
+    wait_for(lambda: not alive(children))
+    assert not list(scratch.glob("covstep-r-*"))
 
 
 def test_memory_stays_flat_over_300_fits():

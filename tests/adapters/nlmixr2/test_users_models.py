@@ -65,13 +65,13 @@ def test_inter_occasion_variability_and_a_time_varying_covariate(tmp_path):
 def test_hinge_factor_and_fixed_allometry_reach_nlmixr2s_own_optimum(tmp_path):
     data = pheno().assign(band=lambda d: pd.cut(d["APGR"], [0, 4, 7, 10], labels=False))
     blocks = [
-        {"effects": ["v~power(WT)"], "forced": True, "fixed": 1.0, "reference": 1.5},
+        {"effects": ["v~power(WT)"], "forced": True, "fixed": 1.0, "reference": 70},
         {"effects": ["cl~hinge(WT)", "v~factor(band)"]},
     ]
     result = search(PHENO_MODEL, data, blocks, tmp_path, method="backward", stay=1.0)
     assert result.selected == ["cl~linear(WT)", "cl~hinge(WT)", "v~factor(band)"]
     assert result.fits["parameters"].tolist()[:2] == [5, 9]
-    assert "(WT/1.5)" in result.formula
+    assert "(WT/70)" in result.formula
     check_final(tmp_path, result, optimise=True)
 
 
