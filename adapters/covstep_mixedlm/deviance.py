@@ -82,7 +82,7 @@ class Profile:
             raise PerfectFit
         if failed:
             raise np.linalg.LinAlgError("the fixed effects are singular at these variances")
-        return upper
+        return np.asarray(upper)
 
     @cached_property
     def sigma2(self) -> float:

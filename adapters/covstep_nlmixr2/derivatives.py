@@ -38,7 +38,7 @@ class Derivatives:
         return self.slopes[:, self.surface.routes] * self.surface.weights(self.point.x)
 
     def gradient(self) -> Floats:
-        return self.scores().sum(axis=0)
+        return np.asarray(self.scores().sum(axis=0))
 
     def hessian(self) -> Floats:
         """The measured Hessian, made positive definite."""

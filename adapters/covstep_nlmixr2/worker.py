@@ -23,7 +23,7 @@ def to_r(r: Any, value: Any) -> Any:
         return r.NULL
     if isinstance(value, np.ndarray):
         flat = np.ascontiguousarray(value.ravel(order="F"), dtype=float)
-        vector = r.FloatSexpVector.from_memoryview(memoryview(flat))
+        vector = r.FloatSexpVector.from_memoryview(flat.data)
         if value.ndim == 2:
             vector.do_slot_assign("dim", r.IntSexpVector(value.shape))
         return vector
