@@ -1,8 +1,14 @@
+import signal
 import sys
 
 import pytest
 
 from covstep import cli
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, which the runs under test would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
