@@ -63,6 +63,8 @@ class Nlmixr2Fitter:
             starts["SAEM's estimates"] = self._from_saem
         centre = next(iter(starts.values())) if request.parent else _from_initial_values
         starts["the initial values"] = _from_initial_values
+        if not request.parent:
+            starts["the best of many points around them"] = _from_wide_survey
         return starts | {f"scattered start {seed}": _scattered(centre, seed) for seed in (1, 2)}
 
     def _best_of(self, request: Request, starts: Mapping[str, Start]) -> Fit:
@@ -219,14 +221,29 @@ def _from_values(surface: Surface, thetas: Floats, omega: Floats) -> tuple[Float
     return surface.pack(population.encode(thetas, omega), {}), likelihood.no_etas()
 
 
+def _from_wide_survey(surface: Surface) -> tuple[Floats, Floats]:
+    """Poor initial values can put predictions where nlmixr2 cannot evaluate or descend."""
+    x, etas = _from_initial_values(surface)
+    rng, best = np.random.default_rng(0), surface.at(x, etas)
+    for spread in np.linspace(1.0, 0.3, 60):
+        moved = best.x + spread * rng.standard_normal(len(x)) * (np.arange(len(x)) < surface.size)
+        trial = surface.at(_inside(surface, best.x, moved), etas)
+        best = min(best, trial, key=lambda point: point.value)
+    return best.x, etas
+
+
+def _inside(surface: Surface, x: Floats, moved: Floats) -> Floats:
+    """At most half way from `x` to each bound."""
+    return np.asarray(np.clip(moved, (x + surface.lower) / 2, (x + surface.upper) / 2))
+
+
 def _scattered(centre: Start, seed: int) -> Start:
     def start(surface: Surface) -> tuple[Floats, Floats]:
         x, etas = centre(surface)
         # Coefficients are per standard deviation of the covariate, where 0.1 is a large effect.
         spread = np.where(np.arange(len(x)) < surface.size, 0.4, 0.1)
         moved = x + spread * np.random.default_rng(seed).standard_normal(len(x))
-        inside = np.clip(moved, (x + surface.lower) / 2, (x + surface.upper) / 2)
-        return inside, np.zeros_like(etas)
+        return _inside(surface, x, moved), np.zeros_like(etas)
 
     return start
 

@@ -139,6 +139,11 @@ class TestInOneProcess:
         assert found.estimates["eta.cl"] > 5 * 0.005
         assert found.estimates["eta.v"] < 30 / 100
 
+    def test_initial_values_at_which_nothing_can_be_evaluated_are_left_behind(self, prepared):
+        near, found = fit(prepared(), ()), fit(prepared(edits={"log(0.008)": "log(0.15)"}), ())
+        assert found.loglik == pytest.approx(near.loglik, abs=0.025)
+        assert "residual sd" in found.retries[0]
+
     def test_bounds_and_collapsed_variances_are_flagged(self, prepared):
         bounded = fit(prepared(edits={"log(0.6)": "c(-3, -1, 0)"}), ())
         assert bounded.flags == ("tv is at its upper bound",)
@@ -176,7 +181,7 @@ class TestInOneProcess:
         failed = fit(prepared(edits=edits), ())
         count = pheno().query("APGR == 1")["ID"].nunique()
         assert f"{count} subjects could not be solved" in failed.failure
-        assert len(failed.retries) == 3
+        assert len(failed.retries) == 4
 
     def test_a_variance_that_nlmixr2_cannot_weigh_fails_the_fit_but_one_of_zero_does_not(
         self, prepared
