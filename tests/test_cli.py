@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import subprocess
+from contextlib import suppress
 
 import pandas as pd
 import pytest
@@ -41,10 +42,10 @@ def test_a_terminal_gets_a_progress_display(tmp_path):
     run = subprocess.Popen(arguments, stdout=theirs, env={**os.environ, "TERM": "xterm"})
     os.close(theirs)
     shown = b""
-    with pytest.raises(OSError), open(ours, "rb", buffering=0) as screen:  # noqa: PTH123
+    # Linux ends a terminal's output with an error, not an empty read.
+    with suppress(OSError), os.fdopen(ours, "rb", buffering=0) as screen:
         while chunk := screen.read(4096):
             shown += chunk
-        raise OSError
     assert run.wait() == 0
     assert b"fitting" in shown
     assert b"Selected: weight, height" in shown
