@@ -31,7 +31,9 @@ def test_the_engine_imports_no_adapter():
 def test_an_adapter_uses_only_public_names_and_no_other_adapter(adapter):
     public = {f"covstep.adapter.{name}" for name in covstep.adapter.__all__}
     ours = [p for p in imports(f"adapters/{adapter}") if p[1].startswith("covstep")]
-    assert [p for p in ours if p[1] not in public and not p[1].startswith(adapter)] == []
+    assert [
+        p for p in ours if p[1] not in public and not p[1].startswith((adapter, "covstep_shared"))
+    ] == []
 
 
 def test_the_rules_are_pure():

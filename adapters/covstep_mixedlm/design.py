@@ -6,19 +6,18 @@ as in X, whatever the scale or offset of the covariates.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 
-from covstep.adapter import Column, Floats, InputError, Ints
-from covstep_mixedlm.factors import Factor
-from covstep_mixedlm.formula import Term, term_text
+from covstep.adapter import Column, Expression, Floats, InputError, Ints
+from covstep_shared.formula.terms import Term, term_text
+from covstep_shared.formula.values import Values
 
 MAX_COLUMNS = 2000
 MAX_CELLS = 500_000_000
-Values = Mapping[Factor, Column | Floats]
 
 
 def width(term: Term, values: Values) -> int:
@@ -36,18 +35,34 @@ class RawColumn:
     """The share of its size that is not the mere offset of those factors."""
 
 
-def raw_columns(term: Term, values: Values, records: int) -> Iterator[RawColumn]:
+def contrasted(terms: Sequence[Term], values: Values) -> list[set[Expression]]:
+    """In each term, the factors that R codes without their reference level.
+
+    Those are the ones without which the term lies within an earlier term, or is empty. With no
+    intercept, the first of them keeps all its levels.
+    """
+    found = []
+    for index, term in enumerate(terms):
+        earlier = [set(), *map(set, terms[:index] if len(term) > 1 else ())]
+        factors = (variable for variable in term if isinstance(values[variable], Column))
+        found.append({f for f in factors if any(set(term) - {f} <= other for other in earlier)})
+    order = list(dict.fromkeys(variable for term in terms for variable in term))
+    if () not in terms and (first := next(filter(None, found), None)):
+        first.remove(min(first, key=order.index))
+    return found
+
+
+def raw_columns(
+    term: Term, values: Values, records: int, contrasts: Collection[Expression]
+) -> Iterator[RawColumn]:
     """The term's columns for every level, those of a reference level last.
 
     Where lower terms span those they drop out, which leaves treatment coding.
     """
     choices = []
     for factor in term:
-        value = values[factor]
-        count = width((factor,), values)
-        choices.append(
-            [(index, isinstance(value, Column) and index == 0) for index in range(count)]
-        )
+        indices = range(factor in contrasts, width((factor,), values))
+        choices.append([(i, isinstance(values[factor], Column) and i == 0) for i in indices])
     for choice in sorted(product(*choices), key=lambda picks: sum(ref for _, ref in picks)):
         names, column, numeric, variation = [], np.ones(records), None, 1.0
         for factor, (index, _) in zip(term, choice):
@@ -81,13 +96,26 @@ class Design:
         self.ranges: list[float] = []
         """By raw column, the 5th to 95th percentile range of an interaction's numeric part."""
 
-    def add(self, term: Term, values: Values, context: Sequence[int] = ()) -> list[int]:
+    def add_all(self, terms: Sequence[Term], values: Values) -> list[list[int]]:
+        """The terms of one formula, as R would code them."""
+        return [
+            self.add(term, values, range(len(self.names)), contrasts)
+            for term, contrasts in zip(terms, contrasted(terms, values))
+        ]
+
+    def add(
+        self,
+        term: Term,
+        values: Values,
+        context: Sequence[int],
+        contrasts: Collection[Expression] = (),
+    ) -> list[int]:
         """Append what the term adds to the columns in `context`, and return where it went."""
         records = len(self.w)
         start, known = len(self.names), np.array(context, dtype=np.intp)
         around = self.columns(known)
         inverse = np.linalg.pinv(around.T @ around, rcond=1e-11, hermitian=True)
-        for raw in raw_columns(term, values, records):
+        for raw in raw_columns(term, values, records, contrasts):
             end = len(self.names)
             rest, own, coordinates = raw.values, self.w[:, start:end], np.zeros(len(self.a))
             size = math.sqrt(rest @ rest)

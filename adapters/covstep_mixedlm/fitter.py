@@ -13,7 +13,7 @@ from covstep_mixedlm.products import Products
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.summary import coefficients, summarise, variances
 
-VERSIONS = {"covstep mixedlm fitter": "1"}
+VERSIONS = {"covstep mixedlm fitter": "2"}
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TOLERANCE = 1e-4
 """In log likelihood."""

@@ -1,13 +1,19 @@
 """A statsmodels MixedLM, or its result, as a formula and its data."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import InputError
-from covstep_mixedlm.factors import column_factor
+from covstep.adapter import InputError, Name, Study, Table, deparse
+from covstep_mixedlm.spec import Spec
+
+_CUT = (
+    'Under missing="drop" a MixedLM keeps only its formula\'s columns, so pass the whole DataFrame '
+    "as data=. Its own data"
+)
 
 
 def is_statsmodels(model: object) -> bool:
@@ -15,26 +21,39 @@ def is_statsmodels(model: object) -> bool:
     return bool(module and isinstance(getattr(model, "model", model), module.MixedLM))
 
 
-def translate(given: Any, data: pd.DataFrame | None) -> tuple[str, pd.DataFrame, tuple[str, ...]]:
+def _records(model: Any, study: Study) -> tuple[pd.DataFrame, list[str]]:
+    """The rows that the model was made from, in its order."""
+    if study.data.path is not None:
+        raise InputError("A MixedLM brings its own data. Give no path, or give a DataFrame.")
+    frame, used = model.data.frame if study.frame is None else study.frame, model.data.row_labels
+    if frame.index.equals(used):
+        return frame.copy(deep=False), []
+    if not frame.index.is_unique or not used.isin(frame.index).all():
+        raise InputError(
+            "The rows that this MixedLM used cannot be found in the data by their index. Make the "
+            "model again after data = data.reset_index(drop=True)."
+        )
+    lost = len(frame) - len(used)
+    return frame.loc[used], [f"{lost:,} rows that the MixedLM did not use are left out."]
+
+
+def translate(given: Any, study: Study) -> tuple[str, Table]:
     model = getattr(given, "model", given)
     if not isinstance(getattr(model, "formula", None), str):
         raise InputError("This MixedLM was made from arrays. Make it with MixedLM.from_formula.")
-    frame = model.data.frame if data is None else data
-    if not frame.index.equals(model.data.row_labels):
-        if not frame.index.is_unique or not model.data.row_labels.isin(frame.index).all():
-            raise InputError("The data does not have the rows that this MixedLM was made from.")
-        frame = frame.loc[model.data.row_labels]
-    frame = frame.copy(deep=False)
+    frame, notes = _records(model, study)
+    named = f"{model.formula} {model.data.exog_re_names}"
+    was_cut = study.frame is None and sum(str(name) not in named for name in frame.columns) <= 1
 
     def column(values: Any, wish: str) -> str:
         """statsmodels keeps the random part only as arrays. Find each in the data, or add it."""
         for name in sorted(frame.columns, key=lambda name: name != wish):
             if isinstance(name, str) and np.array_equal(frame[name].to_numpy(), values):
-                return column_factor(name).text
+                return deparse(Name(name))
         while wish in frame.columns:
             wish += "_"
         frame[wish] = values
-        return column_factor(wish).text
+        return deparse(Name(wish))
 
     def terms(matrix: Any, names: Any) -> str:
         slopes = [column(x, name) for x, name in zip(matrix.T, names) if (x != 1).any()]
@@ -63,6 +82,24 @@ def translate(given: Any, data: pd.DataFrame | None) -> tuple[str, pd.DataFrame,
         within = f":{column(levels, name)}" if levels.any() else ""
         bars.append(f"({terms(values[:, None], [f'{name}_value'])} | {group}{within})")
 
-    note = "The model was fitted by REML, which cannot compare fixed effects. The search uses ML."
-    notes = (note,) if getattr(given, "method", "") == "REML" else ()
-    return " + ".join([model.formula, *bars]), frame, notes
+    if getattr(given, "method", "") == "REML":
+        notes.append(
+            "The model was fitted by REML, which cannot compare fixed effects. The search uses ML."
+        )
+    table = replace(Table.from_frame(frame, _CUT if was_cut else "the data"), notes=tuple(notes))
+    return " + ".join([model.formula, *bars]), table
+
+
+def refuse_other_design(given: Any, spec: Spec) -> None:
+    """statsmodels ran the formula as Python, where (a > 0) + (b > 0) is not what it is in R."""
+    model, rows = getattr(given, "model", given), spec.records.row_numbers - 1
+    ours, theirs = spec.w[:, list(spec.base)], np.asarray(model.exog, dtype=float)[rows]
+    theirs = theirs / np.maximum(np.linalg.norm(theirs, axis=0), 1e-300)
+    left = theirs - ours @ (ours.T @ theirs) / len(rows)
+    same = np.abs(left).max(initial=0) < 1e-6 and np.linalg.matrix_rank(theirs) == ours.shape[1]
+    # A transform such as a spline depends on its records, so fewer of them give other columns.
+    if len(rows) == len(model.endog) and not (same and np.allclose(model.endog, spec.response)):
+        raise InputError(
+            f"Read as R reads it, {model.formula!r} on this data is not the model that statsmodels "
+            "made. Compute its transforms as columns of the data, and name those."
+        )

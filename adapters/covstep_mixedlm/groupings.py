@@ -6,9 +6,11 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from covstep.adapter import InputError, Ints, Records
-from covstep_mixedlm.design import Design, Values
-from covstep_mixedlm.formula import Formula, RandomBlock, term_text
+from covstep_mixedlm.design import Design
 from covstep_mixedlm.spec import Grouping
+from covstep_shared.formula.model import Formula, RandomBlock
+from covstep_shared.formula.terms import term_text
+from covstep_shared.formula.values import Values
 
 MAX_PER_LEVEL = 12
 MAX_OUTSIDE = 3000
@@ -32,7 +34,7 @@ def build_groupings(formula: Formula, records: Records, values: Values) -> tuple
 def _grouping(
     name: str, blocks: Sequence[RandomBlock], records: Records, values: Values
 ) -> Grouping:
-    column = records.columns[name]
+    column = records.groups[name]
     levels = len(column.levels or ())
     if not 1 < levels < len(records):
         problem = "only one level" if levels == 1 else "a level for every record"
@@ -43,8 +45,8 @@ def _grouping(
     names: list[str] = []
     for block in blocks:
         design = Design(block.terms, values, len(records))
-        for term in block.terms:
-            if not design.add(term, values, range(len(design.names))):
+        for term, columns in zip(block.terms, design.add_all(block.terms, values)):
+            if not columns:
                 raise InputError(
                     f"The random effect of {term_text(term)} by {name} is constant, or aliased "
                     "with another. Remove it."
@@ -73,3 +75,34 @@ def resampling_units(groupings: Sequence[Grouping]) -> Ints | str:
                 f"{outer.name} and {inner.name} are crossed, so no unit is independent of the rest"
             )
     return outer.codes
+
+
+def inseparable(groupings: Sequence[Grouping]) -> list[str]:
+    """The groupings whose variances can be traded against others with no change in Var(y).
+
+    Var(y) is linear in the variances and covariances. Their matrices are dependent just when
+    their products with random vectors are.
+    """
+    records, owners = len(groupings[0].codes), ["the residual"]
+    entries = []
+    for g in groupings:
+        pairs = [
+            (i, j) for b in g.blocks for i in range(b.start, b.stop) for j in range(b.start, i + 1)
+        ]
+        owners += [g.name] * len(pairs)
+        entries.append(np.array(pairs).T)
+    gram = np.zeros((len(owners), len(owners)))
+    for probe in np.random.default_rng(0).standard_normal((1 + 2000 // records, records)):
+        sums = [
+            np.column_stack([np.bincount(g.codes, z * probe) for z in g.z.T]) for g in groupings
+        ]
+        for rows in np.array_split(np.arange(records), 1 + records // 50_000):
+            columns = [probe[rows, None]]
+            for g, total, (i, j) in zip(groupings, sums, entries):
+                z, u = g.z[rows], total[g.codes[rows]]
+                columns.append(z[:, i] * u[:, j] + z[:, j] * u[:, i])
+            gram += (whole := np.hstack(columns)).T @ whole
+    size = np.sqrt(np.maximum(gram.diagonal(), 1e-12 * gram.max()))
+    values, vectors = np.linalg.eigh(gram / size / size[:, None])
+    involved = np.abs(vectors[:, values < 1e-10]).max(axis=1, initial=0) > 1e-4
+    return list(dict.fromkeys(owner for owner, is_in in zip(owners, involved) if is_in))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from covstep.adapter import Floats, Ints, Records
-from covstep_mixedlm.formula import Formula, Term
+from covstep_shared.formula.candidates import Candidate
+from covstep_shared.formula.model import Formula
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ class Spec:
     ranges: tuple[float, ...]
     base: tuple[int, ...]
     columns: Mapping[str, tuple[int, ...]]
-    terms: Mapping[str, Term]
-    fixed: Mapping[str, float]
+    candidates: Mapping[str, Candidate]
+    references: Mapping[str, str]
+    """By candidate, the reference levels of its factors."""
     groupings: tuple[Grouping, ...]
     """The one with the most random effects comes first."""
 

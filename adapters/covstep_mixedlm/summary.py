@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Contrast, Estimate, Floats, Ints, Summary
+from covstep.adapter import Contrast, Estimate, Floats, Ints, Name, Summary, listing
 from covstep_mixedlm.deviance import Profile
-from covstep_mixedlm.formula import term_text
+from covstep_mixedlm.groupings import inseparable
 from covstep_mixedlm.spec import Spec
 
 Z95 = 1.959964
@@ -57,8 +57,9 @@ def summarise(
             columns, values.tolist(), np.linalg.norm(spread, axis=1).tolist()
         )
     ]
-    fixed = {name: value for name, value in spec.fixed.items() if name in effects}
-    estimates += [Estimate(n, value, estimated=False, effect=n) for n, value in fixed.items()]
+    for name in effects:
+        if (size := spec.candidates[name].block.fixed) is not None:
+            estimates.append(Estimate(name, size, estimated=False, effect=name))
 
     predicted = [root @ root.T @ u for root, u in zip(profile.roots, profile.u)]
     natural = [g.to_natural @ b for g, b in zip(spec.groupings, predicted)]
@@ -68,13 +69,16 @@ def summarise(
         shrinkage = 1 - sd / math.sqrt(value) if sd and value else None
         estimates.append(Estimate(name, value, kind, shrinkage=shrinkage))
 
-    texts = {name: term_text(spec.terms[name]) for name in effects}
-    terms = (
-        f"offset({fixed[n]!r} * {t.replace(':', ' * ')})" if n in fixed else t
-        for n, t in texts.items()
-    )
+    terms = [spec.candidates[name].in_r(spec.records) for name in effects]
+    flags = []
+    if final and (tangled := inseparable(spec.groupings)):
+        flags.append(
+            f"the design cannot separate the variances of {listing(tangled)}: other values fit "
+            "equally well. The tests stand, but simplify the random effects before reporting them"
+        )
     return Summary(
-        equations=(spec.formula.text(tuple(terms)),),
+        equations=(spec.formula.in_r(spec.records, terms),),
+        flags=tuple(flags),
         estimates=tuple(estimates),
         contrasts=tuple(
             c for name in effects for c in _contrasts(spec, name, columns, values, spread)
@@ -91,29 +95,25 @@ def _contrasts(
     the reference to each level, or over the range of an interaction's numeric part.
     """
     own = np.isin(columns, spec.columns[name])
-    term = spec.terms[name]
-    covariates = [spec.records.columns[n] for factor in term for n in factor.columns]
+    candidate, reference = spec.candidates[name], spec.references[name]
+    covariates = [spec.records.columns[column] for column in candidate.columns]
     weights: dict[str, Floats] = {}
-    if (
-        len(covariates) == 1
-        and covariates[0].levels is None
-        and not (term[0].code and term[0].is_label)
-    ):
+    if len(candidate.term) == len(covariates) == 1 and not (reference or covariates[0].levels):
         x = covariates[0].values
         ranks = [int(share * (len(x) - 1)) for share in (0.5, 0.05, 0.95)]
         middle, *ends = np.argpartition(x, ranks)[ranks]
         if x[ends[0]] == x[ends[1]]:
             ends = [x.argmin(), x.argmax()]
         for row in (row for row in ends if x[row] != x[middle] and own.any()):
-            label = f"{term[0].columns[0]} = {x[row]:.4g} against {x[middle]:.4g}"
-            label += f", as {name}" if term[0].code else ""
+            label = f"{candidate.columns[0]} = {x[row]:.4g} against {x[middle]:.4g}"
+            label += "" if isinstance(candidate.term[0].tree, Name) else f", as {name}"
             weights[label] = own * ((spec.w[row] - spec.w[middle]) @ spec.a[:, columns])
     else:
         for index in columns[own]:
             span = spec.ranges[index]
             label = spec.names[index] + ("" if span == 1 else f", over a range of {span:.3g}")
-            if len(term) == 1 and term[0].code is None:
-                label += f" against {(covariates[0].levels or ())[0]}"
+            if len(candidate.term) == 1 and reference and () in spec.formula.fixed:
+                label += f" against {reference}"
             weights[label] = span * (columns == index)
     for label, weight in weights.items():
         change, margin = float(weight @ values), Z95 * float(np.linalg.norm(weight @ spread))
@@ -125,7 +125,7 @@ def _random_effects(spec: Spec, natural: Sequence[Floats]) -> pd.DataFrame:
         (grouping.name, level, term, value)
         for grouping, by_term in zip(spec.groupings, natural)
         for term, values in zip(grouping.terms, by_term.tolist())
-        for level, value in zip(spec.records.columns[grouping.name].levels or (), values)
+        for level, value in zip(spec.records.groups[grouping.name].levels or (), values)
     ]
     return pd.DataFrame(rows, columns=["group", "level", "term", "value"])
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import pandas as pd
 
 from covstep.data.columns import Ints
+from covstep.data.comments import without_comments
 from covstep.data.records import Records
 from covstep.data.table import Table
 from covstep.errors import InputError
@@ -36,11 +37,11 @@ class Study:
     def table(self, own: pd.DataFrame | None = None) -> Table:
         """The user's data, or else the data that came with the model."""
         if self.frame is not None:
-            return Table.from_frame(self.frame)
+            return without_comments(Table.from_frame(self.frame), self.data)
         if self.data.path is not None:
-            return Table.read(self.folder / self.data.path, self.data)
+            return without_comments(Table.read(self.folder / self.data.path, self.data), self.data)
         if own is not None:
-            return Table.from_frame(own, "the model's own data")
+            return without_comments(Table.from_frame(own, "the model's own data"), self.data)
         raise InputError("This model needs data. Give `path` under [data], or data= in Python.")
 
 

@@ -13,7 +13,11 @@ from covstep.rules.walk import Criterion, Method, Rules
 
 Level = Annotated[float, Field(gt=0, le=1)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
-Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+_ONE_OR_MORE = BeforeValidator(lambda x: [x] if isinstance(x, str | int | float | dict) else x)
+Names = Annotated[list[str], _ONE_OR_MORE]
+Code = float | str
+Codes = list[Code | dict[str, Annotated[list[Code], _ONE_OR_MORE]]]
+"""Values for every column, or by the column's name."""
 
 
 class Section(BaseModel):
@@ -51,7 +55,8 @@ class DataSection(Section):
     path: Path | None = None
     categorical: Names = []
     missing: Literal["stop", "drop", "impute"] = "stop"
-    missing_codes: list[float | str] = [-99]
+    missing_codes: Annotated[Codes, _ONE_OR_MORE] = [-99]
+    real_values: Annotated[Codes, _ONE_OR_MORE] = []
     encoding: str = "utf-8"
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None

@@ -8,6 +8,7 @@ import numpy as np
 import tomli_w
 
 from covstep import plugins
+from covstep.data.codes import missing_codes, refuse_codes
 from covstep.data.columns import Column, read_covariate, read_identifier
 from covstep.data.findings import MOST_CODES
 from covstep.data.table import Table
@@ -63,7 +64,7 @@ def _obstacle(column: Column, subjects: Column, outline: Outline) -> str:
         gaps &= ~np.isin(subjects.values, subjects.values[~gaps])
     if gaps.any():
         return f"{gaps.sum()} values are missing; to use it, choose `missing` above"
-    if len(column.levels or ()) > MOST_LEVELS:
+    if len(column.levels or ()) > min(MOST_LEVELS, max(2, len(subjects.levels or ()) // 2)):
         return f"it has {len(column.levels or ())} levels"
     return "it is constant" if np.nanmin(column.values) == np.nanmax(column.values) else ""
 
@@ -82,7 +83,8 @@ def _lines(
         if not name or index in taken:
             continue
         try:
-            column = read_covariate(table, name, False, options.missing_codes)
+            column = read_covariate(table, name, False, missing_codes(table, name, options))
+            refuse_codes(table, name, column, options)
         except InputError as error:
             left_out[name] = str(error).removesuffix(".")
             continue

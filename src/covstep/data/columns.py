@@ -167,15 +167,20 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
         return None
     if np.isinf(values).any():
         return None
-    coded = np.isin(values, [code for code in codes if not isinstance(code, str)])
+    coded = np.isin(values, [code for code in codes if isinstance(code, int | float)])
     return Column(np.where(coded, np.nan, values) if coded.any() else values)
 
 
-def read_numbers(table: Table, name: str, advice: str = "Correct it, or empty the cell") -> Column:
+def read_numbers(
+    table: Table,
+    name: str,
+    advice: str = "Correct it, or empty the cell",
+    missing_codes: Collection[float | str] = (),
+) -> Column:
     """A column that must be numeric, such as the response."""
-    if column := _plain_numbers(table, name, ()):
+    if column := _plain_numbers(table, name, missing_codes):
         return column
-    cells = _Cells(table, name, ())
+    cells = _Cells(table, name, missing_codes)
     if cells.words:
         cells.refuse_word(cells.words[0], advice)
     return cells.as_numbers()

@@ -1,5 +1,6 @@
 """The analysis set: the one set of records that every fit of a search shares."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,18 +8,29 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier
-from covstep.data.table import Table
-from covstep.errors import InputError, listing
+from covstep.data.codes import missing_codes, refuse_codes
+from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier, read_numbers
+from covstep.data.table import Table, fold
+from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
 
 MAX_LEVELS = 500
+_NEARLY = 0.8
+_SUBJECT = re.compile(
+    r"(u?subj(ect)?|pat(ient)?|pt|participant|person|individual|volunteer|animal|child)?"
+    r"[._ ]?(id|no|nr|num|number)?"
+)
+_OCCASION = re.compile(r"(occ|a?visit|a?period|session|cycle|day|week|time).*")
 
 
 @dataclass(frozen=True)
 class Records:
+    """The analysis set: every column that any model reads, with no value missing."""
+
     columns: Mapping[str, Column]
-    """By the names that the plan or the model uses, whatever their letter case in the file."""
+    """By the names that were asked for, whatever their letter case in the file."""
+    groups: Mapping[str, Column]
+    """The grouping factors. In `columns`, one that is also a covariate is read as a covariate."""
     covariates: tuple[str, ...]
     subject: str
     row_numbers: NDArray[np.int64]
@@ -30,14 +42,15 @@ class Records:
 
     @property
     def subjects(self) -> Column:
-        return self.columns[self.subject]
+        return self.groups[self.subject]
 
-    def take(self, keep: NDArray[np.bool_], note: str) -> "Records":
+    def take(self, keep: NDArray[np.bool_] | Ints, *notes: str) -> "Records":
         return replace(
             self,
             columns={name: column.take(keep) for name, column in self.columns.items()},
+            groups={name: column.take(keep) for name, column in self.groups.items()},
             row_numbers=self.row_numbers[keep],
-            notes=(*self.notes, note),
+            notes=(*self.notes, *notes),
             strata=self.strata and self.strata.take(keep),
         )
 
@@ -57,6 +70,21 @@ class Records:
         count = len(column.levels or ())
         pairs = np.unique(self.subjects.codes * count + column.codes)
         return np.bincount(pairs % count, minlength=count)
+
+    def refuse_copy(self, name: str, column: Column) -> None:
+        """A factor with a level for each subject explains all that its random effect did."""
+        levels = len(column.levels or ())
+        for group, members in self.groups.items() if levels > 1 else ():
+            count = len(members.levels or ())
+            if levels < _NEARLY * count or (levels < count and levels <= 10):
+                continue
+            pairs = len(np.unique(members.codes * levels + column.codes))
+            if pairs == max(levels, count) and (group == self.subject or levels == count):
+                raise InputError(
+                    f"The candidate {name} has {levels} levels for the {count} of {group}: it "
+                    "copies that grouping factor, and would only take the place of its random "
+                    "effect. Leave it out, or recode it as numbers or fewer levels."
+                )
 
     def typical(self, name: str) -> float:
         """The median of the subjects' medians, or the index of the level most subjects have."""
@@ -104,11 +132,13 @@ def select_records(
     events: Mapping[str, Column] | None = None,
     categorical: Sequence[str] = (),
     strata: str | None = None,
+    subject: str | None = None,
 ) -> Records:
     """Read the columns that a search uses, and settle missing values once for every fit.
 
-    `groups` are identifier columns, or tuples of them that become a column named "a:b"; the one
-    with the most levels marks the subjects. `outcomes` must be present and are never imputed.
+    `groups` are identifier columns, or tuples of them that become a column named "a:b".
+    `subject` names the one that marks the subjects; else it is judged from their names and sizes.
+    `outcomes` must be present and are never imputed.
     `events` makes this dosing data: they pass untouched, covariates are carried within a subject,
     and only whole subjects are dropped.
     """
@@ -120,13 +150,15 @@ def select_records(
     }
     columns |= {":".join(key): _combined([columns[name] for name in key]) for key in keys}
     identifiers = list(columns)
-    subject = max(map(":".join, keys), key=lambda name: len(columns[name].levels or ()))
+    grouping = {name: columns[name] for name in map(":".join, keys)}
+    subject = _subject(keys, columns, subject)
     columns |= outcomes or {}
     names = tuple(dict.fromkeys(covariates))
     for name in names:
-        if name not in columns:
-            is_factor = table.find(name) in declared
-            columns[name] = read_covariate(table, name, is_factor, options.missing_codes)
+        if name not in (outcomes or ()):
+            codes = () if name in identifiers else missing_codes(table, name, options)
+            columns[name] = read_covariate(table, name, table.find(name) in declared, codes)
+            refuse_codes(table, name, columns[name], options)
         if len(levels := columns[name].levels or ()) > MAX_LEVELS:
             raise InputError(
                 f"{table.source}: {name} has {len(levels):,} levels; the limit for a covariate is "
@@ -136,7 +168,7 @@ def select_records(
         if np.isnan(column.values).all():
             raise InputError(f"{table.source}: column {name} has no values. Leave it out.")
 
-    records = Records(columns, names, subject, table.row_numbers)
+    records = Records(columns, grouping, names, subject, table.row_numbers, table.notes)
     if strata:
         records = replace(records, strata=read_covariate(table, strata, True, ()))
     essential = [*identifiers, *(outcomes or ())]
@@ -145,6 +177,42 @@ def select_records(
             raise InputError(f"{table.source}: {subject} is missing in rows {listing(lost)}.")
         records = _carry(records)
     return _settle(table.source, records, options.missing, essential, events)
+
+
+def read_outcome(
+    table: Table,
+    name: str,
+    options: DataSection,
+    advice: str = "Correct it, or empty the cell",
+    rows: NDArray[np.bool_] | bool = True,
+) -> Column:
+    """The response. Only in `rows` is a value that looks like a code asked about."""
+    column = read_numbers(table, name, advice, missing_codes(table, name, options, outcome=True))
+    refuse_codes(table, name, Column(np.where(rows, column.values, np.nan)), options)
+    return column
+
+
+def _subject(
+    keys: Sequence[tuple[str, ...]], columns: Mapping[str, Column], chosen: str | None
+) -> str:
+    """(1 | site/id) and (1 | id/occasion) have one structure, so only their names tell."""
+
+    def likeness(key: tuple[str, ...]) -> tuple[object, ...]:
+        names = list(map(fold, key))
+        return (
+            any(map(_SUBJECT.fullmatch, names)),
+            not any(map(_OCCASION.fullmatch, names)),
+            max(len(columns[name].levels or ()) for name in key),
+            -len(key),
+        )
+
+    if chosen is not None:
+        named = [k for k in keys if set(fold(chosen).split(":")) <= set(map(fold, k))]
+        if not named:
+            hint = suggestion(chosen, map(":".join, keys))
+            raise InputError(f"`subject` is {chosen!r}, which is not a grouping factor. {hint}")
+        return ":".join(min(named, key=len))
+    return ":".join(max(keys, key=likeness))
 
 
 def _combined(parts: Sequence[Column]) -> Column:
@@ -163,7 +231,7 @@ def _gaps(records: Records, names: Sequence[str]) -> dict[str, NDArray[np.bool_]
 
 
 def _carry(records: Records) -> Records:
-    columns, notes = dict(records.columns), []
+    columns, notes = dict(records.columns), list(records.notes)
     for name, gap in _gaps(records, records.covariates).items():
         subjects = records.subjects.codes
         filled = pd.Series(columns[name].values).groupby(subjects).ffill().groupby(subjects).bfill()

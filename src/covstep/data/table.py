@@ -31,6 +31,8 @@ def fold(name: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """Named columns of cells, from a file or a DataFrame."""
+
     source: str
     names: tuple[str, ...]
     row_numbers: NDArray[np.int64]
@@ -38,6 +40,8 @@ class Table:
     cells: Callable[[int], "pd.Series[Any]"]
     decimal: str | None = "."
     """None where the file gives no way to tell."""
+    notes: tuple[str, ...] = ()
+    """What was left out in reading."""
 
     def matches(self, name: str) -> list[int]:
         """The columns that `name` may mean: those spelled exactly so, else in any letter case."""

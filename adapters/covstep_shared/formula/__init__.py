@@ -1,0 +1,1 @@
+"""Mixed-model formulas in lme4's notation: their terms, candidates and values."""

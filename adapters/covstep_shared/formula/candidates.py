@@ -1,0 +1,100 @@
+"""Candidate terms, and the lower terms that each requires."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from covstep.adapter import (
+    Candidates,
+    InputError,
+    Name,
+    Records,
+    Table,
+    deparse,
+    is_operation,
+    is_writable,
+    limit_candidates,
+    parse,
+    shown,
+)
+from covstep_shared.formula.model import Formula
+from covstep_shared.formula.terms import Term, Terms, term_text
+from covstep_shared.formula.values import for_r
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A term that a `[[candidates]]` block declares."""
+
+    name: str
+    term: Term
+    block: Candidates
+    lower: tuple[str, ...] = ()
+    """The candidates that an interaction requires."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for variable in self.term for name in variable.columns))
+
+    def in_r(self, records: Records) -> str:
+        if self.block.fixed is None:
+            return ":".join(deparse(for_r(variable, records)) for variable in self.term)
+        trees = (variable.tree for variable in self.term)
+        factors = (f"({deparse(tree)})" if is_operation(tree) else deparse(tree) for tree in trees)
+        return f"offset({self.block.fixed!r} * {' * '.join(factors)})"
+
+
+def read_candidates(
+    blocks: Sequence[Candidates], formula: Formula, table: Table, backend: str
+) -> list[Candidate]:
+    limit_candidates(sum(len(block.effects) + len(block.covariates) for block in blocks))
+    found: list[Candidate] = []
+    first: dict[frozenset[object], Candidate] = {}
+    for block in blocks:
+        block.refuse(backend, "parameters", "forms", "reference")
+        for text in (*block.covariates, *block.effects):
+            for candidate in _declared(text.strip(), block, table):
+                # However it is spelt, a term that comes again is the same effect.
+                known = first.setdefault(frozenset(candidate.term), candidate)
+                found.append(replace(known, block=block))
+            limit_candidates(len(first))
+    # In a change from baseline, y - y0, the baseline is a fair candidate.
+    response, *others = formula.response.columns or ("",)
+    if not others and any(response in candidate.columns for candidate in found):
+        raise InputError(f"{response} is the response, so it cannot be a candidate.")
+    in_base = set(map(frozenset, formula.fixed))
+
+    def lower(candidate: Candidate) -> Iterator[str]:
+        for size in range(1, len(candidate.term)):
+            for part in combinations(candidate.term, size):
+                if frozenset(part) in in_base:
+                    continue
+                if frozenset(part) not in first:
+                    raise InputError(
+                        f"{candidate.name} requires {term_text(part)}, which is neither a "
+                        "candidate nor in the base model. Add it to one of them."
+                    )
+                yield first[frozenset(part)].name
+
+    return [replace(candidate, lower=tuple(lower(candidate))) for candidate in found]
+
+
+def _declared(text: str, block: Candidates, table: Table) -> Iterator[Candidate]:
+    # A column's name is never parsed, so it may hold anything.
+    if not any(symbol in text for symbol in "(:*+/`^%<>=!&|"):
+        table.find(text)
+    read = Terms(Name(text) if table.matches(text) else parse(text), table)
+    if read.offsets:
+        raise InputError(
+            f"{shown(text)} has no coefficient to test. Put it in the formula, or declare its "
+            "inside with forced = true and fixed = 1."
+        )
+    if not read.terms or read.intercept is not None or read.idle_removal:
+        raise InputError(
+            f"The candidate {shown(text)!r} is not a term that can be added. For arithmetic, "
+            f"write I({shown(text)})."
+        )
+    for term in read.terms:
+        alone = len(read.terms) == 1 and is_writable(text)
+        name = text if alone else term_text(term)
+        yield Candidate(name if is_writable(name) else f"({name})", term, block)

@@ -1,0 +1,151 @@
+"""A base model: its response, fixed terms and random terms."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from covstep.adapter import (
+    Call,
+    Chain,
+    Expression,
+    InputError,
+    Name,
+    Node,
+    Records,
+    Table,
+    deparse,
+    parse,
+    shown,
+    unbracketed,
+)
+from covstep_shared.formula.terms import Term, Terms, with_variables
+from covstep_shared.formula.values import for_r
+
+_GROUPING = ("factor", "as.factor", "interaction")
+
+
+@dataclass(frozen=True)
+class RandomBlock:
+    """Random effects that are free to correlate."""
+
+    terms: tuple[Term, ...]
+    group: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A formula such as y ~ t + (t | id), bound to a table's columns."""
+
+    text: str
+    response: Expression
+    fixed: tuple[Term, ...]
+    offsets: tuple[Expression, ...]
+    random: tuple[RandomBlock, ...]
+    summands: tuple[tuple[str, Node], ...]
+    """The right side as it was written, with the sign of each part."""
+    variables: Mapping[Node, Expression]
+    """By how each is written. As in R, one that is taken out again must still have values."""
+    grouping: Mapping[Node, Expression]
+
+    def terms(self) -> list[Term]:
+        return [*self.fixed, *(term for block in self.random for term in block.terms)]
+
+    def covariates(self) -> list[str]:
+        return [name for variable in self.variables.values() for name in variable.columns]
+
+    def in_r(self, records: Records, more: Sequence[str] = ()) -> str:
+        """With `more` fixed terms, as lme4 needs it for the user's own file."""
+
+        def variable(node: Node) -> Node:
+            found = self.variables[node]
+            if isinstance(node, Call) and node.function == "offset":
+                return Call("offset", (found.tree,))
+            return for_r(found, records)
+
+        fixed, random = [], []
+        for sign, node in self.summands:
+            if bar := _bar(node):
+                ((symbol, group),) = bar.rest
+                groups = with_variables(group, lambda n: _group_in_r(self.grouping[n]))
+                sides = with_variables(bar.first, variable), groups
+                random.append(f"+ ({f' {symbol} '.join(map(deparse, sides))})")
+            else:
+                fixed.append(f"{sign} {deparse(with_variables(node, variable))}")
+        right = " ".join([*fixed, *(f"+ {term}" for term in more), *random])
+        return f"{deparse(self.response.tree)} ~ {right.removeprefix('+ ')}"
+
+
+def parse_formula(text: str, table: Table) -> Formula:
+    tree = parse(text)
+    if not isinstance(tree, Chain) or [symbol for symbol, _ in tree.rest] != ["~"]:
+        raise InputError(
+            f"The formula {shown(text)!r} must read: response ~ terms + (terms | group)."
+        )
+    summands = tuple(_summands(tree.rest[0][1]))
+    bars = [bar for sign, node in summands if sign == "+" and (bar := _bar(node))]
+    others = [(sign, node) for sign, node in summands if sign == "-" or not _bar(node)]
+    fixed = Terms(_sum(others), table)
+    if not bars:
+        raise InputError(
+            f"The formula {shown(text)!r} has no random effects. Add one, such as (1 | id)."
+        )
+    variables, grouping, random = dict(fixed.variables), {}, list[RandomBlock]()
+    for bar in bars:
+        sides = Terms(bar.first, table), Terms(bar.rest[0][1], table)
+        random += _blocks(bar, *sides)
+        variables |= sides[0].variables
+        grouping |= sides[1].variables
+    response = Expression.bind(tree.first, table)
+    parts = fixed.with_intercept(), tuple(fixed.offsets), tuple(random)
+    return Formula(text.strip(), response, *parts, summands, variables, grouping)
+
+
+def _summands(node: Node) -> Iterator[tuple[str, Node]]:
+    if isinstance(node, Chain) and node.rest[0][0] in "+-":
+        yield from (("+", node.first), *node.rest)
+    else:
+        yield "+", node
+
+
+def _sum(summands: Sequence[tuple[str, Node]]) -> Node:
+    if not summands or summands[0][0] == "-":
+        summands = [("+", parse("1")), *summands]
+    return Chain(summands[0][1], tuple(summands[1:])) if summands[1:] else summands[0][1]
+
+
+def _bar(node: Node) -> Chain | None:
+    inside = unbracketed(node)
+    is_bar = isinstance(inside, Chain) and inside is not node and inside.rest[0][0] in ("|", "||")
+    return inside if isinstance(inside, Chain) and is_bar else None
+
+
+def _blocks(bar: Chain, effects: Terms, groups: Terms) -> Iterator[RandomBlock]:
+    terms = effects.with_intercept()
+    if len(bar.rest) > 1 or not terms or effects.offsets:
+        raise InputError(f"The random term ({shown(deparse(bar))}) must read: (terms | group).")
+    plain = all(_is_grouping(variable.tree) for group in groups.terms for variable in group)
+    if not groups.terms or groups.offsets or groups.intercept is not None or not plain:
+        raise InputError(
+            f"In ({shown(deparse(bar))}) the group must be a column, or columns joined by : or /."
+        )
+    for group in groups.terms:
+        names = tuple(name for variable in group for name in variable.columns)
+        for block in [(term,) for term in terms] if bar.rest[0][0] == "||" else [terms]:
+            yield RandomBlock(block, names)
+
+
+def _is_grouping(tree: Node) -> bool:
+    if not isinstance(tree, Call):
+        return isinstance(tree, Name)
+    fits = tree.function == "interaction" or len(tree.arguments) == 1
+    return (
+        tree.function in _GROUPING
+        and fits
+        and not tree.named
+        and all(map(_is_grouping, tree.arguments))
+    )
+
+
+def _group_in_r(variable: Expression) -> Node:
+    """lme4 makes a factor of any column that groups."""
+    first, *rest = map(Name, variable.columns)
+    return Chain(first, tuple((":", name) for name in rest)) if rest else first

@@ -1,0 +1,61 @@
+"""A formula's variables on the analysis set."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from covstep.adapter import (
+    Call,
+    Column,
+    Expression,
+    Floats,
+    InputError,
+    Name,
+    Node,
+    Records,
+    is_operation,
+    listing,
+    shown,
+    unbracketed,
+)
+
+Values = Mapping[Expression, Column | Floats]
+"""Each variable's levels, or its matrix with a row for each record."""
+
+
+def evaluate(variable: Expression, records: Records, as_number: bool = False) -> Column | Floats:
+    """As in R, a logical value is a factor, unless it is asked for `as_number`."""
+    if _is_declared_factor(variable, records):
+        return records.columns[variable.columns[0]]
+    found = variable.evaluate(records.columns)
+    matrix = found.values.reshape(len(records), -1)
+    if len(rows := records.row_numbers[~np.isfinite(matrix).all(axis=1)]):
+        problem = "NaN or infinite" if found.kind == "number" else "NA"
+        raise InputError(
+            f"{shown(variable.text)} is {problem} in rows {listing(rows)}. No record is left out "
+            "for that: correct the values, or use another transform."
+        )
+    if found.kind == "number" or (as_number and found.kind == "logical"):
+        return matrix
+    return Column(found.values, found.levels or ("FALSE", "TRUE")).take(np.arange(len(records)))
+
+
+def one_column(variable: Expression, records: Records, role: str) -> Floats:
+    found = evaluate(variable, records, as_number=True)
+    if isinstance(found, Column) or found.shape[1] > 1:
+        raise InputError(f"{variable.text} is {role}, so it must be one column of numbers.")
+    return found[:, 0]
+
+
+def _is_declared_factor(variable: Expression, records: Records) -> bool:
+    tree = unbracketed(variable.tree)
+    return isinstance(tree, Name) and records.columns[tree.text].levels is not None
+
+
+def for_r(variable: Expression, records: Records) -> Node:
+    """What makes R see the same variable, on the data as read.csv gives it."""
+    tree = unbracketed(variable.tree)
+    if _is_declared_factor(variable, records):
+        coded = records.columns[variable.columns[0]].numbers() is not None
+        return Call("factor", (tree,)) if coded else tree
+    return Call("I", (tree,)) if is_operation(tree) else tree
