@@ -16,8 +16,8 @@ import pandas as pd
 
 from covstep.adapter import Request
 from covstep.plan import Plan, read_plan
+from covstep.running.checked import checked
 from covstep.running.driver import Driver
-from covstep.running.job import checked
 from covstep.running.workers import Host
 from nlmixr2_speed import reference_logliks
 

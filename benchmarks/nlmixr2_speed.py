@@ -26,8 +26,8 @@ import tomli_w
 import covstep
 from covstep.plan import read_plan
 from covstep.rules.effects import split_names
+from covstep.running.checked import checked
 from covstep.running.driver import Driver
-from covstep.running.job import checked
 from covstep.running.journal import Journal
 from covstep_nlmixr2.export import Export
 from covstep_nlmixr2.likelihood import Likelihood

@@ -16,8 +16,8 @@ import pandas as pd
 from loky import ProcessPoolExecutor
 
 from covstep.plan import Plan
+from covstep.running.checked import checked
 from covstep.running.driver import Driver
-from covstep.running.job import checked
 from covstep.running.workers import Host
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from covstep import cli
+from covstep.cli import commands as cli
 
 
 def pytest_configure():

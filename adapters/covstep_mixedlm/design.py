@@ -27,6 +27,8 @@ def width(term: Term, values: Values) -> int:
 
 @dataclass(frozen=True)
 class RawColumn:
+    """One column of a term, in the user's units."""
+
     name: str
     values: Floats
     numeric: Floats | None
@@ -80,6 +82,8 @@ def raw_columns(
 
 
 class Design:
+    """The matrices W and A, grown term by term."""
+
     def __init__(self, terms: Sequence[Term], values: Values, records: int, spare: int = 0) -> None:
         sizes = [width(term, values) for term in terms]
         most = sum(sizes) + spare

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from covstep.adapter import Basis, Fit, Floats, Ints, Prediction, Request, Summary, digest
-from covstep_mixedlm.deviance import PerfectFit, Profile, System
-from covstep_mixedlm.newton import Entries, Frame, Stalled, minimise
-from covstep_mixedlm.products import Products
+from covstep_mixedlm.numerics.deviance import PerfectFit, Profile, System
+from covstep_mixedlm.numerics.newton import Entries, Frame, Stalled, minimise
+from covstep_mixedlm.numerics.products import Products
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.summary import coefficients, summarise, variances
 
@@ -24,6 +24,8 @@ FEW_LEVELS = 30
 
 
 class MixedFitter:
+    """Fits any model of one `Spec` from its cross-products."""
+
     def __init__(self, spec: Spec) -> None:
         self._spec, self._products = spec, Products(spec)
         self._entries = Entries(spec.groupings)

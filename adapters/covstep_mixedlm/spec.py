@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from covstep.adapter import Floats, Ints, Records
 from covstep_shared.formula.candidates import Candidate
 from covstep_shared.formula.model import Formula
@@ -31,6 +29,8 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Spec:
+    """A formula and its candidates on one set of records."""
+
     formula: Formula
     records: Records
     w: Floats
@@ -49,10 +49,16 @@ class Spec:
     """The one with the most random effects comes first."""
 
     def take(self, rows: Ints, units: Ints) -> "Spec":
-        groupings = []
+        records, groupings = self.records.resampled(rows, units), []
         for g in self.groupings:
-            levels, codes = np.unique(units * g.levels + g.codes[rows], return_inverse=True)
-            groupings.append(replace(g, codes=codes, levels=len(levels), z=g.z[rows]))
+            group = records.groups[g.name]
+            groupings.append(
+                replace(g, codes=group.codes, levels=len(group.levels or ()), z=g.z[rows])
+            )
         return replace(
-            self, w=self.w[rows], response=self.response[rows], groupings=tuple(groupings)
+            self,
+            records=records,
+            groupings=tuple(groupings),
+            w=self.w[rows],
+            response=self.response[rows],
         )

@@ -7,12 +7,19 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Contrast, Estimate, Floats, Ints, Name, Summary, listing
-from covstep_mixedlm.deviance import Profile
+from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Name, Summary, listing
 from covstep_mixedlm.groupings import inseparable
+from covstep_mixedlm.numerics.deviance import Profile
 from covstep_mixedlm.spec import Spec
 
-Z95 = 1.959964
+_LABELS = {
+    "difference": "the response",
+    "standard errors": "Standard errors take the variances as known.",
+}
+_WITH_PARTNER = (
+    "A term that is also in an interaction is shown where its partner is 0, or at its reference "
+    "level."
+)
 Kind = Literal["variance", "correlation", "residual"]
 
 
@@ -70,7 +77,8 @@ def summarise(
         estimates.append(Estimate(name, value, kind, shrinkage=shrinkage))
 
     terms = [spec.candidates[name].in_r(spec.records) for name in effects]
-    flags = []
+    interacts = any(len(spec.candidates[name].term) > 1 for name in effects)
+    names, flags = [spec.names[index] for index in columns], []
     if final and (tangled := inseparable(spec.groupings)):
         flags.append(
             f"the design cannot separate the variances of {listing(tangled)}: other values fit "
@@ -79,6 +87,8 @@ def summarise(
     return Summary(
         equations=(spec.formula.in_r(spec.records, terms),),
         flags=tuple(flags),
+        covariance=pd.DataFrame(spread @ spread.T, names, names) if final else None,
+        labels=_LABELS | ({"contrasts": _WITH_PARTNER} if interacts else {}),
         estimates=tuple(estimates),
         contrasts=tuple(
             c for name in effects for c in _contrasts(spec, name, columns, values, spread)

@@ -29,6 +29,8 @@ from covstep_recorded.reading import Model, read_fits, read_predictions
 
 
 class Settings(Section):
+    """The keys of `[model]`."""
+
     file: Path | None = None
     table: pd.DataFrame | None = None
     predictions: Path | None = None
@@ -36,6 +38,8 @@ class Settings(Section):
 
 @dataclass(frozen=True)
 class RecordedFitter:
+    """Looks each model up in the table."""
+
     source: str
     fits: Mapping[Model, Fit]
     predictions: Mapping[tuple[Model, str], Prediction]
@@ -83,7 +87,11 @@ def covstep_accepts(model: object) -> Mapping[str, Any] | None:
 @hookimpl
 def covstep_prepare(study: Study) -> Problem:
     settings = Settings.parse(study.model, "[model]")
+    study.data.refuse("recorded", "path", "categorical", "missing", "missing_codes", "real_values")
+    if study.frame is not None:
+        raise InputError("A table of likelihoods needs no data. Give its effects as candidates=.")
     if settings.table is not None:
+        settings.refuse("a `table`", "file")
         table = Table.from_frame(settings.table, "The table of likelihoods")
     elif settings.file is not None:
         table = Table.read(study.folder / settings.file, study.data)

@@ -1,3 +1,3 @@
-from covstep.cli import main
+from covstep.cli.commands import main
 
 main()

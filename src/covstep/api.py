@@ -1,22 +1,26 @@
 """The functions that users call. The command line is a thin layer over these."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import pandas as pd
 
-from covstep import method_comparison, outputs, plugins, resampling
+from covstep.adapter import plugins
+from covstep.analyses.analysis import named
+from covstep.analyses.conduct import conduct
+from covstep.analyses.result import REPORT, Result, load
 from covstep.errors import InputError, suggestion
 from covstep.plan import DataSection, Plan, SearchSection, read_plan
-from covstep.result import Result, load
-from covstep.running.folder import Folder
-from covstep.running.job import Options, checked, job
+from covstep.results.folder import Folder
+from covstep.running.job import Options
 
 Location = str | Path
 
 
 class RunOptions(TypedDict, total=False):
+    """The keywords that every way of running takes."""
+
     jobs: int | None
     scheduler: Any
     retry_failed: bool
@@ -63,57 +67,41 @@ def search(
     blocks += [{"effects": [name], "justified": True} for name in names(justified)]
     section = {**plugins.model_section(model, backend), **settings}
     plan = Plan.parse({"model": section, "candidates": blocks, **tables}, "")
-    return _run(plan, Path(), data, out, options)
+    return conduct(plan, Path(), data, out, options)
+
+
+def _refuse_unknown(command: str, keys: Iterable[str], known: Collection[str]) -> None:
+    for key in (key for key in keys if key not in known):
+        raise InputError(f"{command}: unknown key {key!r}. {suggestion(key, known)}")
 
 
 def run(plan: Location, out: Location | None = None, **options: Unpack[RunOptions]) -> Result:
     """Run a plan file. With `out`, write the outputs there, or resume the run that is there."""
-    return _run(read_plan(Path(plan)), Path(plan).parent, None, out, Options(**options))
+    _refuse_unknown("run", options, RunOptions.__annotations__)
+    return conduct(read_plan(Path(plan)), Path(plan).parent, None, out, Options(**options))
 
 
-def _run(
-    plan: Plan, folder: Path, frame: pd.DataFrame | None, out: Location | None, options: Options
-) -> Result:
-    with checked(plan, folder, frame) as study, job(study, out, outputs.RUN_FILES, options) as work:
-        return outputs.publish(work, outputs.search(work))
+def analysis_function(name: str) -> Callable[..., Result]:
+    """`covstep.compare` and its like: `run`, with an analysis and its settings."""
+    analysis = named(name)
 
+    def function(plan: Location, out: Location | None = None, **given: Any) -> Result:
+        _refuse_unknown(name, given, [*analysis.model_fields, *RunOptions.__annotations__])
+        own = {key: given.pop(key) for key in analysis.model_fields if key in given}
+        settings, options = analysis.parse(own, name), Options(**given)
+        return conduct(read_plan(Path(plan)), Path(plan).parent, None, out, options, settings)
 
-def compare(plan: Location, out: Location | None = None, **options: Unpack[RunOptions]) -> Result:
-    """Run the plan, and the other methods on the same fits. See `result.table("methods")`."""
-    files, settings = (*outputs.RUN_FILES, *method_comparison.FILES), Options(**options)
-    with (
-        checked(read_plan(Path(plan)), Path(plan).parent) as study,
-        job(study, out, files, settings) as work,
-    ):
-        return method_comparison.compare_methods(work)
-
-
-def stability(
-    plan: Location,
-    out: Location | None = None,
-    *,
-    replicates: int = 200,
-    seed: int = 1,
-    stratify: str | None = None,
-    **options: Unpack[RunOptions],
-) -> Result:
-    """Run the plan, and again on resampled subjects. See `result.table("stability_effects")`."""
-    resampling.check_counts(replicates, seed)
-    files, settings = (*outputs.RUN_FILES, *resampling.FILES), Options(**options)
-    with checked(read_plan(Path(plan)), Path(plan).parent, strata=stratify) as study:
-        sampler = resampling.Sampler.of(study, seed, stratify)
-        # Starting a worker costs about as much as twenty searches of a quick backend.
-        width = replicates if study.problem.slow else replicates // 20
-        with job(study, out, files, settings, width) as work:
-            return resampling.stability(work, sampler, replicates, stratify)
+    function.__name__, function.__doc__ = name, analysis.__doc__
+    function.__module__, function.__qualname__ = "covstep", name
+    return function
 
 
 def report(folder: Location) -> Path:
     """Write a finished run's report.html again."""
     result = load(folder)
-    target = Folder(Path(folder), [outputs.REPORT])
+    target = Folder(Path(folder), [REPORT])
     try:
-        target.publish({outputs.REPORT: result.html().encode()}, result.plan_digest)
+        target.publish({REPORT: result.html().encode()}, result.plan_digest)
     finally:
         target.close()
-    return Path(folder) / outputs.REPORT
+    return Path(folder) / REPORT

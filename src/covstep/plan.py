@@ -3,11 +3,11 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from covstep.errors import InputError, suggestion
+from covstep.errors import InputError, listing, suggestion
 from covstep.rules.effects import Effect
 from covstep.rules.walk import Criterion, Method, Rules
 
@@ -23,6 +23,7 @@ Codes = list[Code | dict[str, Annotated[list[Code], _ONE_OR_MORE]]]
 class Section(BaseModel):
     """A table of the plan. An unknown key is an error that names the nearest known one."""
 
+    heading: ClassVar[str] = "[model]"
     model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
 
     @model_validator(mode="before")
@@ -32,6 +33,12 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}")
         return given
+
+    def refuse(self, who: str, *keys: str) -> None:
+        """Refuse those of `keys` that were given, so that none is silently ignored."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise InputError(f"{self.heading}: {who} has no use for `{key}`. Remove it.")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str) -> Self:
@@ -52,6 +59,9 @@ class Section(BaseModel):
 
 
 class DataSection(Section):
+    """The keys of `[data]`."""
+
+    heading = "[data]"
     path: Path | None = None
     categorical: Names = []
     missing: Literal["stop", "drop", "impute"] = "stop"
@@ -63,13 +73,15 @@ class DataSection(Section):
 
 
 class SearchSection(Section):
+    """The keys of `[search]`."""
+
     method: Method = "stepwise"
     enter: Level = 0.05
     stay: Level | None = None
     screen: Level | None = None
     criterion: Criterion = "bic"
     start: Names = []
-    exclusive: list[list[str]] = []
+    exclusive: list[Annotated[list[str], Field(min_length=2)]] = []
     shortcut: bool = False
 
     def rules(self) -> Rules:
@@ -77,9 +89,28 @@ class SearchSection(Section):
         return Rules(self.method, self.enter, stay, self.screen, self.criterion, self.shortcut)
 
 
+_USED_BY: dict[str, tuple[Method, ...]] = {
+    "enter": ("stepwise", "forward", "scm"),
+    "stay": ("stepwise", "backward", "scm"),
+    "start": ("stepwise", "forward", "scm"),
+    "criterion": ("best_subset",),
+}
+
+
+def used_keys(search: Mapping[str, Any]) -> dict[str, Any]:
+    """A `[search]` table without the keys that its method has no use for."""
+    method = search.get("method", "stepwise")
+    return {
+        key: value
+        for key, value in search.items()
+        if method in _USED_BY.get(key, [method]) or (key == "start" and search.get("screen"))
+    }
+
+
 class Candidates(Section):
     """One `[[candidates]]` block."""
 
+    heading = "[[candidates]]"
     effects: Names = []
     parameters: Names = []
     covariates: Names = []
@@ -94,15 +125,11 @@ class Candidates(Section):
     def _coherent(self) -> Self:
         if self.fixed is not None and not self.forced:
             raise ValueError("only a forced effect may be `fixed`. Add forced = true.")
+        if self.effects and self.forms and not self.covariates:
+            raise ValueError("`forms` applies to `covariates`. An effect's name gives its form.")
         if not self.effects and not self.covariates:
             raise ValueError("this block declares nothing. Give `covariates` or `effects`.")
         return self
-
-    def refuse(self, backend: str, *keys: str) -> None:
-        """Refuse keys that mean nothing to a backend, so that none is silently ignored."""
-        for key in keys:
-            if getattr(self, key) not in (None, []):
-                raise InputError(f"[[candidates]]: {backend} has no use for `{key}`. Remove it.")
 
     def effect(
         self, name: str, definition: str, requires: Iterable[str] = (), **described: Any
@@ -119,6 +146,8 @@ class Candidates(Section):
 
 
 class Plan(Section):
+    """A whole plan. `[model]` is its adapter's to check."""
+
     data: DataSection = DataSection()
     model: dict[str, Any]
     search: SearchSection = SearchSection()
@@ -130,7 +159,24 @@ class Plan(Section):
             raise ValueError("[model] needs a `backend`. `covstep backends` lists them.")
         if not self.candidates:
             raise ValueError("there is nothing to search. Add a [[candidates]] block.")
+        if self.search.screen is None and any(block.justified for block in self.candidates):
+            raise ValueError("`justified` passes the screen, and [search] sets no `screen`.")
         return self
+
+    def refuse_idle_keys(self) -> None:
+        """A level at its default asks for nothing: `covstep init` writes both."""
+        given = self.search.model_dump(exclude_unset=True)
+        for key, value in given.items():
+            if key not in used_keys(given) and value not in (None, [], 0.05):
+                raise InputError(
+                    f"[search]: `{key}` has no effect on {self.search.method}; it serves "
+                    f"{listing(_USED_BY[key])}. Remove it, or change `method`."
+                )
+
+    def inputs(self, folder: Path) -> list[Path]:
+        """Whatever in it may name a file to read."""
+        named = [self.data.path, *self.model.values()]
+        return [folder / name for name in named if isinstance(name, str | Path)]
 
 
 def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
@@ -144,6 +190,21 @@ def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
 
 def read_plan(path: Path) -> Plan:
     try:
-        return Plan.parse(tomllib.loads(read_text(path)), str(path))
+        plan = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+    return Plan.parse(_from_format_1(plan), str(path))
+
+
+def _from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
+    """The replay.toml of a format 1 run spells out every key, whether or not it was used."""
+    match plan:
+        case {
+            "model": {"backend": "recorded", "file": "fits.csv"},
+            "search": {"method": str(), "enter": _, "stay": _, "criterion": _} as search,
+            "candidates": [*blocks],
+        } if all(isinstance(block, dict) for block in blocks):
+            if "screen" not in search:
+                blocks = [{**block, "justified": False} for block in blocks]
+            return {**plan, "search": used_keys(search), "candidates": blocks}
+    return plan

@@ -8,15 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from covstep import plugins
-from covstep.fitter import Fitter, Predictor, Problem, Request
+from covstep.adapter import (
+    Fitter,
+    Predictor,
+    Problem,
+    Request,
+    Resampler,
+    Restarter,
+    Summariser,
+    plugins,
+)
 from covstep.plan import Plan
 from covstep.rules.fit import Fit
+from covstep.running.checked import checked
 from covstep.running.driver import dump_fit, load_fit
-from covstep.running.job import checked
+from covstep.running.samples import Sample
 
 __all__ = ["AdapterContract", "Case"]
 
@@ -143,6 +153,27 @@ class AdapterContract:
             real = opened.base.deviance - fit.deviance
             assert max(0, real / 2 - 2) <= guesses[name].statistic <= 2 * real + 2, name
             assert fitter.predict((), opened.base, [name]) == {name: guesses[name]}, name
+
+    def test_optional_abilities_agree_with_the_fit(
+        self, opened: _Opened, singles: list[Fit]
+    ) -> None:
+        fitter, units = opened.fitter, opened.problem.units
+        effects, fit = (next(iter(self.added_parameters)),), singles[0]
+        assert isinstance(units, str) or isinstance(fitter, Resampler), "`units` needs `resample`"
+        if isinstance(fitter, Restarter):
+            refit = fitter.fit_scattered(effects, fit, 1)
+            assert refit.fault or (refit.basis, refit.parameters) == (fit.basis, fit.parameters)
+            assert refit.loglik == fitter.fit_scattered(effects, fit, 1).loglik, "it must be seeded"
+        if isinstance(fitter, Summariser):
+            summary = fitter.summarise(effects, fit, True)
+            assert not summary.failure, summary.failure
+            assert set(summary.files) <= set(opened.problem.exports)
+            assert {estimate.effect for estimate in summary.estimates} <= {None, *effects}
+            assert {contrast.effect for contrast in summary.contrasts} <= set(effects)
+        if not isinstance(units, str):
+            twice = Sample.of(units, np.arange(units.max() + 1).repeat(2))
+            (doubled,) = twice.fitter(fitter).fit([Request(effects)])
+            assert doubled.deviance == pytest.approx(2 * fit.deviance, abs=6 * fit.tolerance + 1e-6)
 
     def _in_order(self, opened: _Opened) -> tuple[str, ...]:
         names = dict.fromkeys(effect.name for effect in opened.problem.effects)

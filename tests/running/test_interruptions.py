@@ -15,19 +15,20 @@ from support import EXAMPLES, alive, command, contents, wait_for
 PLAN = EXAMPLES / "overlap/search.toml"
 # A run that stops at its n-th stored fit and says so, until it is signalled or its input closes.
 PAUSING = """
-import sys, covstep, covstep.cli, covstep.terminal
+import sys, covstep, covstep.cli.commands, covstep.reporting.terminal
 count = iter(range(int(sys.argv.pop(1)) - 1, -99, -1))
-def pause(self, line):
+@covstep.hookimpl
+def pause(self):
     if next(count) == 0:
         print("paused", flush=True)
         sys.stdin.read()
-covstep.terminal.Terminal._advance = pause
-covstep.cli.main()
+covstep.reporting.terminal.Terminal.covstep_fit_finished = pause
+covstep.cli.commands.main()
 """
 # Each run is a fork, to spare the imports. It dies at its n-th commit, flush, removal or rename.
 DYING = """
-import os, signal, sys, itertools, covstep.api, covstep.plugins
-covstep.plugins.adapter("mixedlm")
+import os, signal, sys, itertools, covstep.api, covstep.adapter.plugins
+covstep.adapter.plugins.adapter("mixedlm")
 def die_at(n):
     count = itertools.count(1)
     def watch(frame, event, function):

@@ -88,7 +88,8 @@ def parse_formula(text: str, table: Table) -> Formula:
         raise InputError(
             f"The formula {shown(text)!r} has no random effects. Add one, such as (1 | id)."
         )
-    variables, grouping, random = dict(fixed.variables), {}, list[RandomBlock]()
+    variables, random = dict(fixed.variables), list[RandomBlock]()
+    grouping: dict[Node, Expression] = {}
     for bar in bars:
         sides = Terms(bar.first, table), Terms(bar.rest[0][1], table)
         random += _blocks(bar, *sides)

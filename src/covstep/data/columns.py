@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from covstep.data.digest import digest
 from covstep.data.files import cell_text
 from covstep.data.table import Table, fold
-from covstep.digest import digest
 from covstep.errors import InputError
 
 Floats = NDArray[np.float64]

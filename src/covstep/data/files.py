@@ -30,10 +30,13 @@ def open_rows(path: Path, options: DataSection) -> Iterator[tuple[Iterator[Row],
         raise InputError(f"{path}: {suffix} files are not read. Save it as CSV, xlsx or xpt.")
     try:
         if suffix in (".xlsx", ".xlsm"):
+            options.refuse("a workbook", "encoding", "decimal")
             yield _sheet_rows(path, options.sheet), None
         elif suffix == ".xpt":
+            options.refuse("an xpt file", "sheet", "decimal")
             yield _transport_rows(path, options.encoding), None
         else:
+            options.refuse("a text file", "sheet")
             with path.open(encoding=_codec(options.encoding), newline="") as file:
                 yield _text_rows(path, file)
     except UnicodeError:

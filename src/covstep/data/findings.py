@@ -19,6 +19,8 @@ _SAMPLE = 20_000
 
 @dataclass(frozen=True)
 class Finding:
+    """One remark on the covariates."""
+
     text: str
     matters: bool = True
     """Whether a run repeats it."""

@@ -54,6 +54,18 @@ class Records:
             strata=self.strata and self.strata.take(keep),
         )
 
+    def resampled(self, rows: Ints, units: Ints) -> "Records":
+        """The records at `rows`. A group whose unit is drawn twice becomes two, of one name."""
+        groups = {}
+        for name, group in self.groups.items():
+            labels = group.levels or ()
+            pairs, codes = np.unique(units * len(labels) + group.codes[rows], return_inverse=True)
+            groups[name] = Column(
+                codes.astype(float), tuple(labels[i] for i in pairs % len(labels))
+            )
+        columns = {name: replace(c, values=c.values[rows]) for name, c in self.columns.items()}
+        return Records(columns, groups, self.covariates, self.subject, self.row_numbers[rows])
+
     def varies_within_subjects(self, name: str) -> bool:
         values, subjects = self.columns[name].values, self.subjects.codes
         one_each = np.empty(subjects.max() + 1)
@@ -211,7 +223,8 @@ def _subject(
         if not named:
             hint = suggestion(chosen, map(":".join, keys))
             raise InputError(f"`subject` is {chosen!r}, which is not a grouping factor. {hint}")
-        return ":".join(min(named, key=len))
+        shortest = min(named, key=len)
+        return ":".join(shortest)
     return ":".join(max(keys, key=likeness))
 
 

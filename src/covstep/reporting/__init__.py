@@ -1,1 +1,1 @@
-"""The report: figures, the methods paragraph and the page."""
+"""The terminal, figures and the report, from a record alone. No backend is named here."""

@@ -3,29 +3,31 @@
 import base64
 import io
 import warnings
+from collections.abc import Iterable
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from covstep.reporting import model_figures, search_figures
+from covstep.reporting.chapter import Chapter, present
 from covstep.reporting.style import SETTINGS
-from covstep.result import Result
+from covstep.results.record import Record
 
 _DRAWERS = (
     search_figures.path,
     search_figures.support,
     search_figures.criterion,
     search_figures.predictions,
-    search_figures.stability,
     model_figures.forest,
     model_figures.random_effects,
     model_figures.residuals,
 )
 
 
-def figures(result: Result) -> dict[str, Figure]:
+def figures(result: Record, chapters: Iterable[Chapter]) -> dict[str, Figure]:
+    more = (draw for chapter in present(chapters, result) for draw in chapter.figures)
     with rc_context(SETTINGS):
-        drawn = {draw.__name__: draw(result) for draw in _DRAWERS}
+        drawn = {draw.__name__: draw(result) for draw in (*_DRAWERS, *more)}
     return {name: figure for name, figure in drawn.items() if figure is not None}
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from covstep.errors import listing
-from covstep.result import Result
+from covstep.results.record import Record
 
 
-def methods_paragraph(result: Result) -> str:
+def methods_paragraph(result: Record) -> str:
     return " ".join(_sentences(result))
 
 
-def _sentences(result: Result) -> Iterator[str]:
+def _sentences(result: Record) -> Iterator[str]:
     rules = result.rules
     tested = [effect for effect in result.effects if not effect.forced]
     size = f" to {result.records:,} observations" if result.records and result.subjects else ""

@@ -8,13 +8,13 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from scipy.special import ndtri
 
 from covstep.reporting.style import BLUE, GREY, ORANGE, WIDTH, label
-from covstep.result import Result
+from covstep.results.record import Record
 
 MOST_POINTS = 4000
 MOST_PANELS = 12
 
 
-def forest(result: Result) -> Figure | None:
+def forest(result: Record) -> Figure | None:
     groups = [(str(scale), rows) for scale, rows in result.table("contrasts").groupby("scale")]
     if not groups:
         return None
@@ -34,8 +34,8 @@ def forest(result: Result) -> Figure | None:
             axes.xaxis.set_minor_formatter(NullFormatter())
             axes.set_xlabel("Ratio to the reference subject (band: 0.8 to 1.25)")
         else:
-            what = "the response" if result.backend == "mixedlm" else "the parameter"
-            axes.set_xlabel(f"Change in {what}")
+            what = result.labels.get("difference")
+            axes.set_xlabel(f"Change in {what}" if what else "Change from the reference")
         axes.axvline(float(scale == "ratio"), color=GREY, lw=0.8)
         axes.hlines(place, rows["low"], rows["high"], color=BLUE)
         axes.plot(rows["value"], place, "o", color=BLUE)
@@ -56,7 +56,7 @@ def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.sample(MOST_POINTS, random_state=0) if len(frame) > MOST_POINTS else frame
 
 
-def random_effects(result: Result) -> Figure | None:
+def random_effects(result: Record) -> Figure | None:
     """Each random effect against the selected covariates, or else the first candidates."""
     effects = result.table("random_effects").query("group == @result.subject_column")
     subjects = result.table("subjects")
@@ -113,7 +113,7 @@ def _trend(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
     axes.plot(means["x"], means["y"], ".-", color=ORANGE, lw=1.2, ms=4)
 
 
-def residuals(result: Result) -> Figure | None:
+def residuals(result: Record) -> Figure | None:
     table = _thinned(result.residuals.dropna())
     if table.empty:
         return None

@@ -1,15 +1,16 @@
 """report.html, and the short form that a notebook shows."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from covstep.method_comparison import effects_by_method
+from covstep.reporting.chapter import Chapter, present
 from covstep.reporting.methods_text import methods_paragraph
-from covstep.result import Result
-from covstep.tables import format_number, format_p
+from covstep.reporting.numbers import format_number, format_p
+from covstep.results.record import Record
 
 
 @cache
@@ -29,7 +30,7 @@ def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
     return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
-def _estimates(result: Result) -> list[dict[Any, Any]]:
+def _estimates(result: Record) -> list[dict[Any, Any]]:
     """The final model's rows, each beside the base model's row of the same name."""
     table = result.table("estimates")
     base = {row["name"]: row for row in _rows(table[table["model"] == "base"])}
@@ -41,30 +42,26 @@ def _estimates(result: Result) -> list[dict[Any, Any]]:
     return rows
 
 
-def notebook(result: Result) -> str:
+def notebook(result: Record) -> str:
     return _templates().get_template("answer.html").render(r=result, estimates=_estimates(result))
 
 
-def page(result: Result) -> str:
+def page(result: Record, chapters: Sequence[Chapter]) -> str:
     from covstep.reporting.figures import as_data_url, figures
 
-    methods = _rows(result.table("methods"))
-    replicates = result.table("stability_replicates")
+    drawn = figures(result, chapters)
     return (
         _templates()
         .get_template("report.html")
         .render(
             r=result,
+            rows=lambda name: _rows(result.table(name)),
             estimates=_estimates(result),
-            figures={name: as_data_url(figure) for name, figure in figures(result).items()},
+            figures={name: as_data_url(figure) for name, figure in drawn.items()},
             steps=[_rows(rows) for _, rows in result.comparisons.groupby("step")],
-            subsets=_rows(result.subsets),
-            methods=methods,
-            by_method=_rows(effects_by_method(result)) if methods else [],
-            replicates=_rows(replicates),
-            statuses=replicates["status"].value_counts().to_dict(),
-            commonest=_rows(result.table("stability_models").head(10)),
-            pairs=_rows(result.table("stability_pairs")),
+            chapters=[
+                chapter.template for chapter in present(chapters, result) if chapter.template
+            ],
             paragraph=methods_paragraph(result),
         )
     )

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from covstep.reporting.style import BLUE, GREY, ORANGE, WIDTH, canvas, label
-from covstep.result import Result
+from covstep.results.record import Record
 
 _MARKS = {
     "added": ("^", "added"),
@@ -19,7 +19,7 @@ _MARKS = {
 }
 
 
-def path(result: Result) -> Figure | None:
+def path(result: Record) -> Figure | None:
     if not result.path:
         return None
     figure, axes = canvas(3.4)
@@ -35,7 +35,7 @@ def path(result: Result) -> Figure | None:
     return figure
 
 
-def support(result: Result) -> Figure | None:
+def support(result: Record) -> Figure | None:
     tests = result.comparisons.dropna(subset="level")
     if tests.empty:
         return None
@@ -85,7 +85,7 @@ def support(result: Result) -> Figure | None:
     return figure
 
 
-def criterion(result: Result) -> Figure | None:
+def criterion(result: Record) -> Figure | None:
     if result.subsets.empty:
         return None
     figure, axes = canvas(3.0)
@@ -99,7 +99,7 @@ def criterion(result: Result) -> Figure | None:
     return figure
 
 
-def predictions(result: Result) -> Figure | None:
+def predictions(result: Record) -> Figure | None:
     tests = result.comparisons.dropna(subset=["predicted", "statistic"])
     if tests.empty:
         return None
@@ -112,21 +112,4 @@ def predictions(result: Result) -> Figure | None:
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(NullFormatter())
     axes.set(xlabel="Predicted drop in -2 loglik", ylabel="Real drop", xlim=(0, top), ylim=(0, top))
-    return figure
-
-
-def stability(result: Result) -> Figure | None:
-    table = result.table("stability_effects").dropna(subset="frequency")
-    if table.empty:
-        return None
-    figure, axes = canvas(1.0 + 0.24 * len(table))
-    for chosen, colour, meaning in ((True, BLUE, "in the final model"), (False, GREY, "not in it")):
-        part = table[table["in_final_model"] == chosen]
-        axes.hlines(part.index, part["low"], part["high"], color=colour)
-        axes.plot(part["frequency"], part.index, "o", color=colour, label=meaning)
-    axes.set_yticks(table.index, list(map(label, table["effect"])))
-    axes.set(xlabel="Share of replicates that selected it, with 95% interval", xlim=(-0.02, 1.02))
-    axes.set_ylim(len(table) - 0.5, -0.5)
-    axes.xaxis.set_major_formatter("{x:.0%}")
-    axes.legend(frameon=False, loc="lower right")
     return figure

@@ -15,6 +15,8 @@ from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
 from covstep.rules.walk import Criterion, Walk
 
+MAX_POOL = 35
+
 
 def _penalty(name: Criterion, base: Fit) -> float:
     if name == "aic":
@@ -30,7 +32,16 @@ def criterion(fit: Fit, name: Criterion, base: Fit) -> float:
     return fit.deviance + _penalty(name, base) * (fit.parameters or 0)
 
 
+def limit_subsets(pool: Model) -> None:
+    if len(pool) > MAX_POOL:
+        raise InputError(
+            f"Best subset has {len(pool)} candidates; the limit is {MAX_POOL}, since its fits can "
+            "double with each one. Declare fewer, set a stricter `screen`, or use stepwise."
+        )
+
+
 def best_subsets(walk: Walk) -> list[Fit]:
+    limit_subsets(walk.pool)
     tree = _Tree(walk)
     tree.explore(BASE, walk.pool, walk.base)
     if tree.undecided:

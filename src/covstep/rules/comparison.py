@@ -106,6 +106,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Step:
+    """The comparisons that one decision rests on."""
+
     number: int
     direction: Direction
     level: float | None

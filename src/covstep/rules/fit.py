@@ -36,6 +36,8 @@ class Basis:
 
 @dataclass(frozen=True)
 class Fit:
+    """One model at its maximum, or the reason that none was reached."""
+
     loglik: float | None
     parameters: int | None
     """How many were really estimated: fixed and aliased ones do not count."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from covstep.errors import InputError
-from covstep.rules.best_subset import best_subsets, criterion
+from covstep.rules.best_subset import best_subsets, criterion, limit_subsets
 from covstep.rules.comparison import Step
 from covstep.rules.effects import Space
 from covstep.rules.fit import Fit
@@ -99,6 +99,8 @@ def check_rules(space: Space, rules: Rules) -> None:
         )
     if rules.shortcut and rules.method in ("backward", "best_subset"):
         raise InputError(f"`shortcut` serves stepwise, forward and scm, not {rules.method}.")
+    if rules.method == "best_subset" and rules.screen is None:
+        limit_subsets(space.reachable())
     if rules.method == "backward" and rules.screen is None:
         _refuse_exclusive_start(space, space.reachable())
 

@@ -1,7 +1,7 @@
 """The three moves that the stepwise methods are made of: screen, add and remove."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, Protocol
 
 from covstep.errors import SearchError
@@ -12,16 +12,28 @@ from covstep.rules.shortcut import contenders
 
 Method = Literal["stepwise", "forward", "backward", "scm", "best_subset"]
 Criterion = Literal["bic", "aic"]
+_FORMAT_1_FIELDS = 6
 
 
 @dataclass(frozen=True)
 class Rules:
+    """How a search decides. A new field's default must be what stored runs did."""
+
     method: Method = "stepwise"
     enter: float = 0.05
     stay: float = 0.05
     screen: float | None = None
     criterion: Criterion = "bic"
     shortcut: bool = False
+
+    def signature(self) -> str:
+        """Stored runs are known by it, so a later field appears only where it is in use."""
+        shown = (
+            f"{f.name}={getattr(self, f.name)!r}"
+            for place, f in enumerate(fields(self))
+            if place < _FORMAT_1_FIELDS or getattr(self, f.name) != f.default
+        )
+        return f"Rules({', '.join(shown)})"
 
 
 class Source(Protocol):

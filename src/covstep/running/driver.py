@@ -6,9 +6,9 @@ from dataclasses import replace
 import pluggy
 from pydantic import TypeAdapter
 
-from covstep.digest import digest
+from covstep.adapter.fitter import Fitter, Predictor, Request
+from covstep.data.digest import digest
 from covstep.errors import SearchError
-from covstep.fitter import Fitter, Predictor, Request
 from covstep.rules.comparison import Step, compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit, Prediction
@@ -39,6 +39,8 @@ class _Revised(Exception):
 
 
 class Driver:
+    """The `Source` that methods get their fits from."""
+
     def __init__(
         self,
         space: Space,
@@ -90,10 +92,10 @@ class Driver:
     def _recall(self, model: Model) -> bool:
         if model in self._known:
             return True
-        stored = self.journal.get("fit", self.key(model)) if self.journal else None
-        if stored is None or (stored["failure"] and self._retry_failed):
+        stored = self.journal.get("fit", self.key(model), load_fit) if self.journal else None
+        if stored is None or (stored.failure and self._retry_failed):
             return False
-        self._known[model] = replace(load_fit(stored), model=model)
+        self._known[model] = replace(stored, model=model)
         self.reused.add(model)
         return True
 

@@ -1,22 +1,23 @@
 """After the last step: the base and final models in full, and refits from scattered starts."""
 
 import base64
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-import pluggy
 from pydantic import TypeAdapter
 
-from covstep.digest import digest
-from covstep.fitter import Contrast, Estimate, Fitter, Restarter, Summariser, Summary
+from covstep.adapter.fitter import Fitter, Restarter, Summariser
+from covstep.adapter.summary import Contrast, Estimate, Summary
+from covstep.data.digest import digest
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
-from covstep.running.driver import Driver, dump_fit, load_fit
-from covstep.running.workers import Lost, Remote, Task
+from covstep.running.driver import dump_fit, load_fit
+from covstep.running.job import Job, Keeping
+from covstep.running.workers import Lost, Task
 
 SEEDS = (1, 2)
-_FRAMES = ("random_effects", "residuals")
+_FRAMES = ("random_effects", "residuals", "covariance")
 _PLAIN = TypeAdapter(
     tuple[tuple[str, ...], tuple[Estimate, ...], tuple[Contrast, ...], tuple[str, ...]]
 )
@@ -24,69 +25,57 @@ _PLAIN = TypeAdapter(
 
 @dataclass(frozen=True)
 class Finish:
+    """What is worked out for the base and final models alone."""
+
     base: Summary
     final: Summary
     scattered: tuple[Fit, ...]
 
 
-def _summarise(fitter: Fitter, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary | None:
-    return fitter.summarise(effects, fit, final) if isinstance(fitter, Summariser) else None
+def _summarise(fitter: Fitter, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
+    return fitter.summarise(effects, fit, final) if isinstance(fitter, Summariser) else Summary()
 
 
 def _scatter(fitter: Fitter, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit | None:
     return fitter.fit_scattered(effects, fit, seed) if isinstance(fitter, Restarter) else None
 
 
-def finish(driver: Driver, trace: Trace, observers: pluggy.HookRelay, remember: bool) -> Finish:
-    """With `remember`, finished parts are journalled like fits."""
-    final, whole = trace.final, driver.space.whole
+def finish(job: Job, trace: Trace) -> Finish:
+    # The longest goes first, so that other workers can do the rest meanwhile.
+    parts: list[tuple[str, Any, Fit, object]] = [("final model", _summarise, trace.final, True)]
+    parts += [(f"scattered start {seed}", _scatter, trace.final, seed) for seed in SEEDS]
+    if trace.final.model:
+        parts.append(("base model", _summarise, trace.base, False))
     tasks: dict[str, Task[Any]] = {
-        f"scattered start {seed}": (_scatter, (whole(final.model), final, seed)) for seed in SEEDS
+        digest(label, job.driver.key(fit.model), fit.loglik): (
+            function,
+            (job.study.space.whole(fit.model), fit, detail),
+        )
+        for label, function, fit, detail in parts
     }
-    tasks["final model"] = _summarise, (whole(final.model), final, True)
-    if final.model:
-        tasks["base model"] = _summarise, (whole(trace.base.model), trace.base, False)
-
-    journal = driver.journal if remember else None
-    keys = {
-        label: digest(label, driver.key(fit.model), fit.loglik)
-        for label, (_, (_, fit, _)) in tasks.items()
-    }
-    stored = {label: journal.get("finish", key) for label, key in keys.items()} if journal else {}
-    done = {label: _load(value) for label, value in stored.items() if value}
-    waiting = [label for label in tasks if label not in done]
-    if isinstance(driver.workers, Remote):
-        # The longest goes first. Alone it goes late, as it can cost a fitter its warm state.
-        waiting.sort(key=lambda label: label != "final model")
-    if waiting:
-        observers.covstep_work_started(what="checking the final model", count=len(waiting))
-        for index, found in driver.workers.run([tasks[label] for label in waiting]):
-            label = waiting[index]
-            if isinstance(found, Lost):
-                is_fit = label.startswith("scattered")
-                found = Fit.failed(found.reason) if is_fit else Summary(flags=(found.reason,))
-            elif journal and (value := _dump(found)):
-                journal.put("finish", {keys[label]: value})
-            done[label] = found
-            observers.covstep_work_finished(label=label)
-
-    summary = done["final model"] or Summary()
-    base = done.get("base model") or (Summary() if final.model else replace(summary, files={}))
-    return Finish(base, summary, tuple(filter(None, (done[f"scattered start {s}"] for s in SEEDS))))
+    keeping = Keeping("finish", _dump, _load) if job.study.problem.slow else None
+    found = job.map("checking the final model", tasks, keeping)
+    final, base = (
+        Summary(failure=part.reason) if isinstance(part, Lost) else part
+        for part in (found[0], found[-1 if trace.final.model else 0])
+    )
+    refits = (Fit.failed(f.reason) if isinstance(f, Lost) else f for f in found[1 : 1 + len(SEEDS)])
+    return Finish(base, final, tuple(filter(None, refits)))
 
 
 def _dump(found: Summary | Fit | None) -> Any:
-    """None for what a resumed run should try again."""
     if isinstance(found, Fit):
         return None if found.transient else {"fit": dump_fit(found)}
-    if found is None or not found.equations:
+    if found is None or found.failure or not found.estimates:
         return None
-    plain = found.equations, found.estimates, found.contrasts, found.flags
     frames = {name: getattr(found, name) for name in _FRAMES}
     return {
-        "plain": _PLAIN.dump_python(plain),
+        "plain": _PLAIN.dump_python(
+            (found.equations, found.estimates, found.contrasts, found.flags)
+        ),
         "frames": {name: f.to_dict("list") for name, f in frames.items() if f is not None},
         "files": {name: base64.b64encode(data).decode() for name, data in found.files.items()},
+        "labels": dict(found.labels),
     }
 
 
@@ -94,6 +83,11 @@ def _load(stored: Any) -> Any:
     if "fit" in stored:
         return load_fit(stored["fit"])
     equations, estimates, contrasts, flags = _PLAIN.validate_python(stored["plain"])
-    frames = {name: pd.DataFrame(columns) for name, columns in stored["frames"].items()}
+    frames: dict[str, Any] = {name: pd.DataFrame(cells) for name, cells in stored["frames"].items()}
+    if "covariance" in frames:
+        frames["covariance"].index = frames["covariance"].columns
     files = {name: base64.b64decode(text) for name, text in stored["files"].items()}
-    return Summary(equations, estimates, contrasts, flags=flags, files=files, **frames)
+    labels = stored.get("labels", {})
+    return Summary(
+        equations, estimates, contrasts, flags=flags, files=files, labels=labels, **frames
+    )

@@ -2,14 +2,16 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from covstep.errors import InputError, SearchError
 
+T = TypeVar("T")
 FORMAT = 1
+_OF_KIND = "SELECT key, value FROM entries WHERE kind = ?"
 _APPLICATION_ID = int.from_bytes(b"cvst")
 
 
@@ -53,30 +55,42 @@ class Journal:
         try:
             yield
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+            if code == sqlite3.SQLITE_BUSY:
                 raise InputError(
                     f"{self.path.parent} is in use by another run. Wait for it to end, or choose "
                     "another --out."
                 ) from None
+            if code == sqlite3.SQLITE_ERROR:
+                raise self._unreadable(error) from None
             raise SearchError(
                 f"Cannot write {self.path}: {error}. The fits stored so far are safe. "
                 "Check the disk's space and permissions, and run the same command again."
             ) from None
         except sqlite3.DatabaseError as error:
-            raise InputError(
-                f"{self.path} is not a readable covstep journal: {error}. Choose another --out."
-            ) from None
+            raise self._unreadable(error) from None
 
-    def get(self, kind: str, key: str) -> Any:
+    def get(self, kind: str, key: str, load: Callable[[Any], T]) -> T | None:
         with self._translated():
             query = "SELECT value FROM entries WHERE kind = ? AND key = ?"
             row = self._db.execute(query, (kind, key)).fetchone()
-        return json.loads(row[0]) if row else None
+        return self._decoded(row[0], load) if row else None
 
-    def all(self, kind: str) -> dict[str, Any]:
+    def all(self, kind: str, load: Callable[[Any], T]) -> dict[str, T]:
         with self._translated():
-            rows = self._db.execute("SELECT key, value FROM entries WHERE kind = ?", (kind,))
-            return {key: json.loads(value) for key, value in rows}
+            rows = self._db.execute(_OF_KIND, (kind,)).fetchall()
+        return {key: self._decoded(value, load) for key, value in rows}
+
+    def _decoded(self, text: str, load: Callable[[Any], T]) -> T:
+        try:
+            return load(json.loads(text))
+        except (ValueError, TypeError, LookupError):
+            raise self._unreadable("one of its entries is damaged") from None
+
+    def _unreadable(self, cause: object) -> InputError:
+        return InputError(
+            f"{self.path} is not a readable covstep journal: {cause}. Choose another --out."
+        )
 
     def put(self, kind: str, values: Mapping[str, Any], replace_all: bool = False) -> None:
         """Commit these values, all or none."""
@@ -89,3 +103,12 @@ class Journal:
 
     def close(self) -> None:
         self._db.close()
+
+
+def peek(path: Path, kind: str) -> dict[str, Any]:
+    """The entries of one kind, with no lock and no write. Empty if they cannot be read."""
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as db:
+            return {key: json.loads(value) for key, value in db.execute(_OF_KIND, (kind,))}
+    except (sqlite3.Error, ValueError):
+        return {}

@@ -11,9 +11,10 @@ from typing import Any, Protocol, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from covstep.adapter.fitter import Fitter, Request
+from covstep.adapter.plugins import adapter
+from covstep.adapter.problem import Problem
 from covstep.errors import InputError
-from covstep.fitter import Fitter, Problem, Request
-from covstep.plugins import adapter
 from covstep.rules.fit import Fit
 from covstep.version import __version__
 
@@ -29,6 +30,8 @@ class Lost:
 
 
 class Workers(Protocol):
+    """This process, local processes or a cluster."""
+
     def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
         """Each task's index and result, as they finish."""
 

@@ -176,3 +176,35 @@ def test_designs_past_a_limit_are_refused_with_it():
         covstep.search("y ~ (1 | a) + (1 | b)", data, ["x"])
     with pytest.raises(InputError, match="the limit is 2,000"):
         covstep.search("y ~ (1 | a)", data, [f"I(x + {n})" for n in range(2001)])
+
+
+def test_a_statsmodels_fit_that_dropped_rows_is_searched_on_the_rest():
+    data = simulate(subjects=20)
+    data.loc[[3, 7], "y"] = None
+    given = smf.mixedlm("y ~ t", data, groups="id", missing="drop")
+    expected = covstep.search("y ~ t + (1 | id)", data.dropna(), ["x"])
+    assert covstep.search(given, data, ["x"]).loglik == pytest.approx(expected.loglik)
+    with pytest.raises(InputError, match=r'missing="drop".*data='):
+        covstep.search(given, candidates=["x"])
+
+
+def test_a_statsmodels_formula_that_r_would_read_otherwise_is_refused():
+    given = smf.mixedlm("y ~ I((x > 0) + (z > 2))", simulate(subjects=20), groups="id")
+    with pytest.raises(InputError, match="not the model that statsmodels made"):
+        covstep.search(given, candidates=["t"])
+
+
+@pytest.mark.parametrize(
+    ("random", "tangled"),
+    [
+        ("(1 | id) + (1 | twin)", "id, twin"),
+        ("(arm | id)", "id"),
+        ("(0 + factor(visit) | id)", "the residual, id"),
+        ("(t | id) + (1 | site)", None),
+    ],
+)
+def test_variances_that_the_design_cannot_separate_are_diagnosed(random, tangled):
+    data = simulate(visits=3).assign(twin=lambda d: 100 - d["id"], visit=lambda d: d.index % 3)
+    result = covstep.search(f"y ~ t + {random}", data, ["x"])
+    found = [d.message for d in result.diagnostics if "cannot separate" in d.message]
+    assert [f"variances of {tangled}:" in text for text in found] == [True] * bool(tangled)

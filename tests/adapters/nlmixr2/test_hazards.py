@@ -15,7 +15,7 @@ import pytest
 
 from covstep.adapter import InputError, Request
 from covstep.plan import Plan
-from covstep.running.job import checked
+from covstep.running.checked import checked
 from covstep_nlmixr2 import prepare, session
 from covstep_nlmixr2.fitter import Nlmixr2Fitter
 from pk_support import PHENO_MODEL

@@ -50,7 +50,7 @@ class Expression:
 
     @classmethod
     def bind(cls, written: Node, table: Table) -> "Expression":
-        text, columns = deparse(written), {}
+        text, columns = deparse(written), dict[str, None]()
 
         def bound(node: Node) -> Node:
             if isinstance(node, Call):

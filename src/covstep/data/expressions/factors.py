@@ -70,7 +70,7 @@ def cut(
     if not (np.diff(edges) > 0).all():
         raise Invalid("its breaks are not all different")
     last = len(edges) - 2
-    codes = np.searchsorted(edges, values, side="left" if closed_right else "right") - 1.0
+    codes = np.searchsorted(edges, values, "left" if closed_right else "right").astype(float) - 1
     for digits in range(3, 13):
         ends = [f"{edge + 0:.{digits}g}".replace("inf", "Inf") for edge in edges]
         if len(set(ends)) == len(ends):

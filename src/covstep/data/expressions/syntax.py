@@ -13,11 +13,15 @@ MAX_LENGTH, MAX_DEPTH = 100_000, 60
 
 @dataclass(frozen=True)
 class Name:
+    """A column, or a constant such as pi."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Literal:
+    """TRUE, FALSE, a number, or text in quotes."""
+
     value: bool | float | str
 
 

@@ -164,8 +164,9 @@ def _alphabetical(text: str) -> tuple[str, str]:
 
 def refuse_near_miss(x: Vector, wanted: Vector) -> None:
     """In R, arm == "Placebo" is quietly false for every "placebo"."""
-    if not (x.is_labelled and wanted.is_labelled):
+    if x.kind == "number" or not wanted.is_labelled:
         return
+    x = as_text(x)
     folded = {fold(level) for level in x.levels}
     for label in set(wanted.levels) - set(x.levels):
         if fold(label) in folded:
@@ -196,16 +197,16 @@ def called(
             raise Invalid(f"{name}() takes no argument {key!r} here. {suggestion(key, known)}")
         if given.setdefault(parameter.name, value) is not value:
             raise Invalid(f"{name}() is given {key!r} twice")
-    left, ordered = list(arguments), []
+    left, ordered = list(arguments), list[Any]()
     for p in parameters:
         if p.kind is p.VAR_POSITIONAL and left:
             ordered, left = [*ordered, *left], []
         elif p.kind is not p.KEYWORD_ONLY:
-            ordered.append(
-                given.pop(p.name) if p.name in given else left.pop(0) if left else p.default
-            )
-            if ordered[-1] is p.empty:
+            if p.name not in given and not left and p.default is p.empty:
                 raise Invalid(f"{name}() lacks its argument {p.name!r}")
+            ordered.append(
+                left.pop(0) if left and p.name not in given else given.pop(p.name, p.default)
+            )
     if left:
         raise Invalid(f"{name}() is given too many arguments")
     return function(*ordered, **given)

@@ -1,0 +1,1 @@
+"""Maximum likelihood from cross-products: products -> deviance -> newton."""

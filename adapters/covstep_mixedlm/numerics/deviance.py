@@ -1,0 +1,212 @@
+"""The profiled deviance and its derivatives.
+
+With Var(y) = sigma^2 V and V = I + Z Psi Z', the fixed effects and sigma^2 have closed forms:
+
+    deviance = log|V| + n (1 + log(2 pi r2 / n)),    r2 = min over b of (y - Xb)' inv(V) (y - Xb)
+    d deviance / d Psi = sum over levels of T - (n / r2) u u'
+
+where T = Z' inv(V) Z and u = Z' inv(V) (y - Xb) for one level. The largest grouping factor is
+eliminated level by level, through L L' = I + R Psi R'; arrays keep the level as their last axis.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+
+from covstep.adapter import Floats, Ints
+from covstep_mixedlm.numerics.products import Products
+
+
+class PerfectFit(Exception):
+    """No residual variance is left, so the likelihood has no maximum."""
+
+
+class System:
+    """The cross-products of one model's columns, with the response last."""
+
+    def __init__(self, products: Products, columns: Ints) -> None:
+        self.products, self.groupings = products, products.groupings
+        self.c, self.within = products.c[columns], products.within[columns][:, columns]
+        self.z_within_w = products.z_within_w[:, columns]
+
+    def at(self, roots: Sequence[Floats]) -> "Profile":
+        """`roots` holds, for each grouping factor, a matrix whose square is its Psi."""
+        return (Profile if len(roots) == 1 else JointProfile)(self, roots)
+
+
+def _inverse_cholesky(v: Floats) -> tuple[Floats, float]:
+    """inv(L) for each level, and the sum of log|V|. Loops over a few entries beat LAPACK here."""
+    size = len(v)
+    lower, inverse = np.zeros(v.shape), np.zeros(v.shape)
+    for i in range(size):
+        for j in range(i + 1):
+            rest = v[i, j]
+            for k in range(j):
+                rest = rest - lower[i, k] * lower[j, k]
+            # V - I is positive semi-definite, so no pivot is below 1 but for rounding.
+            lower[i, j] = np.sqrt(np.maximum(rest + 1, 1)) if i == j else rest * inverse[j, j]
+        inverse[i, i] = 1 / lower[i, i]
+        for j in range(i):
+            total = lower[i, j] * inverse[j, j]
+            for k in range(j + 1, i):
+                total += lower[i, k] * inverse[k, j]
+            inverse[i, j] = -total * inverse[i, i]
+    return inverse, 2 * float(np.log(lower.diagonal()).sum())
+
+
+class Profile:
+    """The model at one Psi, with a single grouping factor."""
+
+    def __init__(self, system: System, roots: Sequence[Floats]) -> None:
+        self.system, self.roots = system, roots
+        scaled = roots[0].T @ system.products.r
+        self.whiten, self.log_det = _inverse_cholesky(np.einsum("acg,bcg->abg", scaled, scaled))
+        self.d = np.einsum("abg,pbg->pag", self.whiten, system.c)
+        flat = self.d.reshape(len(self.d), -1)
+        self.s: Floats = self._eliminate_rest(system.within + flat @ flat.T)
+        """[X y]' inv(V) [X y]."""
+
+    def _eliminate_rest(self, s: Floats) -> Floats:
+        return s
+
+    @cached_property
+    def cholesky(self) -> Floats:
+        upper, failed = lapack.dpotrf(self.s)
+        products = self.system.products
+        floor = max(1e-12 * self.s[-1, -1], 1e-20 * products.gram[-1, -1] * products.records)
+        if failed == len(self.s) or (not failed and upper[-1, -1] ** 2 <= floor):
+            raise PerfectFit
+        if failed:
+            raise np.linalg.LinAlgError("the fixed effects are singular at these variances")
+        return np.asarray(upper)
+
+    @cached_property
+    def sigma2(self) -> float:
+        return float(self.cholesky[-1, -1]) ** 2 / self.system.products.records
+
+    @cached_property
+    def deviance(self) -> float:
+        return self.log_det + self.system.products.records * (1 + math.log(math.tau * self.sigma2))
+
+    @cached_property
+    def inverse(self) -> Floats:
+        return np.asarray(lapack.dtrtri(self.cholesky)[0])
+
+    @cached_property
+    def contrast(self) -> Floats:
+        """(-b, 1), so that [X y] @ contrast is the residual."""
+        return np.asarray(self.inverse[:, -1] / self.inverse[-1, -1])
+
+    @cached_property
+    def f(self) -> Floats:
+        return np.asarray(np.einsum("abg,bcg->acg", self.whiten, self.system.products.r))
+
+    @cached_property
+    def t(self) -> Floats:
+        return np.asarray(np.einsum("abg,acg->bcg", self.f, self.f))
+
+    def _whitened_residual(self) -> Floats:
+        return np.asarray(self.contrast @ self.d.reshape(len(self.d), -1)).reshape(self.d.shape[1:])
+
+    @cached_property
+    def u(self) -> list[Floats]:
+        """For each grouping factor, by (random effect, level). Its predictions are Psi @ u."""
+        return [np.einsum("abg,ag->bg", self.f, self._whitened_residual())]
+
+    def _traces(self) -> list[Floats]:
+        return [self.t.sum(axis=2)]
+
+    @cached_property
+    def slopes(self) -> list[Floats]:
+        """d deviance / d Psi for each grouping factor."""
+        return [t - u @ u.T / self.sigma2 for t, u in zip(self._traces(), self.u)]
+
+    def curvature(self) -> Floats | None:
+        """The Hessian, as a form on flattened symmetric changes E and F of Psi.
+
+        With a = X' inv(V) Z E u, it is
+
+            -tr(T E T F) + 2 (u'E T F u - a' inv(S_xx) a) / sigma^2 - u'Eu u'Fu / (n sigma^4)
+        """
+        (u,), t, sigma2 = self.u, self.t, self.sigma2
+        size, levels = u.shape
+        outer = (u[:, None] * u).reshape(-1, levels)
+        pairs = t.reshape(-1, levels) @ (2 / sigma2 * outer - t.reshape(-1, levels)).T
+        pairs = pairs.reshape((size,) * 4).transpose(0, 2, 1, 3).reshape(size**2, size**2)
+        pushed = (self.f[:, None] * u[:, None]).transpose(1, 2, 0, 3).reshape(size**2, -1)
+        a = pushed @ self.d[:-1].reshape(-1, size * levels).T @ self.inverse[:-1, :-1]
+        total = outer.sum(axis=1) / sigma2
+        records = self.system.products.records
+        return np.asarray(pairs - 2 / sigma2 * a @ a.T - total[:, None] * total / records)
+
+
+class JointProfile(Profile):
+    """With more grouping factors. Their random effects are eliminated together, as one system."""
+
+    def _eliminate_rest(self, s: Floats) -> Floats:
+        products, others = self.system.products, self.system.groupings[1:]
+        self.z_d = _by_level(self.whiten) @ products.z_c
+        self.z_z = products.z_within + (self.z_d.T @ self.z_d).toarray()
+        self.z_w = self.system.z_within_w + self.z_d.T @ self.d.reshape(len(self.d), -1).T
+        self.root = sparse.block_diag(
+            [sparse.kron(sparse.eye_array(g.levels), r) for g, r in zip(others, self.roots[1:])],
+            format="csr",
+        )
+        inner = self.root.T @ (self.root.T @ self.z_z).T + np.eye(len(self.z_z))
+        self.upper, failed = lapack.dpotrf(inner)
+        if failed:
+            raise np.linalg.LinAlgError("the random effects are singular at these variances")
+        self.log_det += 2 * float(np.log(self.upper.diagonal()).sum())
+        half = lapack.dtrtrs(self.upper, self.root.T @ self.z_w, trans=1)[0]
+        return np.asarray(s - half.T @ half)
+
+    @cached_property
+    def k(self) -> Floats:
+        """The conditional covariance of the other random effects, over sigma^2."""
+        triangle = lapack.dpotri(self.upper)[0]
+        return np.asarray(self.root @ (self.root @ (triangle + np.triu(triangle, 1).T)).T)
+
+    def _split(self, array: Floats) -> list[Floats]:
+        """Rows of the joint system, as (level, random effect, ...) for each other factor."""
+        others = self.system.groupings[1:]
+        parts = np.split(array, np.cumsum([g.levels * g.size for g in others])[:-1])
+        return [part.reshape(g.levels, g.size, -1) for part, g in zip(parts, others)]
+
+    @cached_property
+    def u(self) -> list[Floats]:
+        pull = self.z_w @ self.contrast
+        predicted = self.k @ pull
+        residual = self._whitened_residual()
+        residual = residual - (self.z_d @ predicted).reshape(residual.shape)
+        rest = self._split(pull - self.z_z @ predicted)
+        return [np.einsum("abg,ag->bg", self.f, residual), *(part[..., 0].T for part in rest)]
+
+    def _traces(self) -> list[Floats]:
+        size, _, levels = self.f.shape
+        y = _by_level(self.f).T @ self.z_d
+        rows = [sparse.csr_array(y)[a * levels : (a + 1) * levels] for a in range(size)]
+        shared = [[np.vdot((one.T @ two).toarray(), self.k) for two in rows] for one in rows]
+        whole = np.eye(len(self.k)) - self.z_z @ self.k
+        rest = zip(self._split(whole), self._split(self.z_z))
+        return [self.t.sum(axis=2) - shared, *(np.einsum("lam,lbm->ab", *pair) for pair in rest)]
+
+    def curvature(self) -> None:
+        """The exact form needs dense products between all levels; differences are cheaper."""
+
+
+def _by_level(blocks: Floats) -> sparse.csr_array:
+    """The block-diagonal matrix, with rows and columns in (random effect, level) order."""
+    size, _, levels = blocks.shape
+    columns = np.arange(size) * levels + np.arange(levels)[:, None]
+    return sparse.csr_array(
+        (
+            blocks.transpose(0, 2, 1).ravel(),
+            np.tile(columns.ravel(), size),
+            np.arange(0, size * size * levels + 1, size),
+        ),
+        shape=(size * levels, size * levels),
+    )

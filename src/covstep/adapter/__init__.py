@@ -1,0 +1,87 @@
+"""Everything an adapter may import. See docs/writing-an-adapter.md."""
+
+from covstep.adapter.fitter import Fitter, Predictor, Request, Resampler, Restarter, Summariser
+from covstep.adapter.hooks import Backend, Outline, hookimpl
+from covstep.adapter.problem import Problem, Study
+from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
+from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier, read_numbers
+from covstep.data.digest import digest
+from covstep.data.expressions.expression import Expression
+from covstep.data.expressions.syntax import (
+    Call,
+    Chain,
+    Literal,
+    Name,
+    Node,
+    deparse,
+    is_operation,
+    parse,
+    rebuilt,
+    shown,
+    unbracketed,
+)
+from covstep.data.records import Records, read_outcome, select_records
+from covstep.data.safe_csv import to_csv, unescape
+from covstep.data.table import Table
+from covstep.errors import InputError, SearchError, listing, suggestion
+from covstep.plan import Candidates, DataSection, Section
+from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
+from covstep.rules.fit import Basis, Fit, Prediction
+
+__all__ = [
+    "Z95",
+    "Backend",
+    "Basis",
+    "Call",
+    "Candidates",
+    "Chain",
+    "Column",
+    "Contrast",
+    "DataSection",
+    "Effect",
+    "Estimate",
+    "Expression",
+    "Fit",
+    "Fitter",
+    "Floats",
+    "InputError",
+    "Ints",
+    "Literal",
+    "Name",
+    "Node",
+    "Outline",
+    "Prediction",
+    "Predictor",
+    "Problem",
+    "Records",
+    "Request",
+    "Resampler",
+    "Restarter",
+    "SearchError",
+    "Section",
+    "Study",
+    "Summariser",
+    "Summary",
+    "Table",
+    "deparse",
+    "digest",
+    "hookimpl",
+    "is_operation",
+    "is_writable",
+    "join_names",
+    "limit_candidates",
+    "listing",
+    "parse",
+    "read_covariate",
+    "read_identifier",
+    "read_numbers",
+    "read_outcome",
+    "rebuilt",
+    "select_records",
+    "shown",
+    "split_names",
+    "suggestion",
+    "to_csv",
+    "unbracketed",
+    "unescape",
+]  # fmt: skip

@@ -1,0 +1,75 @@
+"""A fitter, and its optional abilities."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from covstep.adapter.summary import Summary
+from covstep.data.columns import Ints
+from covstep.rules.fit import Fit, Prediction
+
+
+@dataclass(frozen=True)
+class Request:
+    """One model to fit."""
+
+    effects: tuple[str, ...]
+    """Every effect in the model, forced ones too, in declared order."""
+    parent: Fit | None = None
+    """A usable fit of a nearby model, to start from."""
+    thorough: bool = False
+    """An earlier fit of this model fell short of `parent`, so spare no effort."""
+
+
+class Fitter(Protocol):
+    """Fits the models of one `Problem`, in one process."""
+
+    def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
+        """Yield one fit per request, in order, each as soon as it is done.
+
+        A fit depends on its request alone. A model that cannot be fitted gives a failed fit.
+        """
+
+    def versions(self) -> Mapping[str, str]:
+        """`Problem.versions`, as found in this process."""
+
+    def close(self) -> None:
+        """Release processes and files."""
+
+
+@runtime_checkable
+class Summariser(Protocol):
+    """Gives users estimates, plots and exported files."""
+
+    def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
+        """Standard errors and the rest, for the base and final models. Files only if `final`."""
+
+
+@runtime_checkable
+class Restarter(Protocol):
+    """Lets the final model be checked for a better optimum."""
+
+    def fit_scattered(self, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit:
+        """Fit the same model again, from a start that `seed` scatters well away from `fit`."""
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    """Serves `shortcut = true`."""
+
+    def predict(
+        self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
+    ) -> Mapping[str, Prediction]:
+        """Predict from `fit` alone what adding each candidate gains. Leave out what you cannot."""
+
+
+@runtime_checkable
+class Resampler(Protocol):
+    """Poses the same problem on other records. See `covstep.running.samples`."""
+
+    def resample(self, rows: Ints, units: Ints) -> Fitter:
+        """A fitter for the records at `rows`, which now belong to `units`.
+
+        A unit drawn twice has two numbers. The new fitter may share this one's resources, and is
+        never closed.
+        """

@@ -1,0 +1,75 @@
+"""What an adapter is given, and what it makes of it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from covstep.data.columns import Ints
+from covstep.data.comments import without_comments
+from covstep.data.records import Records
+from covstep.data.table import Table
+from covstep.errors import InputError
+from covstep.plan import Candidates, DataSection
+from covstep.rules.effects import Effect
+
+
+@dataclass(frozen=True)
+class Study:
+    """The parts of a plan that an adapter turns into a `Problem`."""
+
+    model: Mapping[str, Any]
+    """The `[model]` table without `backend`."""
+    candidates: Sequence[Candidates]
+    data: DataSection = field(default_factory=DataSection)
+    folder: Path = Path()
+    """Relative paths start here."""
+    frame: pd.DataFrame | None = None
+    strata: str | None = None
+    """Pass on to `select_records`."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Unwound when the search is over, however it ends."""
+
+    def table(self, own: pd.DataFrame | None = None) -> Table:
+        """The user's data, or else the data that came with the model."""
+        if self.frame is None and self.data.path is not None:
+            table = Table.read(self.folder / self.data.path, self.data)
+        elif (frame := own if self.frame is None else self.frame) is not None:
+            self.data.refuse("a data frame", "path", "encoding", "decimal", "sheet")
+            table = Table.from_frame(
+                frame, "the data" if frame is self.frame else "the model's own data"
+            )
+        else:
+            raise InputError("This model needs data. Give `path` under [data], or data= in Python.")
+        return without_comments(table, self.data)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A base model, its records and its effects. Pickled, it is all that a worker receives."""
+
+    effects: tuple[Effect, ...]
+    spec: Any
+    """The adapter's own description, for its fitter."""
+    base_model: str
+    """For people: the formula or the model's code."""
+    estimation: str
+    """For people: completes "Models were fitted by ..."."""
+    records: Records | None = None
+    identity: Mapping[str, str] = field(default_factory=dict)
+    """Digests of what, beside the records and `versions`, decides every fit, by plain name."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Of the software that makes the numbers. Fits from other versions are never mixed in."""
+    notes: tuple[str, ...] = ()
+    slow: bool = False
+    """Whether a fit takes long enough to be worth sending to another process."""
+    journalled: bool = True
+    splits: bool = True
+    """Whether a batch may be shared out among workers."""
+    exports: tuple[str, ...] = ()
+    """The names of the files in `Summary.files`."""
+    units: Ints | str = "this backend cannot fit other records"
+    """For each record the independent unit that it belongs to, or why there are none."""

@@ -1,0 +1,59 @@
+"""One fitted model in full, in terms that need no knowledge of its backend."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import pandas as pd
+from scipy.special import ndtri
+
+Z95 = float(ndtri(0.975))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One parameter of a fitted model."""
+
+    name: str
+    value: float
+    kind: Literal["fixed", "variance", "correlation", "residual"] = "fixed"
+    se: float | None = None
+    estimated: bool = True
+    effect: str | None = None
+    shrinkage: float | None = None
+    """For a variance: 1 - sd(predicted random effects) / sqrt(value)."""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One row of the forest plot: what a covariate value does, against the reference."""
+
+    effect: str
+    label: str
+    value: float
+    low: float | None
+    high: float | None
+    scale: Literal["ratio", "difference"]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One model in full. Leave out what the backend cannot give."""
+
+    equations: tuple[str, ...] = ()
+    estimates: tuple[Estimate, ...] = ()
+    contrasts: tuple[Contrast, ...] = ()
+    random_effects: pd.DataFrame | None = None
+    """Columns: group, level, term, value."""
+    residuals: pd.DataFrame | None = None
+    """Columns: row, subject, observed, population, individual, residual, standardised."""
+    flags: tuple[str, ...] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    covariance: pd.DataFrame | None = None
+    """Of the estimates, with their names on both axes."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """The report's words for this backend: what a contrast's "difference" is a change in, and
+    sentences on its "contrasts", "residuals" and "standard errors"."""
+    failure: str = ""
+    """Why it is not whole, or not to be trusted. The search is then not complete, and a resumed
+    run tries again."""

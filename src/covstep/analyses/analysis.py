@@ -1,0 +1,60 @@
+"""What an analysis is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import ClassVar
+
+from covstep.analyses import COMMANDS
+from covstep.plan import Section
+from covstep.reporting.chapter import Chapter
+from covstep.results.record import Diagnostic
+from covstep.results.searching import Search
+from covstep.results.tables import Schema, Source
+from covstep.running.checked import Checked
+from covstep.running.job import Job
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What an analysis adds to the record."""
+
+    tables: Mapping[str, Source] = field(default_factory=dict)
+    diagnostics: Sequence[Diagnostic] = ()
+    complete: bool = True
+    """False if it shows that the search is not."""
+
+
+class Analysis(Section):
+    """Work that follows a search. Its fields are its command's options and its function's."""
+
+    tables: ClassVar[Mapping[str, Schema]] = {}
+    chapter: ClassVar[Chapter] = Chapter()
+    """Its part of the terminal's summary and of the report."""
+    runs_other_methods: ClassVar[bool] = False
+
+    def strata(self) -> str | None:
+        """A column that it needs beside those of the plan."""
+        return None
+
+    def check(self, study: Checked) -> None:
+        """Refuse, before any fit, what it cannot do."""
+
+    def width(self, study: Checked) -> int:
+        """How many workers it can keep busy."""
+        return 1
+
+    def run(self, job: Job, search: Search) -> Findings:
+        raise NotImplementedError
+
+
+@cache
+def named(name: str) -> type[Analysis]:
+    """The class that bears its module's name."""
+    found: type[Analysis] = getattr(import_module(f"covstep.analyses.{name}"), name.capitalize())
+    return found
+
+
+def every() -> list[type[Analysis]]:
+    return [named(name) for name in ("diagnostics", *COMMANDS)]

@@ -1,0 +1,78 @@
+"""Would another method agree? Several methods on one shared set of fits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from covstep.analyses.analysis import Analysis, Findings
+from covstep.errors import InputError, SearchError
+from covstep.reporting.chapter import Chapter, Grid, Line
+from covstep.results.record import Record
+from covstep.results.searching import Search
+from covstep.results.tables import Row, Schema
+from covstep.rules.effects import Model
+from covstep.rules.methods import Trace, check_rules
+from covstep.rules.walk import Method
+from covstep.running.job import Job
+
+METHODS: tuple[Method, ...] = ("forward", "backward", "stepwise", "best_subset")
+# Best subset may need every one of 2^k models.
+AFFORDABLE_SLOW, AFFORDABLE_FAST = 6, 20
+
+
+def _lines(record: Record) -> Iterator[Line | Grid]:
+    yield Line("\nEffects by method", "bold")
+    wide = record.table("method_effects")
+    marks = wide.assign(disagree=wide["disagree"].map({True: "<- disagree", False: ""}))
+    yield Grid([*wide.columns[:-1], ""], marks.to_numpy().tolist())
+    for row in record.table("methods").query("complete != 'yes'").to_dict("records"):
+        state = f"not run. {row['not_run']}" if row["not_run"] else "NOT complete."
+        yield Line(f"{row['method']}: {state}")
+
+
+class Compare(Analysis):
+    """Run the plan, and the other methods on the same fits. See `result.table("methods")`."""
+
+    tables: ClassVar[dict[str, Schema]] = {
+        "methods": {
+            "method": "str", "selected": "str", "loglik": "float64", "complete": "str",
+            "not_run": "str",
+        },
+        "method_effects": {"effect": "str"},
+    }  # fmt: skip
+    chapter = Chapter("methods", _lines, "compare.html")
+    runs_other_methods = True
+
+    def run(self, job: Job, search: Search) -> Findings:
+        space, methods, models = job.study.space, list[Row](), dict[str, Model]()
+        for method in dict.fromkeys([*METHODS, job.study.rules.method]):
+            try:
+                trace = _trace(job, method)
+            except (InputError, SearchError) as error:
+                methods.append({"method": method, "not_run": str(error)})
+                continue
+            models[method], complete = trace.final.model, "yes" if trace.complete else "no"
+            outcome = {"selected": space.label(trace.final.model), "loglik": trace.final.loglik}
+            methods.append({"method": method, **outcome, "complete": complete})
+
+        def by_method(name: str) -> Row:
+            marks = {method: "in" if name in model else "out" for method, model in models.items()}
+            return {"effect": name, **marks, "disagree": len(set(marks.values())) > 1}
+
+        effects = list(map(by_method, space.candidates))
+        return Findings({"methods": lambda: methods, "method_effects": lambda: effects})
+
+
+def _trace(job: Job, method: Method) -> Trace:
+    study = job.study
+    shortcut = study.rules.shortcut and method not in ("backward", "best_subset")
+    rules = replace(study.rules, method=method, shortcut=shortcut)
+    count = len(study.space.candidates)
+    limit = AFFORDABLE_SLOW if study.problem.slow else AFFORDABLE_FAST
+    if method == "best_subset" != study.rules.method and count > limit:
+        raise InputError(
+            f"With {count} candidates best subset may need too many fits (the limit here is "
+            f'{limit}). To run it anyway, set method = "best_subset" in the plan.'
+        )
+    check_rules(study.space, rules)
+    return job.driver.run(rules)

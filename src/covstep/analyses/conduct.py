@@ -1,0 +1,89 @@
+"""A whole run: check, search, analyse, publish."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from covstep.analyses.analysis import Analysis, Findings, every
+from covstep.analyses.diagnostics import Diagnostics
+from covstep.analyses.result import REPORT, Result, schemas
+from covstep.plan import Plan
+from covstep.results.folder import RESULT, Folder
+from covstep.results.formats import REPLAY, as_files, table_sources
+from covstep.results.observers import observers
+from covstep.results.searching import Search
+from covstep.results.tables import SCHEMAS, Tables
+from covstep.running.checked import checked
+from covstep.running.job import Job, Options, job
+
+
+def conduct(
+    plan: Plan,
+    home: Path,
+    frame: pd.DataFrame | None,
+    out: str | Path | None,
+    options: Options,
+    analysis: Analysis | None = None,
+) -> Result:
+    """`home` is where the plan's relative paths start."""
+    analyses = [Diagnostics(), *filter(None, [analysis])]
+    if not analyses[-1].runs_other_methods:
+        plan.refuse_idle_keys()
+    with ExitStack() as stack:
+        watchers = observers(options.observers, plan.model["backend"])
+        study = stack.enter_context(checked(plan, home, frame, analyses[-1].strata()))
+        analyses[-1].check(study)
+        folder, problem = None, study.problem
+        if out is not None:
+            tables = [f"{name}.csv" for name in (*SCHEMAS, *analyses[-1].tables)]
+            files = [RESULT, REPLAY, REPORT, *tables, *problem.exports]
+            folder = stack.enter_context(closing(Folder(Path(out), files, problem.slow)))
+            folder.refuse_inputs(plan.inputs(home))
+            folder.claim(study.identity if problem.journalled else {"backend": study.backend})
+        journal, width = folder.journal if folder else None, analyses[-1].width(study)
+        with job(study, journal, watchers, options, width) as work:
+            result = _result(work, *_settled(work, analyses), folder)
+        if folder:
+            folder.publish(as_files(result), result.plan_digest, obsolete=[REPORT])
+            # After the rest, so that no fault in drawing can cost the result.
+            if options.report:
+                folder.publish({REPORT: result.html().encode()}, result.plan_digest)
+        watchers.covstep_search_finished(result=result)
+        return result
+
+
+def _settled(work: Job, analyses: Sequence[Analysis]) -> tuple[Search, list[Findings]]:
+    """An analysis may repair a fit that the search has used, so repeat until none changes."""
+    while True:
+        search, revisions = Search.run(work), work.driver.revisions
+        found = [analysis.run(work, search) for analysis in analyses]
+        if work.driver.revisions == revisions:
+            return search, found
+        work.observers.covstep_search_restarted(reason="an analysis revised a fit")
+
+
+def _result(work: Job, search: Search, found: Sequence[Findings], folder: Folder | None) -> Result:
+    outcome, exports = search.outcome(), search.finish.final.files
+    diagnostics = (diagnostic for findings in found for diagnostic in findings.diagnostics)
+    outcome = replace(
+        outcome,
+        complete=outcome.complete and all(findings.complete for findings in found),
+        diagnostics=sorted(diagnostics, key=lambda diagnostic: diagnostic.severity),
+    )
+    # What earlier analyses found for this very plan stays in the record.
+    earlier = (f"{name}.csv" for analysis in every() for name in analysis.tables)
+    kept = folder.kept(outcome.plan_digest, earlier) if folder else {}
+    sources = table_sources({**kept, **exports}, schemas()) | search.tables()
+    for findings in found:
+        sources |= findings.tables
+    driver = work.driver
+    return Result(
+        **vars(outcome),
+        new_fits=len(driver.new),
+        reused_fits=len(driver.reused - driver.new),
+        tables=Tables(sources, schemas()),
+        files=exports,
+    )

@@ -1,0 +1,214 @@
+"""What a reviewer should know before trusting the selected model."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from covstep.adapter.summary import Summary
+from covstep.analyses.analysis import Analysis, Findings
+from covstep.data.findings import bases, few_subjects
+from covstep.data.records import Records
+from covstep.errors import listing
+from covstep.reporting.chapter import Chapter, Line
+from covstep.results.record import Diagnostic, Record
+from covstep.results.searching import Search
+from covstep.rules.best_subset import criterion
+from covstep.rules.comparison import Test, log_p
+from covstep.rules.effects import Effect, Space
+from covstep.rules.fit import Fit
+from covstep.rules.methods import CYCLE, Trace
+from covstep.rules.walk import Rules
+from covstep.running.finishing import Finish
+from covstep.running.job import Job
+
+HIGH_SHRINKAGE = 0.3
+HIGH_INFLATION = 5.0
+
+
+def _better_optimum(trace: Trace, finish: Finish) -> float:
+    """How much log likelihood a scattered start gained beyond the fitter's tolerance, if any."""
+    final = trace.final
+    gains = [(final.deviance - fit.deviance) / 2 for fit in finish.scattered if not fit.fault]
+    return max((gain for gain in gains if gain > max(final.tolerance, 1e-8)), default=0.0)
+
+
+def _lines(record: Record) -> Iterator[Line]:
+    for found in record.diagnostics:
+        style = "yellow" if found.severity == "attention" else None
+        yield Line(f"{found.severity}: {found.message}", style)
+
+
+class Diagnostics(Analysis):
+    """Follows every search. The report shows its findings with the answer."""
+
+    chapter = Chapter(lines=_lines)
+
+    def run(self, job: Job, search: Search) -> Findings:
+        study, trace, finish = search.study, search.trace, search.finish
+        space, records = study.space, study.problem.records
+        in_model = [space.effects[name] for name in space.whole(trace.final.model)]
+        found = [
+            *_decisions(space, trace),
+            *_close_calls(trace, study.rules),
+            *_optimum(trace, finish),
+            *_unfinished(finish),
+            *_fits(space, search.fits),
+            *_estimates(trace, finish.final),
+            *(_covariates(records, in_model) if records else ()),
+        ]
+        faults = _better_optimum(trace, finish) or finish.final.failure or finish.base.failure
+        return Findings(diagnostics=found, complete=not faults)
+
+
+def _unfinished(finish: Finish) -> Iterator[Diagnostic]:
+    for name, summary in (("final", finish.final), ("base", finish.base)):
+        if summary.failure and (name == "final" or summary is not finish.final):
+            text = f"The {name} model is not finished: {summary.failure}. A rerun tries again."
+            yield Diagnostic("final model", "attention", text)
+
+
+def _decisions(space: Space, trace: Trace) -> Iterator[Diagnostic]:
+    if trace.stopped == CYCLE:
+        yield Diagnostic("cycle", "attention", f"The search ended early: {CYCLE}.")
+    for step in trace.steps:
+        for row in step.comparisons:
+            if row.decision == "undecided":
+                given = space.label(row.given) or "the base model"
+                text = (
+                    f"Step {step.number}: {row.effect}, given {given}, is undecided: {row.reason}."
+                )
+                yield Diagnostic("undecided", "attention", text)
+
+
+def _could_be(test: Test) -> tuple[float, float]:
+    """The least and greatest log p, if either fit is short by as much as its tolerance."""
+    statistic = test.statistic or 0.0
+    return (
+        log_p(statistic + 2 * test.larger.tolerance, test.df),
+        log_p(statistic - 2 * test.smaller.tolerance, test.df),
+    )
+
+
+def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
+    for step in trace.steps:
+        tests = [(row, row.test) for row in step.comparisons if row.test and row.test.df]
+        ranges = {row.effect: _could_be(test) for row, test in tests}
+        chosen = next((r.effect for r, _ in tests if r.decision in ("added", "removed")), None)
+        for row, test in tests:
+            low, high = ranges[row.effect]
+            if step.level and low < math.log(step.level) <= high:
+                problem = f"p = {math.exp(test.log_p):.4g} is so close to {step.level:g}"
+            elif (
+                chosen
+                and row.decision == "qualified"
+                and low <= ranges[chosen][1]
+                and ranges[chosen][0] <= high
+            ):
+                problem = f"its support is so close to that of {chosen}"
+            else:
+                continue
+            text = f"{problem} that the fitter's tolerance could flip the decision"
+            yield Diagnostic(
+                "close call", "attention", f"Step {step.number}, {row.effect}: {text}."
+            )
+    scores = sorted(criterion(fit, rules.criterion, trace.base) for fit in trace.subsets)
+    if len(scores) > 1 and scores[1] - scores[0] <= 2 * trace.final.tolerance:
+        text = f"The two best sizes differ in {rules.criterion.upper()} by less than the tolerance."
+        yield Diagnostic("close call", "attention", text)
+
+
+def _optimum(trace: Trace, finish: Finish) -> Iterator[Diagnostic]:
+    final = trace.final
+    same = [
+        fit
+        for fit in finish.scattered
+        if not fit.fault and fit.deviance <= final.deviance + 2 * final.tolerance
+    ]
+    if gain := _better_optimum(trace, finish):
+        text = (
+            f"From a scattered start the final model reaches a log likelihood {gain:.4g} higher, "
+            "so the search compared local optima. Improve the initial values, and run it again."
+        )
+        yield Diagnostic("better optimum", "attention", text)
+    elif finish.scattered:
+        text = (
+            f"Of {len(finish.scattered)} refits of the final model from scattered starts, "
+            f"{len(same)} reached the same optimum and none a better one."
+        )
+        yield Diagnostic("scattered starts", "note" if same else "attention", text)
+
+
+def _fits(space: Space, fits: Sequence[Fit]) -> Iterator[Diagnostic]:
+    def labels(chosen: Iterable[Fit]) -> str:
+        return listing((f"[{space.label(fit.model) or 'base model'}]" for fit in chosen), 4)
+
+    if retried := [fit for fit in fits if fit.retries and not fit.failure]:
+        text = f"{len(retried)} fits needed another start (see fits.csv): {labels(retried)}."
+        yield Diagnostic("retried", "note", text)
+    if unverified := [fit for fit in fits if not fit.failure and not fit.basis.verified]:
+        text = (
+            f"The basis of {len(unverified)} fits is unverified: nothing shows that they share "
+            "their records, likelihood and random effects."
+        )
+        yield Diagnostic("unverified basis", "attention", text)
+
+
+def _estimates(trace: Trace, final: Summary) -> Iterator[Diagnostic]:
+    for flag in trace.final.flags:
+        yield Diagnostic("boundary", "attention", f"In the final model, {flag}.")
+    for flag in final.flags:
+        yield Diagnostic("final model", "attention", f"For the final model, {flag}.")
+    fixed = [e for e in final.estimates if e.kind == "fixed" and e.estimated]
+    if missing := [e.name for e in fixed if not (e.se and math.isfinite(e.se))]:
+        text = f"The final model has no standard error for {listing(missing)}."
+        yield Diagnostic("standard errors", "attention", text)
+
+    # Wald and likelihood-ratio statistics agree roughly wherever a standard error can be trusted.
+    tests = {row.effect: row.test for step in trace.steps for row in step.comparisons if row.test}
+    owners = [e.effect for e in fixed]
+    for e in fixed:
+        test = tests.get(e.effect or "")
+        if not (e.se and test and test.statistic and test.statistic > 2 and test.df == 1):
+            continue
+        ratio = (e.value / e.se) ** 2 / test.statistic
+        many = max(10.0, test.statistic)
+        same_model = test.larger.model == trace.final.model and owners.count(e.effect) == 1
+        if same_model and not 0.1 < ratio < many:
+            text = (
+                f"The standard error of {e.name} is implausible: (estimate / SE)^2 is "
+                f"{ratio * test.statistic:.3g}, but dropping it costs {test.statistic:.3g}."
+            )
+            yield Diagnostic("standard errors", "attention", text)
+
+    for e in final.estimates:
+        if e.shrinkage is not None and e.shrinkage > HIGH_SHRINKAGE:
+            text = (
+                f"Shrinkage of {e.name} is {e.shrinkage:.0%}, so plots of it against covariates "
+                "can mislead. The likelihood-ratio tests do not rest on it."
+            )
+            yield Diagnostic("shrinkage", "note", text)
+
+
+def _covariates(records: Records, effects: Sequence[Effect]) -> Iterator[Diagnostic]:
+    for name in dict.fromkeys(name for effect in effects for name in effect.covariates):
+        for text in few_subjects(records, name):
+            yield Diagnostic(
+                "few subjects", "attention", f"An effect rests on few subjects: {text}."
+            )
+    for target in dict.fromkeys(effect.target for effect in effects):
+        names = list(dict.fromkeys(n for e in effects if e.target == target for n in e.covariates))
+        if len(names) < 2:
+            continue
+        spans = bases(records, names)
+        whole = np.hstack(spans)
+        inverse = np.linalg.inv(whole.T @ whole + 1e-9 * np.eye(whole.shape[1]))
+        parts = np.split(np.diag(inverse), np.cumsum([span.shape[1] for span in spans])[:-1])
+        inflated = {n: p.max() for n, p in zip(names, parts) if p.max(initial=0) > HIGH_INFLATION}
+        if inflated:
+            shown = listing(f"{name} {factor:.3g}" for name, factor in inflated.items())
+            text = (
+                f"Covariates of the final model{f' on {target}' if target else ''} are collinear "
+                f"(variance inflation: {shown}), so their separate sizes are uncertain."
+            )
+            yield Diagnostic("collinearity", "attention", text)

@@ -1,0 +1,238 @@
+"""Would another sample agree? The whole search again, on subjects drawn with replacement."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from covstep.adapter.fitter import Fitter
+from covstep.analyses.analysis import Analysis, Findings
+from covstep.data.columns import Ints
+from covstep.data.digest import digest
+from covstep.errors import InputError, SearchError, listing
+from covstep.reporting.chapter import Chapter, Grid, Line
+from covstep.reporting.numbers import format_number
+from covstep.results.record import Record
+from covstep.results.searching import Search
+from covstep.results.tables import Row, Schema
+from covstep.rules.effects import Space, join_names
+from covstep.rules.walk import Rules
+from covstep.running.checked import Checked
+from covstep.running.job import Job, Keeping
+from covstep.running.samples import Sample, units_of
+from covstep.running.workers import Lost
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_REPLICATES = 100_000
+STAND_IN_CORRELATION = -0.3
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """Draws units with replacement, within strata."""
+
+    units: Ints
+    """By record."""
+    strata: Ints
+    """By unit."""
+    seed: int
+
+    def draw(self, replicate: int) -> Sample:
+        rng = np.random.default_rng([self.seed, replicate])
+        pools = [np.flatnonzero(self.strata == stratum) for stratum in np.unique(self.strata)]
+        drawn = np.concatenate([rng.choice(pool, len(pool)) for pool in pools])
+        return Sample.of(self.units, np.sort(drawn))
+
+
+def _replicate(fitter: Fitter, space: Space, rules: Rules, draws: Bootstrap, number: int) -> Row:
+    driver = None
+    try:
+        driver = draws.draw(number).driver(fitter, space)
+        trace = driver.run(rules)
+    except (InputError, SearchError) as error:
+        status, selected, reason = "failed", [], str(error)
+    else:
+        rows = (row for step in trace.steps for row in step.comparisons)
+        reasons = (f"{row.effect}: {row.reason}" for row in rows if row.decision == "undecided")
+        status = "complete" if trace.complete else "incomplete"
+        selected = space.ordered(trace.final.model)
+        reason = "" if trace.complete else next(reasons, trace.stopped)
+    transient = driver is None or any(fit.transient for fit in driver.used.values())
+    return {
+        "status": status,
+        "selected": selected,
+        "fits": len(driver.new) if driver else 0,
+        "reason": reason,
+        "transient": transient,
+    }
+
+
+def inclusion(
+    models: Sequence[Sequence[str]], names: Sequence[str], final: Sequence[str]
+) -> Iterator[Row]:
+    # Imported here: it takes longer than most searches.
+    from scipy.stats import binomtest
+
+    counts = Counter(name for model in models for name in model)
+    for name in sorted(names, key=lambda name: -counts[name]):
+        row: Row = {"effect": name, "in_final_model": name in final, "count": counts[name]}
+        if models:
+            row["frequency"] = counts[name] / len(models)
+            row["low"], row["high"] = binomtest(counts[name], len(models)).proportion_ci(
+                0.95, "wilson"
+            )
+        yield row
+
+
+def commonest(models: Sequence[Sequence[str]]) -> Iterator[Row]:
+    for effects, count in Counter(map(join_names, models)).most_common():
+        yield {"effects": effects, "count": count, "frequency": count / len(models)}
+
+
+def stand_ins(models: Sequence[Sequence[str]], names: Sequence[str]) -> Iterator[Row]:
+    """Pairs where one tends to be in when the other is out."""
+    chosen = {name: np.array([name in model for model in models]) for name in names}
+    for first, second in combinations([n for n in names if len(set(chosen[n])) > 1], 2):
+        a, b = chosen[first], chosen[second]
+        if (correlation := float(np.corrcoef(a, b)[0, 1])) <= STAND_IN_CORRELATION:
+            shares = {"both": a & b, "only_one": a ^ b, "neither": ~(a | b)}
+            frequencies = {key: float(share.mean()) for key, share in shares.items()}
+            yield {"first": first, "second": second, **frequencies, "correlation": correlation}
+
+
+def stability(record: Record) -> "Figure | None":
+    from covstep.reporting.style import BLUE, GREY, canvas, label
+
+    table = record.table("stability_effects").dropna(subset="frequency")
+    if table.empty:
+        return None
+    figure, axes = canvas(1.0 + 0.24 * len(table))
+    for chosen, colour, meaning in ((True, BLUE, "in the final model"), (False, GREY, "not in it")):
+        part = table[table["in_final_model"] == chosen]
+        axes.hlines(part.index, part["low"], part["high"], color=colour)
+        axes.plot(part["frequency"], part.index, "o", color=colour, label=meaning)
+    axes.set_yticks(table.index, list(map(label, table["effect"])))
+    axes.set(xlabel="Share of replicates that selected it, with 95% interval", xlim=(-0.02, 1.02))
+    axes.set_ylim(len(table) - 0.5, -0.5)
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def _lines(record: Record) -> Iterator[Line | Grid]:
+    counts = record.table("stability_replicates")["status"].value_counts().items()
+    yield Line(f"\nReplicates: {', '.join(f'{n} {status}' for status, n in counts)}", "bold")
+    shares = record.table("stability_effects")[["effect", "frequency", "low", "high"]].to_numpy()
+    yield Grid(
+        ["effect", "selected in", "95% from", "to"],
+        ([effect, *(format_number(share, ".0%") for share in rest)] for effect, *rest in shares),
+    )
+    for row in record.table("stability_models").head(3).to_dict("records"):
+        yield Line(f"{row['frequency']:.0%} chose: {row['effects'] or 'no effect'}")
+    for row in record.table("stability_pairs").to_dict("records"):
+        pair = f"{row['first']} and {row['second']}"
+        yield Line(f"{pair} stand in for each other: just one is in {row['only_one']:.0%}.")
+
+
+class Stability(Analysis):
+    """Run the plan, and again on resampled subjects. See `result.table("stability_effects")`."""
+
+    replicates: int = Field(
+        200, ge=1, le=MAX_REPLICATES, description="How many resampled data sets."
+    )
+    seed: int = Field(1, ge=0, description="The same seed draws the same subjects.")
+    stratify: str | None = Field(None, description="Draw within each level of this column.")
+
+    tables: ClassVar[dict[str, Schema]] = {
+        "stability_replicates": {
+            "replicate": "int64", "status": "str", "selected": "str", "fits": "int64",
+            "reason": "str", "scheme": "str",
+        },
+        "stability_effects": {
+            "effect": "str", "in_final_model": "bool", "count": "int64", "frequency": "float64",
+            "low": "float64", "high": "float64",
+        },
+        "stability_models": {"effects": "str", "count": "int64", "frequency": "float64"},
+        "stability_pairs": {
+            "first": "str", "second": "str", "both": "float64", "only_one": "float64",
+            "neither": "float64", "correlation": "float64",
+        },
+    }  # fmt: skip
+    chapter = Chapter("stability_replicates", _lines, "stability.html", [stability])
+
+    def strata(self) -> str | None:
+        return self.stratify
+
+    def check(self, study: Checked) -> None:
+        self._bootstrap(study)
+
+    def width(self, study: Checked) -> int:
+        # Starting a worker costs about as much as twenty searches of a quick backend.
+        return self.replicates if study.problem.slow else self.replicates // 20
+
+    def _bootstrap(self, study: Checked) -> Bootstrap:
+        units, records = units_of(study), study.problem.records
+        strata = np.zeros(units.max() + 1, dtype=np.intp)
+        if not self.stratify:
+            return Bootstrap(units, strata, self.seed)
+        if not (records and records.strata):
+            raise InputError(f"The backend {study.backend} cannot draw within strata.")
+        strata[units] = np.nan_to_num(records.strata.values, nan=-1)
+        if len(rows := records.row_numbers[strata[units] != records.strata.values]):
+            raise InputError(
+                f"--stratify needs one value for each resampled unit, but {self.stratify} is "
+                f"missing or changes within one at row {rows[0]}."
+            )
+        if alone := [x for x, n in zip(records.strata.levels or (), np.bincount(strata)) if n == 1]:
+            raise InputError(
+                f"These levels of {self.stratify} hold one unit each, which every sample would "
+                f"draw, so the search would look too stable: {listing(alone)}. Merge them."
+            )
+        return Bootstrap(units, strata, self.seed)
+
+    def run(self, job: Job, search: Search) -> Findings:
+        study, draws = job.study, self._bootstrap(job.study)
+        stem = digest(study.fingerprint, draws.seed, draws.strata)
+        tasks = {
+            f"{stem}/{number}": (_replicate, (study.space, study.rules, draws, number))
+            for number in range(1, self.replicates + 1)
+        }
+        keeping = Keeping[Row](
+            "replicate",
+            lambda row: None if row["transient"] else row,
+            lambda row: None if row["status"] != "complete" and job.options.retry_failed else row,
+        )
+        rows: list[Row] = [
+            {"status": "failed", "selected": [], "fits": 0, "reason": found.reason}
+            if isinstance(found, Lost)
+            else {key: value for key, value in found.items() if key != "transient"}
+            for found in job.map("resampling", tasks, keeping)
+        ]
+        within = f", within each level of {self.stratify}" if self.stratify else ""
+        listed = [
+            {
+                **row,
+                "replicate": number,
+                "selected": join_names(row["selected"]),
+                "scheme": f"seed {self.seed}{within}",
+            }
+            for number, row in enumerate(rows, 1)
+        ]
+        models = [row["selected"] for row in rows if row["status"] == "complete"]
+        names, final = study.space.candidates, study.space.ordered(search.trace.final.model)
+        return Findings(
+            {
+                "stability_replicates": lambda: listed,
+                "stability_effects": lambda: list(inclusion(models, names, final)),
+                "stability_models": lambda: list(commonest(models)),
+                "stability_pairs": lambda: sorted(
+                    stand_ins(models, names), key=lambda r: r["correlation"]
+                ),
+            }
+        )

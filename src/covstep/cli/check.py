@@ -1,0 +1,77 @@
+"""`covstep check`: what a plan would do, without a fit."""
+
+from pathlib import Path
+
+from covstep.data.records import Records
+from covstep.errors import listing
+from covstep.plan import read_plan
+from covstep.reporting.numbers import format_number
+from covstep.reporting.terminal import Terminal
+from covstep.results.searching import declared
+from covstep.running.checked import Checked, checked
+
+
+def preview(path: Path) -> None:
+    terminal, plan = Terminal(), read_plan(path)
+    plan.refuse_idle_keys()
+    with checked(plan, path.parent) as study:
+        terminal.say(
+            f"{study.backend}, {study.rules.method}:\n{study.problem.base_model}\n", "bold"
+        )
+        if records := study.problem.records:
+            subjects = len(records.subjects.levels or ())
+            terminal.say(f"{len(records):,} records of {subjects:,} subjects ({records.subject}).")
+            if not records.notes:
+                terminal.say("No missing values in the covariates.")
+        for note in study.notes:
+            terminal.say(note)
+        terminal.say("")
+        terminal.table(
+            ["effect", "df", "reference", "role"],
+            (
+                [e.name, format_number(e.df, "d"), e.reference, _role(study, e.name)]
+                for e in declared(study)
+            ),
+        )
+        terminal.say("")
+        if records:
+            ranges = ([name, _values(records, name)] for name in records.covariates)
+            terminal.table(["covariate", "values"], ranges)
+            terminal.say("")
+        for finding in study.findings:
+            terminal.say(finding.text, "yellow" if finding.matters else None)
+        terminal.say(f"After the base model, the first step needs {_first_step(study)}.")
+        if study.rules.method == "best_subset":
+            most = 2 ** len(study.space.reachable())
+            terminal.say(f"Best subset then skips what it can, of up to {most:,} models.")
+
+
+def _values(records: Records, name: str) -> str:
+    column = records.columns[name]
+    if column.levels is not None:
+        return listing(column.levels)
+    low, high = column.values.min(), column.values.max()
+    return f"{low:.6g} to {high:.6g}, median {records.typical(name):.6g}"
+
+
+def _role(study: Checked, name: str) -> str:
+    space = study.space
+    effect = space.effects[name]
+    roles = {
+        "forced": name in space.forced,
+        "justified": effect.justified,
+        "start": name in space.start,
+        f"requires {space.label(effect.requires)}": bool(effect.requires),
+        "in an exclusive group": any(name in group for group in space.groups),
+    }
+    return "; ".join(role for role, holds in roles.items() if holds)
+
+
+def _first_step(study: Checked) -> str:
+    space, rules = study.space, study.rules
+    if rules.screen is not None or rules.method == "best_subset":
+        return f"{len(space.reachable())} fits, of each candidate alone"
+    first = space.reachable() if rules.method == "backward" else space.start
+    if first and rules.method in ("backward", "stepwise"):
+        return f"the first model and {len(space.removable(first))} fits with one effect removed"
+    return f"{'at most ' if rules.shortcut else ''}{len(space.eligible(first))} fits"

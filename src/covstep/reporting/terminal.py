@@ -1,0 +1,174 @@
+"""Progress and results in a terminal. Redirected, it is plain lines."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Self
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from covstep.adapter.hooks import hookimpl
+from covstep.reporting.chapter import Chapter, Grid, present
+from covstep.reporting.numbers import format_number, format_p
+from covstep.results.record import Record
+from covstep.results.rows import StepTable
+from covstep.rules.fit import Fit
+
+QUIET_SECONDS = 10
+_STYLES = {
+    "added": "bold green",
+    "removed": "bold red",
+    "undecided": "bold yellow",
+    "skipped": "dim",
+}
+_NUMERIC = re.compile(r"|[-+]?[\d.,]+(e[-+]?\d+)?%?")
+
+
+def _printable(text: str) -> str:
+    """Control characters in a user's text would steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+class Terminal:
+    """The observer that shows a run."""
+
+    def __init__(self, chapters: Sequence[Chapter] = ()) -> None:
+        self._chapters, self._last_line = chapters, time.monotonic()
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._live = sys.stdout.isatty()
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+        self._progress = Progress(
+            *columns, TimeElapsedColumn(), console=self._console, transient=True
+        )
+        self._task = self._progress.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        if self._live:
+            self._progress.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        if self._live:
+            self._console.print(Text(_printable(text), style=style or ""))
+            return
+        self._last_line = time.monotonic()
+        try:
+            print(_printable(text), flush=True)
+        except BrokenPipeError:
+            # Whoever was reading has left. The search is worth more than its log.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def table(self, header: Sequence[str], body: Iterable[Sequence[str]]) -> None:
+        rows = [[_printable(cell) for cell in row] for row in body]
+        columns = list(zip(header, *rows))
+        right = [all(map(_NUMERIC.fullmatch, column[1:])) for column in columns]
+        if not self._live:
+            widths = [max(map(len, column)) for column in columns]
+            for row in (header, *rows):
+                cells = (c.rjust(w) if r else c.ljust(w) for c, w, r in zip(row, widths, right))
+                self.say(("  " + "  ".join(cells)).rstrip())
+            return
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+        for name, is_number in zip(header, right):
+            table.add_column(Text(name), justify="right" if is_number else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row), style=_STYLES.get(row[-1].partition(":")[0]))
+        self._console.print(table)
+
+    @hookimpl
+    def covstep_search_started(self, title: str, notes: Sequence[str]) -> None:
+        self.say(title, "bold")
+        for note in notes:
+            self.say(f"note: {note}")
+
+    @hookimpl
+    def covstep_work_started(self, what: str, count: int) -> None:
+        self._progress.reset(self._task, total=count, description=what)
+
+    @hookimpl
+    def covstep_work_finished(self, label: str) -> None:
+        self._progress.advance(self._task)
+        self._break_silence(label)
+
+    def _break_silence(self, line: str) -> None:
+        """A log needs a sign of life now and then, not a line for each task."""
+        if not self._live and time.monotonic() - self._last_line > QUIET_SECONDS:
+            self.say(line)
+
+    @hookimpl
+    def covstep_fit_finished(self, label: str, fit: Fit) -> None:
+        outcome = f"failed: {fit.failure}" if fit.failure else f"-2 loglik {fit.deviance:.3f}"
+        self._progress.advance(self._task)
+        if not self._live:
+            self.say(f"fit: {label}: {outcome}")
+
+    @hookimpl
+    def covstep_search_restarted(self, reason: str) -> None:
+        self.say(f"\nDeciding again from the top, as {reason}.", "yellow")
+
+    @hookimpl
+    def covstep_step_finished(self, step: StepTable) -> None:
+        level = f", level {step.level:g}" if step.level else ""
+        self.say(f"\nStep {step.number}: {step.direction}{level}", "bold")
+        rows = sorted(step.rows, key=lambda row: row.get("log10_p", 1))
+        self.table(
+            ["effect", "df", "drop in -2 loglik", "p", "decision"],
+            (
+                [
+                    row["effect"],
+                    format_number(row.get("df"), "d"),
+                    format_number(row.get("statistic"), ".2f"),
+                    format_p(row.get("log10_p")),
+                    row["decision"] if row.get("df") else f"{row['decision']}: {row['reason']}",
+                ]
+                for row in rows
+            ),
+        )
+
+    @hookimpl
+    def covstep_search_finished(self, result: Record) -> None:
+        self._subsets(result)
+        self.say(f"\nSelected: {', '.join(result.selected) or 'no effect'}", "bold")
+        if result.forced:
+            self.say(f"Forced: {', '.join(result.forced)}")
+        state = "Complete" if result.complete else "NOT complete"
+        self.say(
+            f"-2 loglik {-2 * result.loglik:.3f} (base model {-2 * result.base_loglik:.3f}); "
+            f"{result.new_fits} new fits, {result.reused_fits} reused.\n{state}: {result.stopped}."
+        )
+        if result.equations:
+            self.say("\n" + "\n".join(f"  {line}" for line in result.equations) + "\n")
+        if len(estimates := result.estimates):
+            rows = zip(estimates["name"], estimates["kind"], estimates["value"], estimates["se"])
+            self.table(
+                ["parameter", "kind", "estimate", "SE"],
+                ([n, kind, format_number(v), format_number(se, ".3g")] for n, kind, v, se in rows),
+            )
+        for chapter in present(self._chapters, result):
+            for block in chapter.lines(result):
+                if isinstance(block, Grid):
+                    self.table(block.header, block.rows)
+                else:
+                    self.say(block.text, block.style)
+
+    def _subsets(self, result: Record) -> None:
+        if len(result.subsets):
+            self.say("\nBest model of each size", "bold")
+            self.table(
+                ["size", "loglik", "AIC", "BIC", "effects"],
+                (
+                    [str(size), *(format_number(x, ".2f") for x in numbers), effects]
+                    for size, effects, *numbers in result.subsets.to_numpy()
+                ),
+            )

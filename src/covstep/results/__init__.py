@@ -1,0 +1,1 @@
+"""What a search found: its record, its tables, and the folder that stores them."""

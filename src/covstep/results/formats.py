@@ -1,0 +1,135 @@
+"""A record as the files of a run folder, and back, for every format so far."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import tomli_w
+from pydantic import TypeAdapter, ValidationError
+
+from covstep.data.digest import digest
+from covstep.data.safe_csv import to_csv
+from covstep.errors import InputError
+from covstep.plan import read_text, used_keys
+from covstep.results.folder import JOURNAL, RESULT
+from covstep.results.record import FORMAT, Outcome, Record
+from covstep.results.tables import Schema, Source, Tables, read_csv
+from covstep.running.journal import peek
+
+REPLAY = "replay.toml"
+_OUTCOME = TypeAdapter(Outcome)
+
+
+def as_files(record: Record) -> dict[str, bytes]:
+    files = {
+        f"{name}.csv": record.files.get(f"{name}.csv") or to_csv(record.tables[name])
+        for name in record.tables
+    }
+    files |= record.files
+    summary = _OUTCOME.dump_python(record, mode="json")
+    summary["fits"] = {"new": record.new_fits, "reused": record.reused_fits}
+    summary["tables"] = sorted(record.tables)
+    summary["files"] = {name: digest(_as_written(name, files[name])) for name in sorted(files)}
+    text = json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
+    return {**files, REPLAY: _replay_plan(record), RESULT: text.encode()}
+
+
+def _as_written(name: str, content: bytes) -> bytes:
+    """Git and mail programs change the line ends of text, which changes nothing in it."""
+    return content.replace(b"\r\n", b"\n") if name.endswith((".csv", ".R")) else content
+
+
+def _replay_plan(record: Record) -> bytes:
+    """The plan, resolved, for the `recorded` backend over the run's own tables."""
+
+    def given(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if value}
+
+    model = {"backend": "recorded", "file": "fits.csv"}
+    if record.rules.shortcut:
+        model["predictions"] = "predictions.csv"
+    search = asdict(record.rules) | {"start": record.start, "exclusive": record.exclusive}
+    screened = record.rules.screen is not None
+    blocks = [
+        {
+            "effects": [e.name],
+            "requires": e.requires,
+            "forced": e.forced,
+            "justified": e.justified and screened,
+        }
+        for e in record.effects
+    ]
+    plan = {
+        "model": model,
+        "search": given(used_keys(search)),
+        "candidates": list(map(given, blocks)),
+    }
+    return tomli_w.dumps(plan).encode()
+
+
+def table_sources(
+    files: Mapping[str, bytes], schemas: Mapping[str, Schema], folder: Path = Path()
+) -> dict[str, Source]:
+    names = {name.removesuffix(".csv"): name for name in files if name.endswith(".csv")}
+    return {
+        table: partial(read_csv, files[name], schemas.get(table, {}), folder / name)
+        for table, name in names.items()
+    }
+
+
+def read_record(folder: Path, schemas: Mapping[str, Schema]) -> Record:
+    """Every file is read now, so that a later run in the folder cannot get mixed in."""
+    path = folder / RESULT
+    if not path.is_file():
+        raise InputError(f"{folder} holds no finished run: {RESULT} is missing.")
+    try:
+        summary = json.loads(read_text(path))
+        if summary["format"] > FORMAT:
+            raise InputError(f"{path} has format {summary['format']}, from a newer covstep.")
+        outcome = _OUTCOME.validate_python(summary)
+        counts = {"new_fits": summary["fits"]["new"], "reused_fits": summary["fits"]["reused"]}
+        digests = (
+            _format_1_digests(folder, summary) if outcome.format == 1 else dict(summary["files"])
+        )
+    except InputError:
+        raise
+    except (ValueError, ValidationError, KeyError, TypeError):
+        raise InputError(f"{path} is not a result that covstep wrote.") from None
+    files, damaged = {}, {}
+    for name, expected in digests.items():
+        try:
+            content = (folder / Path(name).name).read_bytes()
+        except OSError as error:
+            damaged[name] = f"cannot be read ({error.strerror})"
+            continue
+        if expected and expected not in (digest(content), digest(_as_written(name, content))):
+            damaged[name] = "is not as this run wrote it"
+        else:
+            files[name] = content
+    sources = table_sources(files, schemas, folder)
+    for name in (name for name in damaged if name.endswith(".csv")):
+        sources[name.removesuffix(".csv")] = partial(_refuse, folder / name, damaged[name])
+    exports = {name: content for name, content in files.items() if name[:-4] not in schemas}
+    return Record(**vars(outcome), **counts, tables=Tables(sources, schemas), files=exports)
+
+
+def _refuse(path: Path, problem: str) -> pd.DataFrame:
+    raise InputError(
+        f"{path} {problem}. Move it away if it is there, and run the same command again: the "
+        "journal holds every fit."
+    )
+
+
+def _format_1_digests(folder: Path, summary: Mapping[str, Any]) -> dict[str, str | None]:
+    """Format 1 kept them in the journal alone, and listed only some of its tables."""
+    listed = [*summary["tables"], *(["method_effects"] if "methods" in summary["tables"] else [])]
+    found: dict[str, str | None] = dict.fromkeys(f"{name}.csv" for name in listed)
+    for name, plans in peek(folder / JOURNAL, "file").items():
+        ours = [written for written, plan in plans.items() if plan == summary["plan_digest"]]
+        if len(ours) == 1 and not name.endswith((".json", ".toml", ".html")):
+            found[name] = ours[0]
+    return found

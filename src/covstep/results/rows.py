@@ -1,0 +1,81 @@
+"""A search's values as the rows of its output tables."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from covstep.results.tables import Row
+from covstep.rules.best_subset import criterion
+from covstep.rules.comparison import Comparison, Step
+from covstep.rules.effects import Space
+from covstep.rules.fit import Fit
+from covstep.rules.methods import Trace
+
+
+@dataclass(frozen=True)
+class StepTable:
+    """One step, as observers get it."""
+
+    number: int
+    direction: str
+    level: float | None
+    rows: tuple[Row, ...]
+    """As in comparisons.csv."""
+
+
+def step_table(step: Step, space: Space) -> StepTable:
+    rows = tuple(_comparison_row(step, row, space) for row in step.comparisons)
+    return StepTable(step.number, step.direction, step.level, rows)
+
+
+def _comparison_row(step: Step, comparison: Comparison, space: Space) -> Row:
+    test = comparison.test
+    row: Row = {
+        "step": step.number,
+        "direction": step.direction,
+        "effect": comparison.effect,
+        "given": space.label(comparison.given),
+        "decision": comparison.decision,
+        "reason": comparison.reason,
+        "level": step.level,
+        "predicted": comparison.prediction.statistic if comparison.prediction else None,
+    }
+    if test:
+        row |= {"loglik_without": test.smaller.loglik, "loglik_with": test.larger.loglik}
+    if test and test.decided:
+        row |= {"statistic": test.statistic, "df": test.df, "p_value": math.exp(test.log_p)}
+        row["log10_p"] = test.log_p / math.log(10)
+    return row
+
+
+def fit_rows(fits: Iterable[Fit], space: Space) -> Iterator[Row]:
+    for fit in fits:
+        yield {
+            "effects": space.label(fit.model),
+            "loglik": fit.loglik,
+            "parameters": fit.parameters,
+            "status": "failed" if fit.failure else "converged",
+            "tolerance": fit.tolerance,
+            **vars(fit.basis),
+            "reason": fit.failure,
+            "flags": "; ".join(fit.flags),
+            "retries": "; ".join(fit.retries),
+        }
+
+
+def subset_rows(trace: Trace, space: Space) -> Iterator[Row]:
+    for fit in trace.subsets:
+        yield {
+            "size": len(fit.model),
+            "effects": space.label(fit.model),
+            "loglik": fit.loglik,
+            "aic": criterion(fit, "aic", trace.base),
+            "bic": criterion(fit, "bic", trace.base) if trace.base.basis.observations else None,
+        }
+
+
+def prediction_rows(trace: Trace, space: Space) -> Iterator[Row]:
+    rows = (row for step in trace.steps for row in step.comparisons)
+    guesses = {(row.given, row.effect): row.prediction for row in rows if row.prediction}
+    for (given, effect), guess in guesses.items():
+        yield {"given": space.label(given), "effect": effect, **vars(guess)}

@@ -1,0 +1,142 @@
+"""From a job to the record of its search."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy
+
+from covstep.data.records import Records
+from covstep.results import rows
+from covstep.results.record import Declared, Outcome
+from covstep.results.tables import Source
+from covstep.rules.comparison import Step
+from covstep.rules.fit import Fit
+from covstep.rules.methods import Trace
+from covstep.running.checked import Checked
+from covstep.running.finishing import Finish, finish
+from covstep.running.job import Job
+from covstep.version import __version__
+
+
+@dataclass(frozen=True)
+class Search:
+    """One pass of the plan's method, with its final model finished. Analyses start from it."""
+
+    study: Checked
+    trace: Trace
+    steps: list[rows.StepTable]
+    fits: list[Fit]
+    finish: Finish
+
+    @classmethod
+    def run(cls, job: Job) -> "Search":
+        steps: list[rows.StepTable] = []
+
+        def on_step(step: Step) -> None:
+            steps[step.number - 1 :] = [rows.step_table(step, job.study.space)]
+            job.observers.covstep_step_finished(step=steps[-1])
+
+        trace = job.driver.run(job.study.rules, on_step)
+        fits = list(job.driver.used.values())
+        return cls(job.study, trace, steps[: len(trace.steps)], fits, finish(job, trace))
+
+    def outcome(self) -> Outcome:
+        study, trace = self.study, self.trace
+        space, records = study.space, study.problem.records
+        return Outcome(
+            selected=space.ordered(trace.final.model),
+            loglik=-trace.final.deviance / 2,
+            path=list(trace.path),
+            complete=trace.complete,
+            records=trace.base.basis.observations,
+            subjects=len(records.subjects.levels or ()) if records else None,
+            subject_column=records.subject if records else "",
+            stopped=trace.stopped,
+            forced=space.ordered(space.forced),
+            base_loglik=-trace.base.deviance / 2,
+            path_logliks=[-fit.deviance / 2 for fit in trace.visited],
+            equations=list(self.finish.final.equations),
+            diagnostics=[],
+            notes=list(study.notes),
+            backend=study.backend,
+            base_model=study.problem.base_model,
+            estimation=study.problem.estimation,
+            rules=study.rules,
+            start=space.ordered(space.start),
+            exclusive=[list(group) for group in space.groups],
+            effects=declared(study),
+            versions={
+                "covstep": __version__,
+                **{library.__name__: library.__version__ for library in (np, scipy, pd)},
+                **study.problem.versions,
+            },
+            digests={
+                k: v for k, v in study.identity.items() if not k.endswith(("version", "backend"))
+            },
+            plan_digest=study.fingerprint,
+            labels=dict(self.finish.final.labels),
+        )
+
+    def tables(self) -> dict[str, Source]:
+        study, trace, final = self.study, self.trace, self.finish.final
+        models = {"base": self.finish.base, "final": final}
+        sources: dict[str, Source] = {
+            "comparisons": lambda: [row for step in self.steps for row in step.rows],
+            "fits": lambda: list(rows.fit_rows(self.fits, study.space)),
+        }
+        if trace.subsets:
+            sources["subsets"] = lambda: list(rows.subset_rows(trace, study.space))
+        if study.rules.shortcut:
+            sources["predictions"] = lambda: list(rows.prediction_rows(trace, study.space))
+        if final.estimates:
+            sources["estimates"] = lambda: [
+                {"model": name, **asdict(e)}
+                for name, model in models.items()
+                for e in model.estimates
+            ]
+        if final.contrasts:
+            sources["contrasts"] = lambda: list(map(asdict, final.contrasts))
+        if (covariance := final.covariance) is not None:
+            sources["covariance"] = lambda: covariance.reset_index(names="of estimate")
+        if final.residuals is not None:
+            sources["residuals"] = lambda: final.residuals
+        if final.random_effects is not None and study.problem.records:
+            frames = {
+                n: m.random_effects for n, m in models.items() if m.random_effects is not None
+            }
+            sources["random_effects"] = lambda: pd.concat(
+                f.assign(model=n) for n, f in frames.items()
+            )
+            names = dict.fromkeys(n for e in study.space.effects.values() for n in e.covariates)
+            sources["subjects"] = partial(_subjects, study.problem.records, list(names))
+        return sources
+
+
+def declared(study: Checked) -> list[Declared]:
+    space = study.space
+    return [
+        Declared(
+            name,
+            effect.df,
+            effect.reference,
+            space.ordered(effect.requires),
+            name in space.forced,
+            effect.justified,
+            list(effect.covariates),
+        )
+        for name, effect in space.effects.items()
+    ]
+
+
+def _subjects(records: Records, names: list[str]) -> Any:
+    frames = []
+    for name in names:
+        values, levels = records.by_subject(name), records.columns[name].levels
+        content = {"level": np.array(levels)[values.astype(int)]} if levels else {"value": values}
+        frames.append(
+            pd.DataFrame({"subject": records.subjects.levels, "covariate": name, **content})
+        )
+    return pd.concat(frames) if frames else []

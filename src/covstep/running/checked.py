@@ -1,0 +1,80 @@
+"""A plan that its adapter and the rules have both accepted."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from covstep.adapter import plugins
+from covstep.adapter.problem import Problem, Study
+from covstep.data.digest import digest
+from covstep.data.findings import Finding, findings
+from covstep.plan import Plan
+from covstep.rules.effects import Space
+from covstep.rules.methods import check_rules
+from covstep.rules.walk import Rules
+from covstep.running.workers import one_thread
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A plan, the problem that its adapter made of it, and the models that may be visited."""
+
+    plan: Plan
+    problem: Problem
+    space: Space
+    rules: Rules
+
+    @property
+    def backend(self) -> str:
+        return str(self.plan.model["backend"])
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        records = self.problem.records
+        return findings(records, self.space.effects.values()) if records else []
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was done to the user's input."""
+        return (*(self.problem.records.notes if self.problem.records else ()), *self.problem.notes)
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """What every fit in one folder must share, by the names that a refusal uses."""
+        problem = self.problem
+        identity = {"backend": self.backend, **problem.identity}
+        identity |= {f"{name} version": version for name, version in problem.versions.items()}
+        if records := problem.records:
+            identity["set of records"] = records.subjects.digest()
+            identity |= {f"column {name}": c.digest() for name, c in records.columns.items()}
+        return identity
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Two plans with the same fingerprint give the same result."""
+        effects = [
+            (e.name, e.definition, sorted(e.requires), e.forced, e.justified)
+            for e in self.space.effects.values()
+        ]
+        start = sorted(self.space.start)
+        return digest(self.identity, effects, self.space.groups, start, self.rules.signature())
+
+
+@contextmanager
+def checked(
+    plan: Plan, folder: Path, frame: pd.DataFrame | None = None, strata: str | None = None
+) -> Iterator[Checked]:
+    """Everything that can be refused is refused here, before any fit."""
+    model = dict(plan.model)
+    hooks = plugins.adapter(model.pop("backend"))
+    study = Study(model, plan.candidates, plan.data, folder, frame, strata)
+    with study.cleanup, one_thread():
+        problem: Problem = hooks.covstep_prepare(study=study)
+        space = Space(problem.effects, plan.search.exclusive, plan.search.start)
+        rules = plan.search.rules()
+        check_rules(space, rules)
+        yield Checked(plan, problem, space, rules)

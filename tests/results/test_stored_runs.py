@@ -1,0 +1,40 @@
+"""A run folder of each released format opens whole. Never write fixtures/stored/ again."""
+
+import json
+import shutil
+
+import pandas as pd
+import pytest
+
+import covstep
+from covstep_mixedlm.fitter import VERSIONS
+from support import FIXTURES
+
+
+@pytest.fixture(params=["format-1"])
+def stored(request, tmp_path):
+    return shutil.copytree(FIXTURES / "stored" / request.param, tmp_path / "copy")
+
+
+def test_it_loads_explains_reports_and_replays(stored):
+    result = covstep.load(stored / "run")
+    assert result.path == json.loads((stored / "run/result.json").read_text())["path"] != []
+    for path in (stored / "run").glob("*.csv"):
+        theirs = pd.read_csv(path)
+        assert result.table(path.stem)[theirs.columns].shape == theirs.shape
+    assert "Step 1" in result.explain("weight")
+    assert "another sample" in covstep.report(stored / "run").read_text()
+    replayed = covstep.run(stored / "run/replay.toml")
+    pd.testing.assert_frame_equal(replayed.comparisons, result.comparisons)
+
+
+def test_with_the_same_fitter_it_resumes_without_a_fit(stored, monkeypatch):
+    before = covstep.load(stored / "run")
+    for name in VERSIONS:
+        monkeypatch.setitem(VERSIONS, name, before.versions[name])
+    result = covstep.run(stored / "search.toml", stored / "run", report=False)
+    assert (result.new_fits, result.reused_fits) == (0, len(result.fits))
+    assert (
+        len(result.table("stability_replicates")) == len(before.table("stability_replicates")) > 0
+    )
+    assert (stored / "run/method_effects.csv").exists()
