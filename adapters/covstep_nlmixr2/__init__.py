@@ -8,18 +8,19 @@ from typing import Any
 from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
 from covstep_nlmixr2 import prepare
 from covstep_nlmixr2.fitter import Nlmixr2Fitter
-from covstep_nlmixr2.session import HOW_TO_GET_R, RLost, Session, obstacle
+from covstep_nlmixr2.prepare import HOW_TO_GET_R
+from covstep_shared.r.session import RError, RLost, Session, obstacle
 
 
 @hookimpl
 def covstep_backend(thorough: bool) -> Backend:
     summary = "nonlinear mixed-effects models in nlmixr2 (R)"
-    if obstacle() or not thorough:
-        return Backend(summary, obstacle())
-    session = Session()
+    if (cause := obstacle()) or not thorough:
+        return Backend(summary, cause and f"{cause}. {HOW_TO_GET_R}")
+    session = Session("covstep_nlmixr2")
     try:
         found = session.call("versions")
-    except RLost as error:
+    except (RError, RLost) as error:
         return Backend(summary, f"{error}. {HOW_TO_GET_R}")
     finally:
         session.close()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from covstep.adapter import InputError, Records, listing, suggestion
-from covstep_nlmixr2.session import RError, Session
+from covstep_nlmixr2.optimise.covariance import METHODS as COVARIANCES
+from covstep_shared.r.session import RError, Session
 
 METHODS = {
     "focei": "FOCEi",
@@ -26,23 +27,33 @@ _REFUSED = {
         _NO_RANDOM_EFFECTS,
     ),
 }
-# What decides the likelihood or the standard errors. The rest steers nlmixr2's outer optimiser.
+# What decides the likelihood, or how the final fit finds its etas.
 _PASSED = frozenset(
     "sigdig epsilon maxInnerIterations n1qn1nsim innerOpt interaction nAGQ agqLow agqHi "
     "addProp sumProd optExpression stateTrim rxControl eventType optimHessType hessEps "
     "hessEpsLlik shi21maxInner shi21maxFD fallbackFD etaNudge etaNudge2 maxOdeRecalc "
-    "odeRecalcFactor stickyRecalcN cholSEtol covMethod covDerivMethod covTryHarder".split()
+    "odeRecalcFactor stickyRecalcN cholSEtol".split()
 )
 _CARRIED = ("locf", "nocb", 1, 2)
 
 
 @dataclass(frozen=True)
 class Estimation:
+    """The likelihood that is compared, and the settings that go with it."""
+
     name: str
     settings: dict[str, Any]
     start_with_saem: bool
     description: str
     notes: tuple[str, ...]
+    covariance: str = "r"
+    """A `covMethod`."""
+    nodes: int = 0
+    """Of the quadrature, for each eta."""
+
+    @property
+    def interaction(self) -> bool:
+        return self.name != "foce" and bool(self.settings.get("interaction", True))
 
 
 def choose(
@@ -59,8 +70,17 @@ def choose(
     known = model["settings_known"]
     for key in (key for key in control if key not in known):
         raise InputError(f"[model.control]: unknown key {key!r}. {suggestion(key, known)}")
-    if control.get("fo") or control.get("maxInnerIterations", 1) < 1:
-        raise InputError("[model.control]: `fo` and `maxInnerIterations = 0` are not supported.")
+    if idle := [key for key in control if key not in (*_PASSED, "covMethod")]:
+        raise InputError(
+            f"[model.control]: covstep steers the optimisation itself, so it has no use for "
+            f"{listing(idle)}. Remove it."
+        )
+    if control.get("maxInnerIterations") == 0:
+        raise InputError("[model.control]: `maxInnerIterations = 0` is not supported.")
+    if (covariance := control.get("covMethod", "r")) not in ("", *COVARIANCES):
+        raise InputError(
+            f"[model.control]: no covMethod {covariance!r}. {suggestion(str(covariance), COVARIANCES)}"
+        )
 
     inherited = dict(fit.get("control") or {})
     if name != fit.get("est") or name == "saem":
@@ -73,9 +93,20 @@ def choose(
         settings.pop("interaction", None)
     likelihood = "focei" if name == "saem" else name
     try:
-        session.call("check_settings", est=likelihood, settings=settings)
+        nodes = session.call("check_settings", est=likelihood, settings=settings)
     except RError as error:
         raise InputError(f"[model.control]: nlmixr2 refuses these settings: {error}") from None
+
+    if nodes > 1 and not _mended(model):
+        raise InputError(
+            f"agq in nlmixr2est {model['versions']['nlmixr2est']} misplaces its nodes, and converges "
+            'to a wrong likelihood. Use estimation = "laplace" or "focei", or nlmixr2est 7.0.2 or later.'
+        )
+    if model["lincmt_with_ode"] and not _mended(model):
+        raise InputError(
+            f"With linCmt() beside an ODE, nlmixr2est {model['versions']['nlmixr2est']} loses the doses "
+            "and predicts zero. Write those compartments as ODEs too, or use nlmixr2est 7.0.2 or later."
+        )
 
     notes = []
     if name == "foce":
@@ -83,8 +114,6 @@ def choose(
             "Under FOCE, unless the error is additive, nlmixr2 by itself stops short of the best "
             "etas. The likelihoods compared are nlmixr2's at the best etas."
         )
-    if unused := [key for key in control if key not in _PASSED]:
-        notes.append(f"covstep steers the optimisation itself, so it ignores {listing(unused)}.")
     description = f"maximum likelihood in nlmixr2, with {METHODS[name]}"
     if name == "saem":
         description += ", from starting values given by SAEM"
@@ -93,7 +122,13 @@ def choose(
             "maximised FOCEi likelihoods."
         )
     run_saem = name == "saem" and fit.get("est") != "saem"
-    return Estimation(likelihood, settings, run_saem, description, tuple(notes))
+    return Estimation(
+        likelihood, settings, run_saem, description, tuple(notes), covariance, int(nodes)
+    )
+
+
+def _mended(model: Mapping[str, Any]) -> bool:
+    return tuple(map(int, model["versions"]["nlmixr2est"].split("."))) >= (7, 0, 2)
 
 
 def check_interpolation(method: Estimation, records: Records, candidates: Iterable[str]) -> None:

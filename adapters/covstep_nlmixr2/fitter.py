@@ -1,42 +1,67 @@
-"""Fits: starts, retries, time limits and the evidence that goes with each result."""
+"""Fits: starts, retries and time limits, and nlmixr2's own score of each optimum."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from covstep.adapter import Fit, Floats, Ints, Prediction, Request, Summary
-from covstep_nlmixr2.export import Export
-from covstep_nlmixr2.final_model import summarise
-from covstep_nlmixr2.likelihood import Likelihood
-from covstep_nlmixr2.optimiser import expected_gain, minimise
-from covstep_nlmixr2.session import RError, RLost
+from covstep.adapter import Fit, Floats, InputError, Ints, Prediction, Request, Summary, progress
+from covstep_nlmixr2.engine import Incompatible, Score
+from covstep_nlmixr2.export.summary import summarise
+from covstep_nlmixr2.optimise.expansion import Expansion
+from covstep_nlmixr2.optimise.fitting import Point, Surface, converge, leap, minimise
+from covstep_nlmixr2.optimise.general import EngineSurface
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.objective import Value
+from covstep_nlmixr2.optimise.residuals import LOG_2PI, SMALLEST_VARIANCE
+from covstep_nlmixr2.optimise.starts import scattered, surveyed
+from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_nlmixr2.spec import Spec
-from covstep_nlmixr2.surface import Point, Surface, Unsolved
+from covstep_shared.r.frames import r_columns
+from covstep_shared.r.session import RError, RLost
 
-REVISION = "1"
+REVISION = "2"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TOLERANCE = 0.025
 """In log likelihood."""
 BASE_TIMEOUT = 12 * 3600.0
+UNSCORED_SECONDS = 5.0
+"""A call of nlmixr2 costs little more for many optima than for one, but a kill would lose them."""
+TRUSTED_DROP = 15.0
+_FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
 
-Start = Callable[[Surface], tuple[Floats, Floats]]
+Start = Callable[[Surface], tuple[Floats, Floats | None]]
+"""Gives x, and the modes if x is a nearby model's optimum."""
+
+
+@dataclass
+class _Attempts:
+    """One request on its way to a fit."""
+
+    request: Request
+    surface: Surface
+    best: Point | None = None
+    retries: list[str] = field(default_factory=list)
+    lost: bool = False
+    seconds: float = 0.0
+
+    def note(self, what: str, error: Exception) -> None:
+        self.retries.append(f"{what}, {error}")
+        self.lost |= isinstance(error, RLost)
+
+    def failed(self, reason: str) -> Fit:
+        return Fit.failed(reason, retries=tuple(self.retries), transient=self.lost)
 
 
 class Nlmixr2Fitter:
-    def __init__(self, spec: Spec, verified: bool = False) -> None:
-        self._spec, self._session, self._verified = spec, spec.session, verified
-        self._likelihood: Likelihood | None = None
-        # Compile now, while another worker fits the base model. The first fit reports any failure.
-        with suppress(RError, RLost):
-            self._ready()
+    """Optimises on expansions, and reports nlmixr2's likelihood at each optimum."""
 
-    def _ready(self) -> Likelihood:
-        with self._session.limit(BASE_TIMEOUT):
-            self._likelihood = self._likelihood or Likelihood(self._spec)
-            self._likelihood.load()
-        return self._likelihood
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._session = spec, spec.engine.session
+        self._memory: dict[str, Expansion] = {}
 
     def versions(self) -> Mapping[str, str]:
         return {**self._session.call("versions"), "covstep nlmixr2 fitter": REVISION}
@@ -45,214 +70,233 @@ class Nlmixr2Fitter:
         self._session.close()
 
     def resample(self, rows: Ints, units: Ints) -> "Nlmixr2Fitter":
-        return Nlmixr2Fitter(self._spec.take(rows, units), verified=True)
+        return Nlmixr2Fitter(self._spec.take(rows, units))
+
+    def _surface(self, effects: Sequence[str]) -> Surface:
+        spec = self._spec
+        return Surface(
+            spec.layout(effects), spec.predictor, spec.engine.estimation.interaction, self._memory
+        )
+
+    def warm_up(self) -> None:
+        """Compile now, while another worker fits the base model. The first fit reports a failure."""
+        with suppress(*_FAILURES), np.errstate(all="ignore"):
+            surface = self._surface(())
+            x, _ = _from_initial_values(surface)
+            point = surface.around(x, surface.layout.prior(x).mean[: surface.layout.wiring.random])
+            self._score(
+                [(surface.layout, x, replace(point.value, modes=np.nan_to_num(point.value.modes)))]
+            )
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
-        for request in requests:
-            yield self._best_of(request, self._starts(request))
+        waiting: list[_Attempts] = []
+        for number, request in enumerate(requests, 1):
+            waiting.append(self._optimise(request, self._starts(request)))
+            if number == len(requests) or sum(one.seconds for one in waiting) > UNSCORED_SECONDS:
+                yield from self._scored(waiting)
+                waiting = []
 
     def fit_scattered(self, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit:
-        start = _scattered(_from_parent(fit), seed)
-        return self._best_of(Request(effects, fit), {"a scattered start": start})
+        starts = {"a scattered start": _scattered(_from_parent(fit), seed)}
+        return self._scored([self._optimise(Request(effects, fit), starts)])[0]
 
     def _starts(self, request: Request) -> dict[str, Start]:
         starts: dict[str, Start] = {}
         if request.parent:
             starts["the parent's optimum"] = _from_parent(request.parent)
-        elif self._spec.start_with_saem:
+        elif self._spec.engine.estimation.start_with_saem:
             starts["SAEM's estimates"] = self._from_saem
-        centre = next(iter(starts.values())) if request.parent else _from_initial_values
+        centre = _from_parent(request.parent) if request.parent else _from_initial_values
         starts["the initial values"] = _from_initial_values
         if not request.parent:
-            starts["the best of many points around them"] = _from_wide_survey
+            starts["the best of many points around them"] = _from_survey
         return starts | {f"scattered start {seed}": _scattered(centre, seed) for seed in (1, 2)}
-
-    def _best_of(self, request: Request, starts: Mapping[str, Start]) -> Fit:
-        """Try the starts in order until one converges; when thorough, until two do."""
-        retries: list[str] = []
-        done: list[tuple[Surface, Point, float]] = []
-        lost = False
-        spent = self._likelihood.evaluations if self._likelihood else 0
-        for name, start in starts.items():
-            try:
-                self._session.recycle_if_grown()
-                likelihood, began = self._ready(), time.monotonic()
-                # Wider probes see through a noisy objective that stalled the attempt before.
-                step = 0.03 if retries else 0.01
-                surface = Surface(likelihood, self._spec.terms_of(request.effects))
-                with self._session.limit(self._timeout(request.parent)):
-                    point = minimise(surface, *start(surface), step)
-                    done.append((surface, point, time.monotonic() - began))
-                    if len(done) > request.thorough or name == list(starts)[-1]:
-                        return self._report(request, done, retries, spent)
-            except (Unsolved, RError, RLost, np.linalg.LinAlgError) as error:
-                retries.append(f"from {name}, {error}")
-                lost |= isinstance(error, RLost)
-                done = done[: request.thorough]
-        if done:
-            with suppress(RError, RLost):
-                return self._report(request, done, retries, spent)
-        return Fit.failed(retries[0], retries=tuple(retries), transient=lost)
 
     def _timeout(self, parent: Fit | None) -> float:
         if self._spec.timeout:
             return self._spec.timeout
         return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else BASE_TIMEOUT
 
-    def _report(
-        self,
-        request: Request,
-        done: Sequence[tuple[Surface, Point, float]],
-        retries: Sequence[str],
-        spent: int,
-    ) -> Fit:
-        surface, point, seconds = min(done, key=lambda attempt: attempt[1].value)
-        likelihood, u = surface.likelihood, point.x[: surface.size]
-        loglik, basis = likelihood.read_back(u, surface.offsets(point.x)[0], point.etas)
-        if not (request.parent or self._verified) and (fault := self._verify(surface, point.x)):
-            return Fit.failed(fault)
-        population, coefficients = likelihood.population, surface.coefficients(point.x)
-        thetas, omega = population.decode(u)
-        etas = population.eta_names
+    def _optimise(self, request: Request, starts: Mapping[str, Start]) -> _Attempts:
+        """Try the starts in order until one converges; when thorough, until two do."""
+        attempts, began = _Attempts(request, self._surface(request.effects)), time.monotonic()
+        surface, found = attempts.surface, list[Point]()
+        constant = len(self._spec.observed) * LOG_2PI
+        label = " + ".join(request.effects) or "the base model"
+
+        def report(ofv: float) -> None:
+            progress(f"{label}: -2 loglik {ofv + constant:.2f} so far")
+
+        for name, start in starts.items():
+            try:
+                self._session.recycle_if_grown()
+                with self._session.limit(self._timeout(request.parent)), np.errstate(all="ignore"):
+                    x, modes = start(surface)
+                    point = minimise(surface, x, modes, request.thorough or modes is None, report)
+                if (point.value.at.s < math.log(SMALLEST_VARIANCE)).any():
+                    raise Unsolved(
+                        "a residual sd fell below 0.00012, where nlmixr2's likelihood is wrong "
+                        "(give DV in a smaller unit, or add an additive error)"
+                    )
+                found.append(point)
+            except _FAILURES as error:
+                attempts.note(f"from {name}", error)
+            if len(found) > request.thorough:
+                break
+        attempts.best = min(found, key=lambda point: point.value.total, default=None)
+        attempts.seconds = time.monotonic() - began
+        return attempts
+
+    def _score(self, points: Sequence[tuple[Layout, Floats, Value]]) -> list[Score]:
+        try:
+            return self._spec.engine.score(points)
+        except Incompatible as error:
+            raise InputError(
+                f"covstep cannot use nlmixr2est {self.versions()['nlmixr2est']}: {error}. Use "
+                "version 5.0.2, which environment.yml installs, or a later covstep."
+            ) from None
+
+    def _scored(self, batch: Sequence[_Attempts]) -> list[Fit]:
+        points = {
+            i: (one.surface.layout, one.best.x, one.best.value)
+            for i, one in enumerate(batch)
+            if one.best
+        }
+        scores: dict[int, Score] = {}
+        # If the batch fails, each is tried alone, so that one bad model costs no other its fit.
+        limit = len(batch) * self._timeout(batch[0].request.parent)
+        with suppress(RError, RLost), self._session.limit(limit):
+            scores = dict(zip(points, self._score(list(points.values()))))
+        return [self._checked(one, scores.get(index)) for index, one in enumerate(batch)]
+
+    def _checked(self, attempts: _Attempts, score: Score | None) -> Fit:
+        """Both must give every subject's records the same likelihood. Their Hessians may differ."""
+        if (point := attempts.best) is None:
+            return attempts.failed(attempts.retries[0])
+        layout, route = attempts.surface.layout, "expansion"
+        try:
+            with (
+                self._session.limit(5 * self._timeout(attempts.request.parent)),
+                np.errstate(all="ignore"),
+            ):
+                score = score or self._score([(layout, point.x, point.value)])[0]
+                if unsolved := np.isnan(score.each).sum():
+                    raise Unsolved(f"nlmixr2 could not solve {unsolved} subjects")
+                gaps = score.each - point.value.each
+                of_records = gaps - (score.log_det - point.value.log_det)
+                if self._spec.engine.estimation.nodes < 2 and _is_large(of_records, 4):
+                    raise Unsolved(
+                        f"nlmixr2's predictions give an OFV that is {of_records.sum():+.3g} from "
+                        "that of rxode2's for the same model, so one of them is wrong"
+                    )
+                if _is_large(gaps, 1):
+                    attempts.retries.append(
+                        f"nlmixr2's OFV was {gaps.sum():+.3g} from the expansion's, so it was "
+                        "refitted on nlmixr2's own objective"
+                    )
+                    point, route = self._by_general_route(attempts.surface, point), "general"
+                    (score,) = self._score([(layout, point.x, point.value)])
+        except _FAILURES as error:
+            attempts.note("at its optimum", error)
+            return attempts.failed(attempts.retries[-1])
+        parent = attempts.request.parent
         return Fit(
-            loglik,
+            score.loglik,
             len(point.x),
-            basis,
+            score.basis,
             TOLERANCE,
-            estimates={
-                **dict(zip(population.theta_names, thetas.tolist())),
-                **coefficients,
-                **dict(zip(etas, np.diag(omega).tolist())),
-                **{
-                    f"({etas[j]},{etas[i]})": float(omega[i, j])
-                    for i, j in population.covariances()
-                },
-            },
-            flags=tuple(_flags(surface, point)),
-            retries=tuple(retries),
-            evaluations=likelihood.evaluations - spent,
+            estimates=layout.estimates(point.x),
+            flags=tuple(_flags(layout, point.x)),
+            retries=tuple(attempts.retries),
+            evaluations=attempts.surface.expansions,
+            route=route,
             warm={
-                "u": u.tolist(),
-                "coefficients": coefficients,
-                "etas": point.etas.tolist(),
-                "base_seconds": request.parent.warm["base_seconds"] if request.parent else seconds,
+                "u": point.x[: layout.size].tolist(),
+                "coefficients": dict(zip(layout.keys, layout.coefficients(point.x).tolist())),
+                "modes": point.value.modes.tolist(),
+                "base_seconds": parent.warm["base_seconds"] if parent else attempts.seconds,
             },
         )
 
-    def _verify(self, surface: Surface, x: Floats) -> str:
-        """With every candidate at zero, the model with slots must be the user's base model."""
-        cold = surface.at(x, surface.likelihood.no_etas())
-        u, spec = x[: surface.size], self._spec
-        ours, _ = surface.likelihood.read_back(u, surface.offsets(x)[0], cold.etas)
-        export = Export(spec, surface.terms, surface.coefficients(x))
-        with self._session.limit(BASE_TIMEOUT):
-            theirs = self._session.call(
-                "plain_loglik",
-                source=export.source(surface.likelihood.population, u),
-                data=export.r_data(),
-                est=spec.estimation,
-                settings=spec.settings,
-                etas=cold.etas,
-            )
-        if abs(ours - theirs) <= TOLERANCE:
-            return ""
-        return (
-            f"with every candidate at zero the search's model has log likelihood {ours:.3f}, but "
-            f"the untouched model has {theirs:.3f} at the same estimates"
-        )
+    def _by_general_route(self, plain: Surface, point: Point) -> Point:
+        def score(points: Sequence[tuple[Floats, Value]]) -> Floats:
+            return np.array([s.each for s in self._score([(plain.layout, *p) for p in points])])
 
-    def _from_saem(self, surface: Surface) -> tuple[Floats, Floats]:
-        population = surface.likelihood.population
-        found = self._session.call(
-            "saem_estimates",
-            source=self._spec.source,
-            data=self._spec.r_data(),
-            etas=population.eta_names,
-        )
-        names = population.theta_names
-        thetas = [found["thetas"].get(n, found["thetas"].get(n.removeprefix("tv."))) for n in names]
-        return _from_values(surface, np.array(thetas), found["omega"])
+        surface = EngineSurface(plain, score)
+        return converge(surface, surface.at(point.x, point.value.modes))
+
+    def _from_saem(self, surface: Surface) -> tuple[Floats, None]:
+        engine, population = self._spec.engine, surface.layout.population
+        data = {"ID": engine.subjects + 1.0, **r_columns(engine.data)}
+        etas = [eta.name for eta in population.etas]
+        found = self._session.call("saem_estimates", source=self._spec.source, data=data, etas=etas)
+        known = found["thetas"]
+        thetas = [
+            known.get(t.name, known.get(t.name.removeprefix("tv."))) for t in population.thetas
+        ]
+        return surface.layout.start(np.array(thetas), found["omega"]), None
 
     def predict(
         self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
     ) -> dict[str, Prediction]:
+        """The drop on the parent's expansion. Most candidates need no new solve for it."""
         predictions = {}
         for name in candidates:
-            with suppress(Unsolved, RError, RLost, np.linalg.LinAlgError):
-                surface = Surface(self._ready(), self._spec.terms_of((*effects, name)))
-                df = len(surface.names) - (fit.parameters or 0)
-                with self._session.limit(self._timeout(fit)):
-                    gain = expected_gain(surface, *_from_parent(fit)(surface)) if df else 0.0
-                predictions[name] = Prediction(gain, df)
+            with (
+                suppress(*_FAILURES),
+                self._session.limit(self._timeout(fit)),
+                np.errstate(all="ignore"),
+            ):
+                surface = self._surface((*effects, name))
+                df = len(surface.layout.names) - (fit.parameters or 0)
+                before, found = leap(surface, *surface.layout.resume(fit.warm))
+                drop = max(0.0, before - found.value.total) if df else 0.0
+                # The error is of third order in how far the modes move, and so grows with the drop.
+                trusted = fit.route == "expansion" and drop < TRUSTED_DROP
+                predictions[name] = Prediction(drop, df, 0.5 + drop / 10 if trusted else None)
         return predictions
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
-        try:
-            likelihood = self._likelihood or self._ready()
-        except (RError, RLost) as error:
-            return Summary(flags=(f"nlmixr2 could not be started for the summary: {error}",))
-        limit = max(600.0, 5 * self._timeout(fit))
-        return summarise(likelihood, self._spec.terms_of(effects), fit, final, limit)
+        failure = ""
+        for _ in range(2):
+            try:
+                with (
+                    self._session.limit(max(600.0, 5 * self._timeout(fit))),
+                    np.errstate(all="ignore"),
+                ):
+                    return summarise(self._spec, self._surface(effects), fit, final)
+            except _FAILURES as error:
+                failure = str(error)
+        return Summary(failure=failure)
+
+
+def _is_large(gaps: Floats, tolerances: float) -> bool:
+    """Rounding in the solvers leaves each subject a small gap, and these add up."""
+    allowed = 2 * TOLERANCE * tolerances * max(1.0, len(gaps) / 100)
+    return bool(abs(gaps.sum()) > allowed or np.abs(gaps).max() > 4 * TOLERANCE * tolerances)
 
 
 def _from_parent(parent: Fit) -> Start:
-    def start(surface: Surface) -> tuple[Floats, Floats]:
-        warm = parent.warm
-        return surface.pack(np.array(warm["u"]), warm["coefficients"]), np.array(warm["etas"])
-
-    return start
+    return lambda surface: surface.layout.resume(parent.warm)
 
 
-def _from_initial_values(surface: Surface) -> tuple[Floats, Floats]:
-    population = surface.likelihood.population
-    return _from_values(surface, population.initial_thetas, population.initial_omega)
+def _from_initial_values(surface: Surface) -> tuple[Floats, None]:
+    population = surface.layout.population
+    return surface.layout.start(population.initial_thetas, population.initial_omega), None
 
 
-def _from_values(surface: Surface, thetas: Floats, omega: Floats) -> tuple[Floats, Floats]:
-    """These suit the user's model. Fixed effects must not move the typical subject off them."""
-    likelihood, thetas = surface.likelihood, thetas.copy()
-    population = likelihood.population
-    offsets, _ = surface.offsets(surface.pack(population.encode(thetas, omega), {}))
-    for name, slot in surface.slots.items():
-        if slot.anchor:
-            at = population.theta_names.index(slot.anchor)
-            shift = offsets[name][likelihood.first_rows].mean()
-            thetas[at] = thetas[at] / np.exp(shift) if slot.anchor_scales else thetas[at] - shift
-    return surface.pack(population.encode(thetas, omega), {}), likelihood.no_etas()
-
-
-def _from_wide_survey(surface: Surface) -> tuple[Floats, Floats]:
-    """Poor initial values can put predictions where nlmixr2 cannot evaluate or descend."""
-    x, etas = _from_initial_values(surface)
-    rng, best = np.random.default_rng(0), surface.at(x, etas)
-    for spread in np.linspace(1.0, 0.3, 60):
-        moved = best.x + spread * rng.standard_normal(len(x)) * (np.arange(len(x)) < surface.size)
-        trial = surface.at(_inside(surface, best.x, moved), etas)
-        best = min(best, trial, key=lambda point: point.value)
-    return best.x, etas
-
-
-def _inside(surface: Surface, x: Floats, moved: Floats) -> Floats:
-    """At most half way from `x` to each bound."""
-    return np.asarray(np.clip(moved, (x + surface.lower) / 2, (x + surface.upper) / 2))
+def _from_survey(surface: Surface) -> tuple[Floats, None]:
+    return surveyed(surface, _from_initial_values(surface)[0]), None
 
 
 def _scattered(centre: Start, seed: int) -> Start:
-    def start(surface: Surface) -> tuple[Floats, Floats]:
-        x, etas = centre(surface)
-        # Coefficients are per standard deviation of the covariate, where 0.1 is a large effect.
-        spread = np.where(np.arange(len(x)) < surface.size, 0.4, 0.1)
-        moved = x + spread * np.random.default_rng(seed).standard_normal(len(x))
-        return _inside(surface, x, moved), np.zeros_like(etas)
-
-    return start
+    return lambda surface: (scattered(surface.layout, centre(surface)[0], seed), None)
 
 
-def _flags(surface: Surface, point: Point) -> Iterator[str]:
-    coordinates = surface.likelihood.population.coordinates
-    for index, name in enumerate(surface.names):
-        if point.x[index] <= surface.lower[index] + 1e-6:
-            collapsed = index < surface.size and coordinates[index].is_variance
+def _flags(layout: Layout, x: Floats) -> Iterator[str]:
+    for index, name in enumerate(layout.names):
+        if x[index] <= layout.lower[index] + 1e-6:
+            collapsed = index < layout.size and layout.population.coordinates[index].is_variance
             yield f"{name} collapsed to zero" if collapsed else f"{name} is at its lower bound"
-        elif point.x[index] >= surface.upper[index] - 1e-6:
+        elif x[index] >= layout.upper[index] - 1e-6:
             yield f"{name} is at its upper bound"

@@ -1,8 +1,9 @@
 """Read the user's model in R, check it against the data, and define the problem."""
 
+import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +14,9 @@ from pydantic import Field
 
 from covstep.adapter import (
     Column,
+    Floats,
     InputError,
+    Ints,
     Outline,
     Problem,
     Records,
@@ -25,15 +28,29 @@ from covstep.adapter import (
     select_records,
     suggestion,
 )
-from covstep_nlmixr2 import effects, estimation
-from covstep_nlmixr2.events import RESERVED, check_events, observed_subjects, read_events
+from covstep_nlmixr2 import estimation
+from covstep_nlmixr2.engine import Compiler, Engine
 from covstep_nlmixr2.fitter import REVISION
-from covstep_nlmixr2.session import HOW_TO_GET_R, RError, RLost, Session
-from covstep_nlmixr2.spec import Spec, r_columns
-from covstep_nlmixr2.terms import Slot
+from covstep_nlmixr2.model import effects, events
+from covstep_nlmixr2.model.terms import Slot, Term
+from covstep_nlmixr2.optimise.population import Eta, Theta
+from covstep_nlmixr2.optimise.residuals import Endpoint
+from covstep_nlmixr2.optimise.wiring import Unsolved, Wiring, find_wiring
+from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.frames import from_r_columns, r_columns
+from covstep_shared.r.session import RError, RLost, Session
+
+HOW_TO_GET_R = (
+    "Create the R environment from covstep's environment.yml (conda-forge) and run covstep in it, "
+    "or install R with nlmixr2 and then covstep's extra `nlmixr2`."
+)
+# These are about the initial values, which the fit will leave, and not about the data.
+_ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran", re.IGNORECASE)
 
 
 class Settings(Section):
+    """The keys of `[model]`."""
+
     file: Path | None = None
     r_object: Any = None
     estimation: str | None = None
@@ -44,58 +61,158 @@ class Settings(Section):
 def _describe(study: Study) -> tuple[Settings, Session, dict[str, Any], Table]:
     settings = Settings.parse(study.model, "[model]")
     if settings.r_object is not None:
+        settings.refuse("an R object", "file")
         path = Path(study.cleanup.enter_context(tempfile.TemporaryDirectory())) / "model.rds"
         sys.modules["rpy2.rinterface"].baseenv["saveRDS"](settings.r_object, str(path))
     elif settings.file is None:
         raise InputError("[model]: nlmixr2 needs `file`: an .R model, or an .rds model or fit.")
     elif not (path := study.folder / settings.file).is_file():
         raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
-    session = Session()
+    session = Session("covstep_nlmixr2")
     study.cleanup.callback(session.close)
     try:
         session.call("versions")
-    except RLost as error:
+    except (RError, RLost) as error:
         raise InputError(f"nlmixr2 cannot start: {error}. {HOW_TO_GET_R}") from None
     try:
         model = session.call("describe", path=str(path.resolve()))
     except (RError, RLost) as error:
         raise InputError(f"{settings.file or 'The R object'} cannot be used: {error}.") from None
     model["parameters"] = model["parameters"] or {}
-    own = pd.DataFrame(model["fit"]["data"]) if model["fit"] else None
+    own = from_r_columns(model["fit"]["data"]) if model["fit"] else None
     return settings, session, model, study.table(own)
 
 
 def outline(study: Study) -> Outline:
     _, _, model, _ = _describe(study)
-    usable = {name: p for name, p in model["parameters"].items() if not p["refusal"]}
-    with_eta = [name for name, parameter in usable.items() if parameter["has_eta"]]
-    taken = [*RESERVED, *model["covariates"], *model["occasions"]]
-    return Outline(taken, "ID", with_eta or list(usable), carries=True)
+    with_eta = [name for name, has_eta in model["parameters"].items() if has_eta]
+    taken = [*events.RESERVED, *model["covariates"], *model["occasions"]]
+    return Outline(taken, "ID", with_eta or list(model["parameters"]), carries=True)
 
 
 def prepare(study: Study) -> Problem:
     wanted = effects.wishes(study.candidates)
     settings, session, model, table = _describe(study)
     method = estimation.choose(settings.estimation, settings.control, model, session)
-    parameters = {w.parameter: _parameter(w.parameter, model["parameters"]) for w in wanted}
+    for name in (wish.parameter for wish in wanted if wish.parameter not in model["parameters"]):
+        raise InputError(
+            f"The model has no parameter {name!r}. {suggestion(name, model['parameters'])}"
+        )
+    records, data = _records(study, table, model, wanted, session)
+    estimation.check_interpolation(method, records, [wish.covariate for wish in wanted])
 
-    in_base = [*model["covariates"], *model["occasions"]]
-    from_events = [name for name in in_base if name.upper() in RESERVED]
-    in_base = [name for name in in_base if name not in from_events]
+    source, for_r = model["source"], r_columns(data)
+    parameters = {
+        n: _parameter(session, source, n, for_r) for n in dict.fromkeys(w.parameter for w in wanted)
+    }
+    resolved = effects.resolve(wanted, records, parameters)
+    terms = {name: own for _, name, _, _, own in resolved}
+    # In a fixed order, so that the compiled model does not depend on how the plan is arranged.
+    slots = sorted(
+        {term.slot for own in terms.values() for term in own}, key=lambda s: (s.parameter, s.way)
+    )
+    spanned = {slot: _spanned(session, source, slot, for_r) for slot in slots}
+    population = session.call(
+        "describe_population", source=source, slots=[slot.for_r() for slot in slots]
+    )
+    etas = []
+    for number, eta in enumerate((Eta(**given) for given in population["etas"]), 1):
+        if eta.occasion:
+            levels, codes = np.unique(data[eta.occasion].values, return_inverse=True)
+            data[f"covstepOccasion{number}"], eta = (
+                Column(codes + 1.0),
+                replace(eta, copies=len(levels)),
+            )
+        etas.append(eta)
+    shape = {
+        "source": source,
+        "slots": [s.for_r() for s in slots],
+        "copies": {e.name: e.copies for e in etas},
+    }
+    code = [model["code"], shape["slots"], shape["copies"], model["versions"]]
+    subjects = pd.factorize(records.subjects.codes)[0]
+    engine = Engine(Compiler(session, shape, code), method, data, subjects)
+
+    thetas = [Theta(**given) for given in population["thetas"]]
+    try:
+        events.refuse_other_compartments(table.source, records, engine.states())
+        at_rest = np.pad([t.start for t in thetas], (0, sum(e.copies for e in etas) + len(slots)))
+        first = engine.solve(
+            np.arange(subjects[-1] + 1), np.tile(at_rest[:, None], (1, 1, subjects[-1] + 1)), {}
+        )
+        warnings = tuple(text for text in session.warnings if not _ABOUT_SOLVING.search(text))
+        with np.errstate(all="ignore"):
+            wiring = find_wiring(engine, subjects[-1] + 1, thetas, etas, population["omega"], slots)
+    except (Unsolved, RError, RLost) as error:
+        raise InputError(f"The model cannot be run on {table.source}: {error}.") from None
+    _refuse_miswired(wiring, [term for own in terms.values() for term in own])
+    adds_sds = method.settings.get("addProp", "combined2")
+    endpoints = [
+        Endpoint(**{**end, "adds_sds": end["adds_sds"].replace("default", adds_sds) == "combined1"})
+        for end in population["endpoints"]
+    ]
+    endpoint_of = _endpoints(table.source, records, data, endpoints, first["endpoint"][0])
+    symbols = frozenset(model["symbols"])
+    spec = Spec(
+        source,
+        symbols,
+        settings.timeout,
+        records,
+        engine,
+        wiring,
+        endpoints,
+        endpoint_of,
+        terms,
+        spanned,
+        warnings,
+    )
+    return Problem(
+        effects=tuple(effects.declare(*one, spanned) for one in resolved),
+        spec=spec,
+        base_model="\n".join(model["code"]),
+        estimation=method.description,
+        records=records,
+        identity={
+            "base model": digest(source),
+            "controls": digest(
+                method.name, method.settings, method.start_with_saem, method.covariance
+            ),
+            "set of dosing columns": digest([name for name in data if name in events.RESERVED]),
+        },
+        versions={**model["versions"], "covstep nlmixr2 fitter": REVISION},
+        notes=(*method.notes, *(f"rxode2 warns: {text}" for text in warnings)),
+        slow=True,
+        batch=8,
+        shares_process=True,
+        exports=("final_model.R", "final_fit.rds", "analysis_data.csv"),
+        units=subjects,
+    )
+
+
+def _records(
+    study: Study,
+    table: Table,
+    model: Mapping[str, Any],
+    wanted: Sequence[effects.Wish],
+    session: Session,
+) -> tuple[Records, dict[str, Column]]:
+    """The analysis set, and those of its columns that the model reads."""
+    in_base = [
+        n for n in (*model["covariates"], *model["occasions"]) if n.upper() not in events.RESERVED
+    ]
     candidates = [wish.covariate for wish in wanted]
-    events = read_events(table, [*in_base, *candidates])
+    given = events.read_events(table, [*in_base, *candidates], study.data)
     records = select_records(
         table,
         study.data,
         groups=["ID"],
         covariates=[*in_base, *candidates],
-        events=events,
+        events=given,
         categorical=[w.covariate for w in wanted if w.by_name and w.forms == ("factor",)],
         strata=study.strata,
     )
-    notes = [*method.notes, *check_events(table.source, records)]
-    records = observed_subjects(records)
-    data = {name: _event(name, records, table.source) for name in events}
+    records = events.checked_events(table, records)
+    data = events.explicit(records.columns, given)
     data |= {name: _base_covariate(name, records, model["text_covariates"]) for name in in_base}
     if found := session.call("outside_domain", source=model["source"], data=r_columns(data)):
         rows = records.row_numbers[np.array(found["rows"]) - 1]
@@ -103,60 +220,78 @@ def prepare(study: Study) -> Problem:
             f"The model's {found['code']} is undefined in rows {listing(rows)} of {table.source}. "
             "Correct the covariate, or add its value to `missing_codes` if it means missing."
         )
-    estimation.check_interpolation(method, records, candidates)
-
-    slots = {
-        name: _slot(session, model["source"], name, f"covstepSlot{number}", parameter, data)
-        for number, (name, parameter) in enumerate(parameters.items(), 1)
-    }
-    declared, terms = effects.declare(wanted, records, slots)
-    subjects = pd.factorize(records.subjects.codes)[0]
-    spec = Spec(
-        source=model["source"],
-        estimation=method.name,
-        settings=method.settings,
-        start_with_saem=method.start_with_saem,
-        timeout=settings.timeout,
-        symbols=frozenset(model["symbols"]),
-        records=records,
-        subjects=subjects,
-        data=data,
-        slots=slots,
-        terms=terms,
-        session=session,
-    )
-    return Problem(
-        effects=tuple(declared),
-        spec=spec,
-        base_model="\n".join(model["code"]),
-        estimation=method.description,
-        records=records,
-        identity={
-            "base model": digest(model["source"]),
-            "controls": digest(method.name, method.settings, method.start_with_saem),
-            "set of dosing columns": digest(list(events)),
-        },
-        versions={**model["versions"], "covstep nlmixr2 fitter": REVISION},
-        notes=tuple(notes),
-        slow=True,
-        exports=("final_model.R", "final_fit.rds", "analysis_data.csv"),
-        units=subjects,
-    )
+    return records, data
 
 
-def _parameter(name: str, known: Mapping[str, Any]) -> Any:
-    if name not in known:
-        raise InputError(f"The model has no parameter {name!r}. {suggestion(name, known)}")
-    if reason := known[name]["refusal"]:
-        raise InputError(f"The parameter {name} cannot carry an effect: {reason}.")
-    return known[name]
+def _parameter(session: Session, source: str, name: str, data: Any) -> effects.Parameter:
+    try:
+        found = session.call("describe_parameter", source=source, name=name, data=data)
+    except RError as error:
+        raise InputError(f"The parameter {name} cannot carry an effect: {error}.") from None
+    sizes = {found["other"]: found["size"], found["factor"]: 1.0}
+    return effects.Parameter(*(Slot(name, found[k], sizes[found[k]]) for k in ("factor", "other")))
 
 
-def _event(name: str, records: Records, source: str) -> Column:
-    column = records.columns[name]
-    if column.levels and len(lost := records.row_numbers[np.isnan(column.values)]):
-        raise InputError(f"{source}: {name} is missing in rows {listing(lost)}. Fill it in.")
-    return column
+def _spanned(session: Session, source: str, slot: Slot, data: Any) -> list[Floats]:
+    try:
+        found = session.call(
+            "spanned_columns", source=source, slot=slot.for_r(), size=slot.size, data=data
+        )
+    except RError:
+        # The definition uses something that only the solver knows.
+        return []
+    return [column[:, 0] for column in found if np.isfinite(column).all()]
+
+
+def _refuse_miswired(wiring: Wiring, terms: Sequence[Term]) -> None:
+    if {direction.carrier for direction in wiring.directions[: wiring.random]} <= wiring.idle:
+        raise InputError(
+            "No prediction depends on any random effect. Check that the data has its doses in a "
+            "column named AMT, and that the model's endpoint is the variable that was measured."
+        )
+    homes = {slot: direction for direction in wiring.directions for slot in direction.slots}
+    first: dict[object, Term] = {}
+    for term in terms:
+        if wiring.slot_input(term.slot) in wiring.idle:
+            raise InputError(
+                f"No prediction depends on {term.slot.parameter}, so {term.effect} could only seem "
+                "to have no effect. Name the parameter that the model uses."
+            )
+        other = first.setdefault((homes[term.slot], term.covariate.casefold()), term)
+        if other.slot.parameter != term.slot.parameter:
+            raise InputError(
+                f"{other.slot.parameter} and {term.slot.parameter} are one parameter, so "
+                f"{other.effect} and {term.effect} declare one effect twice. Keep one of the names."
+            )
+
+
+def _endpoints(
+    source: str,
+    records: Records,
+    data: Mapping[str, Column],
+    endpoints: Sequence[Endpoint],
+    numbers: Floats,
+) -> Ints:
+    """By record, the index of the endpoint that rxode2 takes it for."""
+    rows, found = np.flatnonzero(data["EVID"].values == 0), np.zeros(len(records), dtype=np.intp)
+    if len(endpoints) > 1:
+        if len(lost := records.row_numbers[rows[~(numbers > 0)]]):
+            raise InputError(
+                f"{source}: rows {listing(lost)} belong to none of the model's endpoints "
+                f"({listing(end.name for end in endpoints)}). Check their DVID or CMT."
+            )
+        found[rows] = numbers - 1
+    for number, end in enumerate(endpoints):
+        own = rows[found[rows] == number]
+        y, is_log = data["DV"].values[own], end.transform in ("lnorm", "boxCox")
+        with np.errstate(all="ignore"):
+            outside = ~np.isfinite(end.transformed(y, 0.5)[0]) | (is_log & (y <= 0))
+        if outside.any():
+            raise InputError(
+                f"{source}: DV in rows {listing(records.row_numbers[own[outside]])} lies outside "
+                f"the range of {end.transform}. Empty it, or mark it as censored at its limit."
+            )
+    return found
 
 
 def _base_covariate(name: str, records: Records, compared_with_text: list[str]) -> Column:
@@ -172,34 +307,3 @@ def _base_covariate(name: str, records: Records, compared_with_text: list[str]) 
             "text in the model."
         )
     return Column(numbers)
-
-
-def _slot(
-    session: Session,
-    source: str,
-    name: str,
-    column: str,
-    parameter: Mapping[str, Any],
-    data: Mapping[str, Column],
-) -> Slot:
-    slot = Slot(column, parameter["scale"])
-    arguments = {"source": source, "name": name, "slot": slot.for_r(), "data": r_columns(data)}
-    try:
-        found = session.call("slot_equivalents", **arguments)
-    except RError:
-        # The definition uses something that only the solver knows. The slot is probed on its own.
-        return slot
-    slot = replace(slot, size=found["size"] if found["size"] > 1e-5 else 1.0)
-    for term, equivalent in dict(found["terms"]).items():
-        values = np.atleast_1d(equivalent["column"])
-        if not np.isfinite(values).all():
-            continue
-        scales = np.allclose(values * equivalent["at"], 1, rtol=0, atol=1e-6)
-        shifts = np.allclose(values, 1, rtol=0, atol=1e-6)
-        if equivalent["is_eta"]:
-            slot = replace(slot, eta=term) if shifts else slot
-        elif scales or shifts:
-            slot = replace(slot, anchor=term, anchor_scales=scales)
-        else:
-            slot = replace(slot, spanned=(*slot.spanned, values))
-    return slot

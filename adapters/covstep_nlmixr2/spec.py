@@ -1,55 +1,66 @@
 """All that a fitter needs, on whatever machine it runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
-from covstep.adapter import Column, Ints, Records
-from covstep_nlmixr2.session import Session
-from covstep_nlmixr2.terms import Slot, Term, estimable
+import numpy as np
+
+from covstep.adapter import Floats, Ints, Records
+from covstep_nlmixr2.engine import Engine
+from covstep_nlmixr2.model.terms import Slot, Term, estimable
+from covstep_nlmixr2.optimise.expansion import Predictor
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
+from covstep_nlmixr2.optimise.wiring import Wiring
 
 
 @dataclass(frozen=True)
 class Spec:
+    """A model and its candidates on one set of records."""
+
     source: str
     """The user's model, as R printed it."""
-    estimation: str
-    settings: Mapping[str, Any]
-    start_with_saem: bool
-    timeout: float | None
     symbols: frozenset[str]
     """Every name in the model, which ours must avoid."""
+    timeout: float | None
     records: Records
-    subjects: Ints
-    """By record, numbered from 0 in order of appearance."""
-    data: Mapping[str, Column]
-    """The columns that the base model reads, except ID."""
-    slots: Mapping[str, Slot]
+    engine: Engine
+    wiring: Wiring
+    endpoints: Sequence[Endpoint]
+    endpoint_of: Ints
+    """By record."""
     terms: Mapping[str, tuple[Term, ...]]
-    session: Session
+    spanned: Mapping[Slot, Sequence[Floats]]
+    """Columns that the base model's own thetas already estimate."""
+    warnings: tuple[str, ...] = ()
+    """rxode2's, about the data."""
 
-    def terms_of(self, effects: tuple[str, ...]) -> list[Term]:
-        return estimable((term for name in effects for term in self.terms[name]), self.slots)
+    def layout(self, effects: Sequence[str]) -> Layout:
+        terms = estimable((term for name in effects for term in self.terms[name]), self.spanned)
+        return Layout(self.wiring, self.engine.subjects, terms)
 
-    def r_data(self) -> dict[str, Any]:
-        return {"ID": self.subjects + 1.0, **r_columns(self.data)}
+    @cached_property
+    def observed(self) -> Ints:
+        return np.flatnonzero(self.engine.data["EVID"].values == 0)
 
-    def r_slots(self) -> dict[str, dict[str, str]]:
-        return {name: slot.for_r() for name, slot in self.slots.items()}
+    @cached_property
+    def predictor(self) -> Predictor:
+        data, rows = self.engine.data, self.observed
+        y, censored, limit = (
+            data[name].values[rows] if name in data else np.full(len(rows), default)
+            for name, default in (("DV", 0.0), ("CENS", 0.0), ("LIMIT", np.nan))
+        )
+        seen = Observations(self.engine.subjects[rows], self.endpoint_of[rows], y, censored, limit)
+        return Predictor(self.engine, self.endpoints, seen)
 
     def take(self, rows: Ints, subjects: Ints) -> "Spec":
+        estimation = replace(self.engine.estimation, start_with_saem=False)
         return replace(
             self,
-            start_with_saem=False,
-            subjects=subjects,
-            data={name: column.take(rows) for name, column in self.data.items()},
-            slots={
-                name: replace(slot, spanned=tuple(column[rows] for column in slot.spanned))
-                for name, slot in self.slots.items()
-            },
+            records=self.records.resampled(rows, subjects),
+            engine=replace(self.engine.take(rows, subjects), estimation=estimation),
+            endpoint_of=self.endpoint_of[rows],
             terms={name: tuple(t.take(rows) for t in terms) for name, terms in self.terms.items()},
+            spanned={slot: [c[rows] for c in columns] for slot, columns in self.spanned.items()},
         )
-
-
-def r_columns(columns: Mapping[str, Column]) -> dict[str, Any]:
-    return {name: c.values if c.levels is None else c.labels() for name, c in columns.items()}

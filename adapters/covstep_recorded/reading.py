@@ -101,5 +101,7 @@ def read_predictions(table: Table) -> dict[tuple[Model, str], Prediction]:
     if not len(table.row_numbers):
         return {}
     keys = zip(map(_model, _texts(table, "given", True)), _texts(table, "effect", True))
-    values = zip(_numbers(table, "statistic", True), _counts(table, "df", True))
-    return {key: Prediction(*value) for key, value in zip(keys, values) if None not in value}
+    values = zip(
+        _numbers(table, "statistic", True), _counts(table, "df", True), _numbers(table, "error")
+    )
+    return {key: Prediction(*value) for key, value in zip(keys, values) if None not in value[:2]}

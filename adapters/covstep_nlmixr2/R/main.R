@@ -1,7 +1,9 @@
-# The one entry point: an R error comes back as a value, and notes are not errors.
+# Starting nlmixr2, and the controls that it is run with.
 
-# rxode2 makes new closures for each omega. Compiling them costs more than the evaluation itself.
+# rxode2 makes new closures for each omega. Compiling them costs more than using them.
 invisible(compiler::enableJIT(0))
+# A cache of compiled models that another process shares can wait on a lock for ever.
+Sys.setenv(rxTempDir = file.path(Sys.getenv("TMPDIR"), "rxode2"))
 suppressMessages({
   library(rxode2)
   library(nlmixr2est)
@@ -10,23 +12,50 @@ setRxThreads(1)
 # Without these nlmixr2 answers an error by starting again from other values, unasked.
 options(nlmixr2.retryFocei = FALSE, nlmixr2.resetCache = FALSE, cli.num_colors = 1)
 
-# rxode2 calls these two for every line that it parses, which is a third of its compile time.
-# Their answers depend only on their arguments and its options, so the last one is kept.
-remember <- function(name) {
-  real <- utils::getFromNamespace(name, "rxode2")
-  last <- NULL
-  utils::assignInNamespace(name, ns = "rxode2", function(...) {
-    key <- list(.Options[startsWith(names(.Options), "rxode2")], ...)
-    if (!identical(key, last$key)) last <<- list(key = key, value = real(...))
-    last$value
-  })
-}
-remember("rxVersion")
-remember("rxSyncOptions")
+# Set in full: their defaults bound omega, reset thetas or retry at random, and change by version.
+OURS <- list(
+  maxOuterIterations = 0L, print = 0L, literalFix = FALSE, literalFixRes = FALSE, nRetries = 0L,
+  resetThetaP = 0, resetThetaFinalP = 0, diagOmegaBoundUpper = 1, diagOmegaBoundLower = 1,
+  sdLowerFact = 0, adjLik = TRUE, iovXform = "sd", diagXform = "sqrt", mceta = -1L, compress = FALSE,
+  covMethod = "", boundTol = 0
+)
+KNOWN <- names(formals(nlmixr2est::foceiControl))
+# From version 7 FOCE holds the residual variance at eta = 0, unless it is told otherwise.
+SAME_FOCE <- if ("foce" %in% KNOWN) list(foce = "foce+")
 
-dispatch <- function(name, arguments) {
-  tryCatch(
-    list(value = suppressWarnings(suppressMessages(do.call(name, arguments, envir = environment(dispatch))))),
-    error = function(e) list(error = conditionMessage(e))
-  )
+versions <- function() {
+  needed <- c(names(OURS), "etaMat", "resetEtaP", "maxInnerIterations", "calcTables", "optExpression")
+  if (length(lacking <- setdiff(needed, KNOWN))) {
+    stop("the foceiControl() of nlmixr2est ", packageVersion("nlmixr2est"), " lacks ",
+         toString(lacking), ". covstep needs version 5 or later")
+  }
+  sapply(c("nlmixr2est", "rxode2"), function(p) format(packageVersion(p)), simplify = FALSE)
+}
+
+where <- function() list(compiled = rxode2::rxTempDir(), r = c(R.home(), R.version.string) |> as.list())
+
+# What sigdig means for the solver changes by version, so its tolerances are given one by one.
+solver_settings <- function(settings) {
+  unit <- 10^-max(4, settings$sigdig) / 2
+  defaults <- list(atol = unit / 100, rtol = unit / 100, atolSens = unit / 10^1.5,
+                   rtolSens = unit / 10^1.5, ssAtol = unit, ssRtol = unit, maxsteps = 500000L)
+  modifyList(defaults, as.list(settings$rxControl))
+}
+
+make_control <- function(est, settings, ...) {
+  settings$rxControl <- do.call(rxode2::rxControl, solver_settings(settings))
+  settings$sigdig <- max(4, settings$sigdig)
+  # Optimising the expressions takes longer than the few evaluations that it would speed up.
+  settings <- modifyList(list(optExpression = FALSE), settings)
+  make <- getExportedValue("nlmixr2est", paste0(est, "Control"))
+  do.call(make, modifyList(settings, c(OURS, SAME_FOCE, list(...))))
+}
+
+check_settings <- function(est, settings) make_control(est, settings)$nAGQ
+
+remembered <- new.env()
+
+remember <- function(key, make) {
+  if (is.null(remembered[[key]])) remembered[[key]] <- make()
+  remembered[[key]]
 }

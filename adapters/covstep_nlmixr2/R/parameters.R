@@ -26,18 +26,14 @@ scale_of <- function(expanded, thetas, etas) {
   if (any(vapply(lead, is_exponential, NA))) "log" else "plain"
 }
 
-refusal <- function(name, code, scale) {
-  at <- which(vapply(code, function(x) name %in% assigned_names(list(x)), NA))
-  once <- name %in% names(definitions(code, only_certain = TRUE))
-  if (!once && scale != "log") return("it is assigned more than once and is not log-normal")
-  if (name %in% all_symbols(code[setdiff(min(at):max(at), at)])) {
-    return("it is used before its last assignment")
+# The names that stand as summands inside exp() or a link, directly or through other variables.
+shifts_of <- function(code) {
+  known <- definitions(code, only_certain = TRUE)
+  within <- function(x) {
+    names <- vapply(Filter(is.name, summands_of(x)), as.character, "")
+    c(names, unlist(lapply(known[intersect(names, names(known))], within)))
   }
-  needed <- switch(scale, link = LINKS, logistic = "exp")
-  if (length(needed) && !length(calls_to(definitions(code)[[name]], needed))) {
-    return("its transformation is applied in another variable; name that one")
-  }
-  ""
+  unique(unlist(lapply(calls_to(code, c("exp", LINKS)), function(x) within(x[[2]]))))
 }
 
 # A theta that is used as it stands becomes a parameter through `name <- tv.name`.
@@ -53,31 +49,63 @@ promote <- function(ui, names) {
 
 typical_name <- function(name) paste0("tv.", name)
 
-describe_parameters <- function(ui) {
-  code <- ui$lstExpr
-  ini <- ui$iniDf
-  thetas <- ini$name[theta_rows(ini)]
-  etas <- ini$name[!is.na(ini$neta1)]
+slot_parameters <- function(slots) unique(vapply(slots, `[[`, "", "parameter"))
+
+expansion_of <- function(name, code) {
   known <- definitions(code)
-  found <- list()
-  for (name in names(known)) {
-    expanded <- inline(known[[name]], known[seq_len(match(name, names(known)) - 1)])
-    dynamic <- mentions(expanded, ui$state) || "linCmt" %in% all.names(expanded)
-    if (dynamic || !mentions(expanded, thetas)) next
-    scale <- scale_of(expanded, thetas, etas)
-    found[[name]] <- list(
-      scale = scale, refusal = refusal(name, code, scale), has_eta = mentions(known[[name]], etas)
-    )
-  }
-  for (name in thetas) found[[name]] <- list(scale = "plain", refusal = "", has_eta = FALSE)
-  found
+  inline(known[[name]], known[seq_len(match(name, names(known)) - 1)])
 }
 
-# On a log-normal parameter `term` is a factor; on the others it is added beside the typical value.
-with_term <- function(rhs, scale, term, thetas) {
+# Whatever can carry an effect, and whether an eta stands in its own line.
+parameter_names <- function(ui) {
+  thetas <- ui$iniDf$name[theta_rows(ui$iniDf)]
+  known <- definitions(ui$lstExpr)
+  static <- Filter(function(name) {
+    expanded <- expansion_of(name, ui$lstExpr)
+    mentions(expanded, thetas) && !mentions(expanded, ui$state) && !"linCmt" %in% all.names(expanded)
+  }, names(known))
+  has_eta <- lapply(known[static], mentions, eta_rows(ui$iniDf)$name)
+  c(has_eta, sapply(setdiff(thetas, static), function(name) FALSE, simplify = FALSE))
+}
+
+# The ways in which a factor, and any other effect, enter a parameter.
+describe_parameter <- function(source, name, data) {
+  model <- promote(parsed(source), name)
+  expanded <- expansion_of(name, model$code)
+  etas <- eta_rows(model$ini)$name
+  scale <- scale_of(expanded, model$ini$name[theta_rows(model$ini)], etas)
+  values <- tryCatch(value_of(model, name, initial_values(model$ini), as_frame(data)), error = function(e) NA)
+  ways <- switch(scale, log = "whole", link = "link", logistic = "logistic", plain =
+    if (name %in% shifts_of(model$code)) "beside"
+    else if (!mentions(expanded, etas) && isTRUE(all(values > 0))) "whole"
+    else c("typical", "beside"))
+  at <- which(vapply(model$code, function(x) name %in% assigned_names(list(x)), NA))
+  if (!name %in% names(definitions(model$code, only_certain = TRUE)) && ways[1] != "whole") {
+    stop("it is assigned more than once and is not log-normal")
+  }
+  if (name %in% all_symbols(model$code[setdiff(min(at):max(at), at)])) stop("it is used before its last assignment")
+  needed <- switch(scale, link = LINKS, logistic = "exp")
+  if (length(needed) && !length(calls_to(definitions(model$code)[[name]], needed))) {
+    stop("its transformation is applied in another variable; name that one")
+  }
+  size <- if (scale == "plain" && length(ways) > 1) mean(abs(values)) else 1
+  list(factor = ways[1], other = rev(ways)[1], size = if (isTRUE(size > 1e-5)) size else 1)
+}
+
+initial_values <- function(ini) as.list(setNames(ifelse(is.na(ini$ntheta), 0, ini$est), ini$name))
+
+value_of <- function(model, name, values, data) {
+  values <- c(values, data, list(t = data$TIME, time = data$TIME))
+  eval(expansion_of(name, model$code), values, asNamespace("rxode2"))
+}
+
+# A factor multiplies the whole parameter or its typical value. A term is added beside that value.
+with_term <- function(rhs, way, term, ini) {
   add_inside <- function(sign) function(x) { x[[2]] <- call(sign, x[[2]], term); x }
-  switch(scale,
-    log = chain("*", c(rhs, operands_kept(term))),
+  switch(way,
+    whole = chain("*", c(rhs, operands_kept(term))),
+    typical = on_typical(rhs, ini, function(x) chain("*", c(x, operands_kept(term))), TRUE),
+    beside = on_typical(rhs, ini, function(x) call("+", x, term), FALSE),
     link = {
       first <- calls_to(rhs, LINKS)[[1]]
       rewrite(rhs, function(x) identical(x, first), add_inside("+"))
@@ -85,81 +113,69 @@ with_term <- function(rhs, scale, term, thetas) {
     logistic = {
       odds_form <- length(calls_to(rhs, "exp")) > 1
       rewrite(rhs, function(x) is_call_to(x, "exp"), add_inside(if (odds_form) "+" else "-"))
-    },
-    plain = {
-      typical <- Find(function(x) mentions(x, thetas), factors_of(rhs))
-      if (is.null(typical) || length(factors_of(rhs)) == 1) return(call("+", rhs, term))
-      rewrite(rhs, function(x) identical(x, typical), function(x) call("+", x, term))
     }
   )
 }
 
+# In a + b + eta the typical value is a + b. In a * (1 + eta) it is a, and a factor can take it whole.
+on_typical <- function(rhs, ini, change, multiplies) {
+  if (!multiplies) {
+    typical <- Find(function(x) mentions(x, ini$name[theta_rows(ini)]), factors_of(rhs))
+    return(if (is.null(typical) || length(factors_of(rhs)) == 1) change(rhs) else replace_first(rhs, typical, change))
+  }
+  parts <- operands(rhs, "+")
+  is_eta <- function(x) is.name(x) && as.character(x) %in% eta_rows(ini)$name
+  random <- vapply(parts, function(x) any(vapply(operands(x, "*"), is_eta, NA)), NA)
+  if (all(random) || !any(random)) change(rhs) else chain("+", c(change(chain("+", parts[!random])), parts[random]))
+}
+
 operands_kept <- function(x) if (is_call_to(x, "*")) c(operands_kept(x[[2]]), x[[3]]) else list(x)
 
-add_term <- function(code, name, scale, term, thetas) {
-  at <- max(which(vapply(code, function(x) name %in% assigned_names(list(x)), NA)))
-  if (!name %in% names(definitions(code, only_certain = TRUE))) {
-    code <- append(code, call("<-", as.name(name), as.name(name)), at)
-    at <- at + 1
-  }
-  code[[at]][[3]] <- with_term(code[[at]][[3]], scale, term, thetas)
-  code
-}
-
-slot_term <- function(slot) {
-  if (slot$scale == "log") call("exp", as.name(slot$column)) else as.name(slot$column)
-}
-
-# The model with one data column, its slot, added to each parameter. All effects enter through it.
-with_slots <- function(ui, slots) {
-  model <- promote(ui, names(slots))
-  thetas <- model$ini$name[theta_rows(model$ini)]
-  for (name in names(slots)) {
-    model$code <- add_term(model$code, name, slots[[name]]$scale, slot_term(slots[[name]]), thetas)
+# Factors go in before terms, so that a term is never scaled.
+with_terms <- function(model, slots, terms) {
+  for (index in order(!vapply(slots, `[[`, NA, "multiplies"))) {
+    name <- slots[[index]]$parameter
+    at <- max(which(vapply(model$code, function(x) name %in% assigned_names(list(x)), NA)))
+    if (!name %in% names(definitions(model$code, only_certain = TRUE))) {
+      model$code <- append(model$code, call("<-", as.name(name), as.name(name)), at)
+      at <- at + 1
+    }
+    model$code[[at]][[3]] <- with_term(model$code[[at]][[3]], slots[[index]]$way, terms[[index]], model$ini)
   }
   model
 }
 
-rebuild <- function(ui, model) {
-  assign("iniDf", model$ini, envir = ui)
-  assign("lstExpr", model$code, envir = ui)
-  ui
+with_slots <- function(model, slots, symbols) {
+  with_terms(model, slots, Map(function(slot, x) if (slot$multiplies) call("exp", x) else x, slots, symbols))
 }
 
-# A function from thetas and etas (0 unless given), data and the slot's value to the parameter's value.
-parameter_function <- function(ui, name, slot) {
-  model <- with_slots(ui, setNames(list(slot), name))
-  known <- definitions(model$code)
-  expanded <- inline(known[[name]], known[seq_len(match(name, names(known)) - 1)])
-  etas <- model$ini$name[!is.na(model$ini$neta1)]
-  etas <- setNames(as.list(numeric(length(etas))), etas)
-  function(estimates, data, offset) {
-    values <- c(modifyList(etas, as.list(estimates)), setNames(list(offset), slot$column), data)
-    eval(expanded, c(values, list(t = data$TIME, time = data$TIME)), asNamespace("rxode2"))
+# A function from thetas, data and the slot's value to the parameter's value, with the etas at 0.
+parameter_function <- function(source, slot) {
+  model <- with_slots(promote(parsed(source), slot$parameter), list(slot), list(quote(covstepSlot)))
+  function(thetas, data, offset) {
+    values <- modifyList(initial_values(model$ini), c(as.list(thetas), list(covstepSlot = offset)))
+    value_of(model, slot$parameter, values, data)
   }
 }
 
-# For each estimated theta and each eta that acts on this parameter alone: the change of the slot,
-# row by row, that equals a unit change of it.
-slot_equivalents <- function(source, name, slot, data) {
-  model <- promote(from_source(source), name)
-  ini <- model$ini[is.na(model$ini$err) & !occasion_rows(model$ini), ]
+# For each estimated theta that acts on this parameter alone: the change of the slot, row by row,
+# that equals a unit change of it. An effect that these columns span adds no parameter.
+spanned_columns <- function(source, slot, size, data) {
+  model <- promote(parsed(source), slot$parameter)
+  ini <- model$ini[theta_rows(model$ini), ]
   certain <- definitions(model$code, only_certain = TRUE)
-  if (!name %in% names(certain)) return(list(size = 1, terms = list()))
+  if (!slot$parameter %in% names(certain)) return(list())
   uses <- table(all_symbols(model$code))
-  private <- certain[setdiff(intersect(names(certain), names(uses)[uses == 2]), name)]
-  own <- intersect(ini$name[!ini$fix | !is.na(ini$neta1)], all.vars(inline(certain[[name]], private)))
-  value <- parameter_function(from_source(source), name, slot)
+  private <- certain[setdiff(intersect(names(certain), names(uses)[uses == 2]), slot$parameter)]
+  own <- intersect(ini$name[!ini$fix], all.vars(inline(certain[[slot$parameter]], private)))
+  value <- parameter_function(source, slot)
+  data <- as_frame(data)
   # Away from the initial values, where 0 or 1 would make unlike things look alike.
   at <- setNames(ini$est * 1.0137 + 1e-6, ini$name)
   slope <- function(f, h) (f(h) - f(-h)) / (2 * h)
-  size <- if (slot$scale == "plain") mean(abs(value(at, data, 0))) else 1
   by_slot <- slope(function(h) value(at, data, h), 1e-5 * size)
-  equivalent <- function(theta) {
+  lapply(own[uses[own] == 1], function(theta) {
     moved <- function(h) value(replace(at, theta, at[[theta]] + h), data, 0)
-    column <- slope(moved, 1e-5 * max(abs(at[[theta]]), 0.01)) / by_slot
-    list(at = at[[theta]], is_eta = !is.na(ini$neta1[ini$name == theta]),
-         column = rep_len(column, length(data$TIME)))
-  }
-  list(size = size, terms = sapply(own[uses[own] == 1], equivalent, simplify = FALSE))
+    cbind(rep_len(slope(moved, 1e-5 * max(abs(at[[theta]]), 0.01)) / by_slot, nrow(data)))
+  })
 }

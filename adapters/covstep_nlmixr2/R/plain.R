@@ -1,45 +1,34 @@
 # Models as the user would write them, run through nlmixr2's front door.
 
-with_estimates <- function(ini, thetas, omega, etas) {
-  row <- match(names(thetas), ini$name)
-  promoted <- is.na(row)
-  row[promoted] <- match(names(thetas)[promoted], typical_name(ini$name))
-  ini$est[row] <- unlist(thetas)^ifelse(is.na(ini$neta1[row]), 1, 2)
-  for (entry in omega_entries(ini, unlist(etas))) ini$est[entry$row] <- omega[entry$i, entry$j]
+with_estimates <- function(ini, estimates) {
+  names <- names(estimates$thetas)
+  row <- ifelse(names %in% ini$name, match(names, ini$name), match(names, typical_name(ini$name)))
+  ini$est[row] <- unlist(estimates$thetas)
+  for (entry in omega_entries(ini, unlist(estimates$etas))) ini$est[entry$row] <- estimates$omega[entry$i, entry$j]
   ini
 }
 
-centred <- function(term) {
-  x <- as.name(term$column)
-  if (term$reference < 0) call("+", x, -term$reference) else call("-", x, term$reference)
+# A form's code is in t, x and m. x - -5 is written x + 5.
+filled <- function(template, term, ...) {
+  code <- replace_symbols(str2lang(template), list(t = as.name(term$theta), x = as.name(term$column), m = term$reference, ...))
+  rewrite(code, function(x) is_call_to(x, "-") && length(x) == 3 && is.numeric(x[[3]]) && x[[3]] < 0,
+          function(x) call("+", x[[2]], -x[[3]]))
 }
 
-# The coefficient times its covariate.
-linear_term <- function(term) {
-  x <- as.name(term$column)
-  call("*", as.name(term$theta), switch(term$form,
-    power = call("log", call("/", x, term$reference)),
-    hinge = call("*", call("(", centred(term)), call("(", call(">", x, term$reference))),
-    factor = if (is.null(term$level)) x else call("(", call("==", x, term$level)),
-    call("(", centred(term))
-  ))
-}
-
-effect_term <- function(terms, scale) {
-  total <- function(terms) lapply(terms, linear_term)
-  if (scale != "log") return(chain("+", total(terms)))
-  groups <- vapply(terms, function(term) term$group, "")
+effect_code <- function(terms, multiplies) {
+  total <- function(terms) lapply(terms, function(term) filled(term$code, term))
+  if (!multiplies) return(chain("+", total(terms)))
+  groups <- vapply(terms, `[[`, "", "group")
   chain("*", lapply(split(terms, factor(groups, unique(groups))), function(group) {
-    first <- group[[1]]
-    switch(first$form,
-      power = call("^", call("(", call("/", as.name(first$column), first$reference)), as.name(first$theta)),
-      linear = , hinge = call("(", chain("+", c(1, total(group)))),
-      call("exp", chain("+", total(group)))
-    )
+    factor <- filled(group[[1]]$factor, group[[1]])
+    flat <- rewrite(factor, function(x) is_call_to(x, "+") && identical(x[[3]], quote(terms)),
+                    function(x) chain("+", c(x[[2]], total(group))))
+    replace_symbols(flat, list(terms = chain("+", total(group))))
   }))
 }
 
 coefficient_rows <- function(ini, terms) {
+  terms <- terms[!duplicated(vapply(terms, `[[`, "", "theta"))]
   rows <- ini[rep(which(!is.na(ini$ntheta))[1], length(terms)), ]
   field <- function(name) unlist(lapply(terms, `[[`, name))
   rows[c("name", "est", "lower", "upper", "fix")] <- lapply(c("theta", "value", "lower", "upper", "fixed"), field)
@@ -49,73 +38,70 @@ coefficient_rows <- function(ini, terms) {
 }
 
 # The user's model with these estimates as initial values and these terms added, as source.
-plain_source <- function(source, estimates, terms, slots) {
-  ui <- from_source(source)
-  targets <- vapply(terms, function(term) term$parameter, "")
-  model <- promote(ui, unique(targets))
-  model$ini <- with_estimates(model$ini, estimates$thetas, estimates$omega, estimates$etas)
-  thetas <- model$ini$name[theta_rows(model$ini)]
-  for (name in unique(targets)) {
-    scale <- slots[[name]]$scale
-    model$code <- add_term(model$code, name, scale, effect_term(terms[targets == name], scale), thetas)
-  }
+plain_source <- function(source, estimates, terms) {
+  slots <- unique(lapply(terms, `[[`, "slot"))
+  model <- promote(parsed(source), slot_parameters(slots))
+  model$ini <- with_estimates(model$ini, estimates)
+  model <- with_terms(model, slots, lapply(slots, function(slot) {
+    effect_code(Filter(function(term) identical(term$slot, slot), terms), slot$multiplies)
+  }))
   if (length(terms)) model$ini <- coefficient_rows(model$ini, terms)
-  as_source(rebuild(ui, model))
-}
-
-# Under FOCE nlmixr2 may not find the best etas (see modes.py). Otherwise it must, as a check.
-plain_control <- function(est, settings, etas, ...) {
-  if (est != "foce") return(make_control(est, settings, ...))
-  make_control(est, settings, etaMat = etas, resetEtaP = 0, ...)
-}
-
-plain_loglik <- function(source, data, est, settings, etas) {
-  control <- plain_control(est, settings, etas, covMethod = "", calcTables = FALSE)
-  nlmixr2est::nlmixr2(from_source(source), as_frame(data), est, control)$env$logLik[[1]]
-}
-
-plain_fit <- function(source, data, est, settings, etas, row_column, keep) {
   ui <- from_source(source)
-  # Bounds are flagged by the fitter. nlmixr2's own check can skip the covariance step far from any.
-  control <- plain_control(est, settings, etas, calcTables = TRUE, boundTol = 0)
-  table <- nlmixr2est::tableControl(keep = row_column)
-  fit <- nlmixr2est::nlmixr2(ui, as_frame(data), est, control, table = table)
-  ini <- ui$iniDf
+  assign("iniDf", model$ini, envir = ui)
+  assign("lstExpr", model$code, envir = ui)
+  list(source = as_source(ui), code = as.list(code_lines(model$code)))
+}
+
+# nlmixr2 finds the etas itself, unless they are given. `covariance` is put in the fit for its own.
+plain_fit <- function(source, data, est, settings, etas, row_column, covariance) {
+  given <- if (!is.null(etas)) list(etaMat = etas, resetEtaP = 0, maxInnerIterations = 0L)
+  control <- do.call(make_control, c(list(est, settings, calcTables = TRUE), given))
+  table <- nlmixr2est::tableControl(keep = row_column, cwres = TRUE)
+  fit <- nlmixr2est::nlmixr2(eval(str2lang(source), globalenv()), as_frame(data), est, control, table = table)
+  if (!is.null(covariance)) set_covariance(fit, covariance)
   wanted <- c(row_column, "DV", "PRED", "IPRED", "IRES", "CWRES", "IWRES")
   list(
-    loglik = fit$env$logLik[[1]],
-    code = as.list(code_lines(ui$lstExpr)),
-    covariance = if (is.matrix(fit$cov)) list(names = as.list(rownames(fit$cov)), matrix = fit$cov),
-    residual_thetas = as.list(ini$name[!is.na(ini$err)]),
-    occasion_thetas = as.list(ini$name[occasion_rows(ini)]),
+    loglik = as.numeric(stats::logLik(fit)),
+    warnings = as.list(fit$runInfo),
     table = if (is.data.frame(fit)) lapply(as.data.frame(fit)[intersect(wanted, names(fit))], cbind),
-    rds = if (keep) as_rds(fit)
+    rds = as_rds(fit)
   )
 }
 
-as_rds <- function(x) {
-  path <- tempfile()
-  on.exit(unlink(path))
-  saveRDS(x, path)
-  readBin(path, "raw", file.size(path))
+# setCov() switches to a covariance that the fit lists, and redoes its table of parameters.
+set_covariance <- function(fit, covariance) {
+  ini <- fit$iniDf[!is.na(fit$iniDf$ntheta), ]
+  names <- unlist(covariance$names)
+  place <- ifelse(ini$name %in% names, match(ini$name, names), match(typical_name(ini$name), names))
+  kept <- !is.na(place)
+  matrix <- covariance$matrix[place[kept], place[kept], drop = FALSE]
+  dimnames(matrix) <- list(ini$name[kept], ini$name[kept])
+  state <- fit$env
+  state$skipCov <- !kept
+  state$covMethod <- "none"
+  state$covList <- setNames(list(matrix), covariance$method)
+  nlmixr2est::setCov(fit, covariance$method)
+  carried <- fit$parFixedDf[ini$name[kept], "SE"]
+  if (!isTRUE(all.equal(carried, sqrt(diag(matrix)), check.attributes = FALSE))) {
+    stop("this version of nlmixr2est did not take the standard errors")
+  }
 }
 
 # The call that evaluates final_model.R as covstep did, for the comment at its top.
-control_call <- function(est, settings) {
+control_call <- function(est, settings, with_etas) {
   if (length(settings$rxControl)) settings$rxControl <- as.call(c(quote(rxControl), settings$rxControl))
   settings$sigdig <- max(4, settings$sigdig)
-  if (est == "foce") settings <- c(settings, etaMat = quote(readRDS("final_fit.rds")$etaMat), resetEtaP = 0)
+  if (est == "foce") settings <- c(settings, SAME_FOCE)
+  if (with_etas) settings <- modifyList(settings, list(etaMat = quote(readRDS("final_fit.rds")$etaMat), resetEtaP = 0, maxInnerIterations = 0))
   deparse1(as.call(c(as.name(paste0(est, "Control")), maxOuterIterations = 0, settings)))
 }
 
 saem_estimates <- function(source, data, etas) {
   control <- nlmixr2est::saemControl(print = 0, seed = 99, covMethod = 0L, calcTables = FALSE)
   ini <- nlmixr2est::nlmixr2(from_source(source), as_frame(data), "saem", control)$finalUi$iniDf
-  rows <- !is.na(ini$ntheta) | occasion_rows(ini)
-  values <- ifelse(is.na(ini$neta1), ini$est, sqrt(abs(ini$est)))
-  list(thetas = as.list(setNames(values, ini$name)[rows]), omega = initial_omega(ini, unlist(etas)))
+  list(thetas = as.list(setNames(ini$est, ini$name)[!is.na(ini$ntheta)]), omega = omega_of(ini, unlist(etas)))
 }
 
-parameter_values <- function(source, name, slot, thetas, data, offsets) {
-  as.list(parameter_function(from_source(source), name, slot)(unlist(thetas), data, offsets))
+parameter_values <- function(source, slot, thetas, data, offsets) {
+  as.list(parameter_function(source, slot)(thetas, as_frame(data), offsets))
 }

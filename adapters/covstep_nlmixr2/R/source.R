@@ -6,10 +6,6 @@ SOLVER_SETTINGS <- c("covsInterpolation", "naInterpolation", "method", "addlKeep
                      "ssAtDoseTime", "minSS", "maxSS")
 TOLERANCES <- c("atol", "rtol", "ssAtol", "ssRtol")
 
-versions <- function() {
-  sapply(c("nlmixr2est", "rxode2"), function(p) format(packageVersion(p)), simplify = FALSE)
-}
-
 is_fit <- function(x) inherits(x, "nlmixr2FitCore")
 
 is_model <- function(x) {
@@ -42,6 +38,14 @@ as_source <- function(ui) {
 
 from_source <- function(source) as_ui(eval(str2lang(source), globalenv()))
 
+# Parsing takes a fifth of a second, so what is needed of the user's model is kept.
+parsed <- function(source, ui = from_source(source)) {
+  remember(digest::digest(source), function() {
+    parts <- c("lstExpr", "iniDf", "predDf", "state", "allCovs", "cmtLines", "dvidLine")
+    sapply(parts, function(part) eval(call("$", ui, as.name(part))), simplify = FALSE)
+  })
+}
+
 fit_settings <- function(fit) {
   control <- fit$control
   solver <- unclass(control$rxControl)
@@ -54,6 +58,8 @@ fit_settings <- function(fit) {
 }
 
 occasion_rows <- function(ini) !is.na(ini$neta1) & ini$condition != "id"
+
+eta_rows <- function(ini) ini[!is.na(ini$neta1) & ini$neta1 == ini$neta2, ]
 
 describe <- function(path) {
   model <- read_model(path)
@@ -74,27 +80,27 @@ describe <- function(path) {
     joined <- etas$neta1 == etas$neta2 & etas$neta1 %in% c(etas$neta1[row], etas$neta2[row])
     if (any(etas$fix[joined] != etas$fix[row])) stop("an omega block is fixed only in part")
   }
+  if (any(occasion_rows(etas) & etas$neta1 != etas$neta2)) stop("etas that vary by occasion cannot be correlated")
   zero <- etas$name[etas$neta1 == etas$neta2 & etas$est <= 0 & !etas$fix]
   if (length(zero)) stop("the variance of ", zero[1], " starts at 0, so nlmixr2 would drop it. ",
                          "Give it a positive start, or fix it")
+  source <- as_source(ui)
+  parsed(source, ui)
   list(
-    source = as_source(ui),
+    source = source,
+    lincmt_with_ode = length(calls_to(code, "linCmt")) > 0 && length(calls_to(code, "dt")) > 0,
     code = as.list(code_lines(code)),
     covariates = as.list(setdiff(ui$allCovs, occasions)),
     text_covariates = as.list(compared_with_text(code)),
     occasions = as.list(occasions),
     symbols = as.list(unique(c(all_symbols(code), ini$name))),
-    parameters = describe_parameters(ui),
+    parameters = parameter_names(parsed(source)),
     versions = versions(),
-    settings_known = as.list(names(formals(nlmixr2est::foceiControl))),
+    settings_known = as.list(KNOWN),
     fit = if (is_fit(model)) {
-      list(est = model$est, control = fit_settings(model), data = lapply(model$origData, as_cells))
+      list(est = model$est, control = fit_settings(model), data = as_columns(model$origData))
     }
   )
-}
-
-as_cells <- function(column) {
-  as.list(if (is.numeric(column)) as.numeric(column) else as.character(column))
 }
 
 code_lines <- function(code) unlist(lapply(code, deparse, width.cutoff = 500))
@@ -106,7 +112,8 @@ compared_with_text <- function(code) {
 
 # nlmixr2 turns log(0) into a finite number and then converges to a wrong likelihood.
 outside_domain <- function(source, data) {
-  ui <- from_source(source)
+  ui <- parsed(source)
+  data <- as_frame(data)
   known <- definitions(ui$lstExpr, only_certain = TRUE)
   for (use in calls_to(ui$lstExpr, c("log", "log10", "log2", "^", "**"))) {
     is_power <- as.character(use[[1]]) %in% c("^", "**")

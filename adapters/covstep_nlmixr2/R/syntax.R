@@ -53,3 +53,8 @@ rewrite <- function(x, wanted, change) {
 }
 
 chain <- function(operator, parts) Reduce(function(a, b) call(operator, a, b), parts)
+
+replace_first <- function(x, part, change) {
+  done <- FALSE
+  rewrite(x, function(y) !done && identical(y, part), function(y) { done <<- TRUE; change(y) })
+}

@@ -3,6 +3,7 @@
 from covstep.adapter.fitter import Fitter, Predictor, Request, Resampler, Restarter, Summariser
 from covstep.adapter.hooks import Backend, Outline, hookimpl
 from covstep.adapter.problem import Problem, Study
+from covstep.adapter.progress import progress
 from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
 from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier, read_numbers
 from covstep.data.digest import digest
@@ -72,6 +73,7 @@ __all__ = [
     "limit_candidates",
     "listing",
     "parse",
+    "progress",
     "read_covariate",
     "read_identifier",
     "read_numbers",

@@ -22,7 +22,10 @@ class Request:
 
 
 class Fitter(Protocol):
-    """Fits the models of one `Problem`, in one process."""
+    """Fits the models of one `Problem`, in one process.
+
+    If it has a method `warm_up`, a new worker calls that while it has nothing else to do.
+    """
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
         """Yield one fit per request, in order, each as soon as it is done.

@@ -69,6 +69,10 @@ class Problem:
     journalled: bool = True
     splits: bool = True
     """Whether a batch may be shared out among workers."""
+    batch: int = 1
+    """The most requests to send to a worker at once, if they are cheaper together."""
+    shares_process: bool = False
+    """Whether the main process should be one of the workers. Closing its fitter must end a fit."""
     exports: tuple[str, ...] = ()
     """The names of the files in `Summary.files`."""
     units: Ints | str = "this backend cannot fit other records"

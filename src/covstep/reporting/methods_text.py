@@ -47,9 +47,10 @@ def _sentences(result: Record) -> Iterator[str]:
         yield "At most one effect of each exclusive group could be in a model."
     if rules.shortcut:
         yield (
-            "Forward steps fitted only the candidates predicted to be near the best, and stopped "
-            "only after every eligible candidate had been fitted. Every decision is a real test "
-            "and the stopping rule is that of the full search, but the path may differ from it."
+            "Forward steps fitted only the candidates predicted to be near the best. Every effect "
+            "entered or left on a real test, and the forward search stopped only when each eligible "
+            "candidate had been fitted or was predicted, with a margin, to be short of the level. "
+            "The stopping rule is that of the full search, but the path may differ from it."
         )
     yield "A comparison that involved a failed fit was left undecided, not counted as negative."
     yield f"The search used covstep {result.versions['covstep']}."

@@ -45,9 +45,13 @@ class Terminal:
         self._live = sys.stdout.isatty()
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
         self._progress = Progress(
-            *columns, TimeElapsedColumn(), console=self._console, transient=True
+            *columns,
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            transient=True,
         )
-        self._task = self._progress.add_task("starting", total=None)
+        self._task = self._progress.add_task("starting", total=None, detail="")
 
     def __enter__(self) -> Self:
         if self._live:
@@ -94,12 +98,17 @@ class Terminal:
 
     @hookimpl
     def covstep_work_started(self, what: str, count: int) -> None:
-        self._progress.reset(self._task, total=count, description=what)
+        self._progress.reset(self._task, total=count, description=what, detail="")
 
     @hookimpl
     def covstep_work_finished(self, label: str) -> None:
         self._progress.advance(self._task)
         self._break_silence(label)
+
+    @hookimpl
+    def covstep_fit_progressed(self, text: str) -> None:
+        self._progress.update(self._task, detail=_printable(text)[-60:])
+        self._break_silence(f"fitting: {text}")
 
     def _break_silence(self, line: str) -> None:
         """A log needs a sign of life now and then, not a line for each task."""

@@ -27,6 +27,10 @@ class ObserverHooks:
         """One task of the batch is done, and stored."""
 
     @hookspec
+    def covstep_fit_progressed(self, text: str) -> None:
+        """A long fit is still under way. It may be called from another thread."""
+
+    @hookspec
     def covstep_fit_finished(self, label: str, fit: Fit) -> None:
         """A new fit is in the journal."""
 

@@ -60,6 +60,7 @@ def fit_rows(fits: Iterable[Fit], space: Space) -> Iterator[Row]:
             "reason": fit.failure,
             "flags": "; ".join(fit.flags),
             "retries": "; ".join(fit.retries),
+            "route": fit.route,
         }
 
 

@@ -27,11 +27,14 @@ SCHEMAS: dict[str, Schema] = {
         "effects": "str", "loglik": "float64", "parameters": "Int64", "status": "str",
         "observations": "Int64", "tolerance": "float64", "records": "str", "likelihood": "str",
         "random_effects": "str", "reason": "str", "flags": "str", "retries": "str",
+        "route": "str",
     },
     "subsets": {
         "size": "int64", "effects": "str", "loglik": "float64", "aic": "float64", "bic": "float64",
     },
-    "predictions": {"given": "str", "effect": "str", "statistic": "float64", "df": "int64"},
+    "predictions": {
+        "given": "str", "effect": "str", "statistic": "float64", "df": "int64", "error": "float64",
+    },
     "estimates": {
         "model": "str", "name": "str", "kind": "str", "value": "float64", "se": "float64",
         "estimated": "bool", "effect": "str", "shrinkage": "float64",

@@ -58,6 +58,8 @@ class Fit:
     """The fitter's own JSON-ready data, handed back when this fit is a parent."""
     model: Model = BASE
     """Set by the engine."""
+    route: str = ""
+    """How the maximum was found, where a fitter has several ways."""
 
     @classmethod
     def failed(cls, reason: str, **known: Any) -> "Fit":
@@ -85,3 +87,5 @@ class Prediction:
 
     statistic: float
     df: int
+    error: float | None = None
+    """The most that the real drop can exceed it by, where the fitter can vouch for that."""

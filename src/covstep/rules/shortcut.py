@@ -1,12 +1,18 @@
 """Which candidates a forward step must really fit."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from covstep.rules.comparison import Test, log_p
 from covstep.rules.fit import Prediction
 
-# A candidate could win if FACTOR * predicted + MARGIN would beat the leader.
+# Without its fitter's own bound, a real drop is taken to be at most FACTOR * predicted + MARGIN.
 FACTOR, MARGIN = 1.25, 2.0
+
+
+def _at_best(guess: Prediction) -> float:
+    spare = (FACTOR - 1) * guess.statistic + MARGIN if guess.error is None else guess.error
+    return log_p(guess.statistic + spare, guess.df)
 
 
 def contenders(
@@ -17,17 +23,26 @@ def contenders(
 ) -> list[str]:
     """The next batch to fit; empty when the step is settled. Without predictions, all of them."""
     waiting = [name for name in names if name not in tested]
-    qualified = [test.log_p for test in tested.values() if test.passes(enter)]
-    if not predicted or (tested and not qualified):
-        # A search may stop only on real fits of every eligible candidate.
+    if not predicted:
         return waiting
+    qualified = [test.log_p for test in tested.values() if test.passes(enter)]
+    # One real drop above its bound, and none of this step's bounds is trusted.
+    trusted = all(
+        test.log_p >= _at_best(predicted[name])
+        for name, test in tested.items()
+        if name in predicted and predicted[name].error is not None
+    )
     # Predictions are compared with each other too, as they fall short together for strong effects.
     bar = min(log_p(guess.statistic, guess.df) for guess in predicted.values())
     if qualified:
         bar = max(bar, min(qualified))
-    return [
-        name
-        for name in waiting
-        if (guess := predicted.get(name)) is None
-        or log_p(FACTOR * guess.statistic + MARGIN, guess.df) <= bar
-    ]
+
+    def could_win(name: str) -> bool:
+        if (guess := predicted.get(name)) is None or not trusted:
+            return True
+        if tested and not qualified:
+            # The search may stop here, so only a bound that is vouched for spares a fit.
+            return guess.error is None or _at_best(guess) < math.log(enter)
+        return _at_best(guess) <= bar
+
+    return list(filter(could_win, waiting))

@@ -116,7 +116,7 @@ class Walk:
         def judge(name: str) -> Comparison:
             guess = predicted.get(name)
             if name not in tests:
-                reason = f"predicted to be well behind {winner}"
+                reason = f"predicted to be well {f'behind {winner}' if winner else f'short of p < {level:g}'}"
                 return Comparison(name, model, "skipped", reason, None, guess)
             test = tests[name]
             if name == winner:

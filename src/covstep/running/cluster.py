@@ -54,7 +54,13 @@ def cluster(host: Host, scheduler: Any) -> Iterator[Remote]:
                 for address in client.nthreads()
             ]
             client.gather(checks)
-            yield Remote(client.get_executor(pure=False), token, (KilledWorker,))
+            yield Remote(
+                client.get_executor(pure=False),
+                token,
+                (KilledWorker,),
+                max(1, len(checks)),
+                host.problem.batch,
+            )
         finally:
             with suppress(Exception):
                 client.unregister_worker_plugin(token)

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import pluggy
 
+from covstep.adapter.progress import listening
 from covstep.errors import InputError
 from covstep.running.checked import Checked
 from covstep.running.driver import Driver
@@ -100,6 +101,7 @@ def job(
         width = max(width, len(study.space.candidates) if problem.slow else 1)
         host = Host(study.backend, problem)
         stack.callback(host.close)
+        stack.enter_context(listening(lambda text: observers.covstep_fit_progressed(text=text)))
         workers = _workers(stack, host, options, width) if problem.splits else host
         journal = journal if problem.journalled else None
         driver = Driver(study.space, workers, journal, observers, options.retry_failed)

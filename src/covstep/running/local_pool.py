@@ -1,5 +1,6 @@
 """Worker processes on this machine."""
 
+import contextvars
 import os
 import queue
 import signal
@@ -76,14 +77,34 @@ class _Seat:
         self.pool.shutdown(kill_workers=True)
 
 
+class _Home:
+    """This process as a worker. A slow backend has often warmed up here, in checking the model."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._context = host, contextvars.copy_context()
+
+    def call(self, _: object, token: str, function: Callable[..., Any], arguments: Any) -> Any:
+        with self._host.fitter() as fitter:
+            return self._context.run(function, fitter, *arguments)
+
+    def replace(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        """Closing the fitter ends its task."""
+        self._host.close()
+
+
 class _LocalExecutor(ThreadPoolExecutor):
     def __init__(self, host: Host, jobs: int) -> None:
         super().__init__(jobs)
-        self._seats = [_Seat(host) for _ in range(jobs)]
-        self._free: queue.SimpleQueue[_Seat] = queue.SimpleQueue()
+        self._seats: list[_Home | _Seat] = [_Home(host)] if host.problem.shares_process else []
+        self._seats += [_Seat(host) for _ in range(jobs - len(self._seats))]
+        self._free: queue.LifoQueue[_Home | _Seat] = queue.LifoQueue()
         self._stopping = False
         self._replacing = threading.Lock()
-        for seat in self._seats:
+        # The seat that worked last is the warmest, so it works next.
+        for seat in reversed(self._seats):
             self._free.put(seat)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -110,13 +131,13 @@ class _LocalExecutor(ThreadPoolExecutor):
             self._stopping = True
         self.shutdown(wait=False, cancel_futures=True)
         with ThreadPoolExecutor(len(self._seats)) as together:
-            list(together.map(_Seat.stop, self._seats))
+            list(together.map(lambda seat: seat.stop(), self._seats))
 
 
 @contextmanager
 def local_pool(host: Host, jobs: int) -> Iterator[Remote]:
     executor = _LocalExecutor(host, jobs)
     try:
-        yield Remote(executor, _TOKEN, (BrokenProcessPool,))
+        yield Remote(executor, _TOKEN, (BrokenProcessPool,), jobs, host.problem.batch)
     finally:
         executor.stop()

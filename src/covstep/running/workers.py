@@ -1,11 +1,12 @@
 """Where tasks run. A task is a plain function whose first argument is an open fitter."""
 
+import math
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, as_completed
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
@@ -67,13 +68,13 @@ class Host:
     """A problem's fitters in one process: opened when first needed, one per busy thread."""
 
     def __init__(self, backend: str, problem: Problem, version: str = __version__) -> None:
-        self._backend, self._problem, self._version = backend, problem, version
+        self._backend, self.problem, self._version = backend, problem, version
         self._idle: list[Fitter] = []
         self._opened: list[Fitter] = []
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[type["Host"], tuple[str, Problem, str]]:
-        return Host, (self._backend, self._problem, self._version)
+        return Host, (self._backend, self.problem, self._version)
 
     @contextmanager
     def fitter(self) -> Iterator[Fitter]:
@@ -87,9 +88,9 @@ class Host:
 
     def _open(self) -> Fitter:
         _refuse_other_versions({"covstep": self._version}, {"covstep": __version__})
-        fitter: Fitter = adapter(self._backend).covstep_open(problem=self._problem)
+        fitter: Fitter = adapter(self._backend).covstep_open(problem=self.problem)
         self._opened.append(fitter)
-        _refuse_other_versions(self._problem.versions, fitter.versions())
+        _refuse_other_versions(self.problem.versions, fitter.versions())
         return fitter
 
     def close(self) -> None:
@@ -125,11 +126,11 @@ def perform(token: str, function: Callable[..., T], arguments: tuple[Any, ...]) 
 
 
 def warm_up(fitter: Fitter) -> None:
-    """Opening the fitter is the whole task."""
+    getattr(fitter, "warm_up", lambda: None)()
 
 
-def _fit_one(fitter: Fitter, request: Request) -> Fit:
-    return next(iter(fitter.fit([request])))
+def _fit_all(fitter: Fitter, requests: Sequence[Request]) -> list[Fit]:
+    return list(fitter.fit(requests))
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,8 @@ class Remote:
     executor: Executor
     token: str
     deaths: tuple[type[BaseException], ...]
+    count: int
+    batch: int
 
     def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
         submit = self.executor.submit
@@ -157,4 +160,16 @@ class Remote:
                 future.cancel()
 
     def fit(self, requests: Sequence[Request]) -> Iterator[tuple[int, Fit | Lost]]:
-        return self.run([(_fit_one, (request,)) for request in requests])
+        """In equal batches, dealt in turn, since neighbouring candidates cost alike."""
+        rounds = math.ceil(len(requests) / (self.count * self.batch))
+        count = min(len(requests), rounds * self.count)
+        batches = [range(first, len(requests), count) for first in range(count)]
+        for number, fits in self.run([(_fit_all, ([requests[i] for i in b],)) for b in batches]):
+            batch = batches[number]
+            if not isinstance(fits, Lost):
+                yield from zip(batch, fits)
+            elif len(batch) == 1:
+                yield batch[0], fits
+            else:
+                alone = replace(self, batch=1).fit([requests[i] for i in batch])
+                yield from ((batch[index], fit) for index, fit in alone)

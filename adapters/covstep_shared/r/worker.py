@@ -1,4 +1,4 @@
-"""The R process: calls functions of R/*.R for its parent, through rpy2.
+"""The R process: calls the functions of a folder of .R files for its parent, through rpy2.
 
 It is run as a script and imports nothing of covstep, so that it starts quickly.
 """
@@ -80,7 +80,7 @@ def main() -> None:
 
     r.initr()
     ours = r.baseenv["new.env"](parent=r.globalenv)
-    for path in sorted((Path(__file__).parent / "R").glob("*.R")):
+    for path in [Path(__file__).with_name("dispatch.R"), *sorted(Path(sys.argv[2]).glob("*.R"))]:
         r.baseenv["sys.source"](str(path), ours)
     while True:
         name, arguments = inbox.get()

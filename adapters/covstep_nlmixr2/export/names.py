@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from covstep.adapter import Column, Floats, to_csv
-from covstep_nlmixr2.events import RESERVED
-from covstep_nlmixr2.population import Population
-from covstep_nlmixr2.spec import Spec, r_columns
-from covstep_nlmixr2.terms import Term, multiplies, positive_range
+from covstep_nlmixr2.model.events import RESERVED
+from covstep_nlmixr2.model.terms import Term, positive_range
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.frames import r_columns
 
 # Names that R, rxode2, its symbolic engine or nlmixr2's tables give a meaning of their own.
 _SPECIAL = frozenset(
@@ -32,16 +33,20 @@ class Export:
         self, spec: Spec, terms: Sequence[Term], coefficients: Mapping[str, float]
     ) -> None:
         self._spec = spec
-        self._taken = {name.lower() for name in (*spec.symbols, *spec.data, *RESERVED)} | _SPECIAL
+        self._taken = {
+            name.lower() for name in (*spec.symbols, *spec.engine.data, *RESERVED)
+        } | _SPECIAL
         subjects = spec.records.subjects
         numeric = subjects.numbers()
         whole = numeric is not None and np.all(numeric == numeric.astype(np.int32))
         self.columns = {"ID": Column(numeric) if numeric is not None and whole else subjects}
-        self.columns |= spec.data
+        self.columns |= {n: c for n, c in spec.engine.data.items() if not n.startswith("covstep")}
         self.row_column = self._fresh("SOURCE_ROW")
         self.columns[self.row_column] = Column(spec.records.row_numbers.astype(float))
         self.meanings: dict[str, str] = {}
         self._aliases: dict[str, str] = {}
+        self.thetas: dict[str, str] = {}
+        """By each coefficient's key, its name in the model."""
         self.terms = [self._for_r(term, terms, coefficients[term.key]) for term in terms]
 
     def _fresh(self, wish: str) -> str:
@@ -72,46 +77,68 @@ class Export:
                 f"1 where {covariate} is {term.level}", wish, Column(term.column())
             )
         else:
-            in_base = covariate in self._spec.data
+            in_base = covariate in self._spec.engine.data
             column = covariate if in_base else self._column(covariate, covariate, Column(numbers))
             level = None if term.level is None else float(term.level)
         lower, upper = -math.inf, math.inf
         alone = sum(other.group == term.group for other in all_terms) == 1
-        if multiplies(term, self._spec.slots[term.parameter]) and alone:
+        if term.one_plus and alone:
             lower, upper = positive_range(term.column())
-        suffix = "_hinge" if term.form == "hinge" else "" if level is None else f"_{term.level}"
+        if term.key not in self.thetas:
+            suffix = (
+                f"_{term.form.name}"
+                if term.form.extends
+                else ""
+                if level is None
+                else f"_{term.level}"
+            )
+            self.thetas[term.key] = self._fresh(f"{term.slot.parameter}_{column}{suffix}")
         return {
-            "parameter": term.parameter,
-            "form": term.form,
+            "slot": term.slot.for_r(),
+            # A text level has become a column of 0 and 1.
+            "code": "t * x" if numbers is None else term.form.term,
+            "factor": term.form.factor,
             "group": term.group,
             "column": column,
-            "reference": float(term.reference),
-            "level": level,
-            "theta": self._fresh(f"{term.parameter}_{column}{suffix}"),
+            "reference": float(term.reference) if level is None else level,
+            "theta": self.thetas[term.key],
             "value": value,
             "lower": lower,
             "upper": upper,
             "fixed": term.fixed is not None,
         }
 
-    def source(self, population: Population, u: Floats) -> str:
+    def source(self, layout: Layout, x: Floats) -> Any:
         """The user's model with these terms, and these estimates as initial values."""
-        spec = self._spec
-        arguments = {"estimates": population.for_r(u), "terms": self.terms, "slots": spec.r_slots()}
-        return str(spec.session.call("plain_source", source=spec.source, **arguments))
+        population = layout.population
+        estimates = {
+            "thetas": dict(
+                zip((theta.name for theta in population.thetas), layout.thetas(x).tolist())
+            ),
+            "omega": population.omega(x)[0],
+            "etas": [eta.name for eta in population.etas],
+        }
+        arguments = {"source": self._spec.source, "estimates": estimates, "terms": self.terms}
+        return self._spec.engine.session.call("plain_source", **arguments)
 
     def r_data(self) -> dict[str, Any]:
         return r_columns(self.columns)
 
     def csv(self) -> bytes:
-        return to_csv(pd.DataFrame(self.r_data()).convert_dtypes())
+        cells = {
+            name: c.values
+            if c.levels is None
+            else pd.Series(c.values).map(dict(enumerate(c.levels)))
+            for name, c in self.columns.items()
+        }
+        return to_csv(pd.DataFrame(cells).convert_dtypes())
 
     def model_file(self, source: str, control: str) -> bytes:
         comments = [
             "The selected model, with its estimates as initial values. To evaluate it:",
             '  model <- source("final_model.R")$value',
             '  data <- read.csv("analysis_data.csv")',
-            f'  nlmixr2(model, data, "{self._spec.estimation}", {control})',
+            f'  nlmixr2(model, data, "{self._spec.engine.estimation.name}", {control})',
             *(f"Column {name}: {meaning}" for name, meaning in self.meanings.items()),
         ]
         # ascii() keeps a line break in a user's text from ending the comment.

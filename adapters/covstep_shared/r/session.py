@@ -9,8 +9,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
@@ -19,11 +20,7 @@ import psutil
 
 from covstep.adapter import SearchError
 
-HOW_TO_GET_R = (
-    "Create the R environment from covstep's environment.yml (conda-forge) and run covstep in it, "
-    "or install R with nlmixr2 and then covstep's extra `nlmixr2`."
-)
-# nlmixr2 never frees a model or a fit, so a process that has grown by this much is replaced.
+# R's model packages never free a compiled model, so a process that has grown by this much is replaced.
 GROWTH_BYTES = 200 * 2**20
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -49,30 +46,42 @@ def _environment() -> dict[str, str]:
 
 
 def obstacle() -> str:
+    """Why R cannot be started here. Empty if it can."""
     if find_spec("rpy2") is None:
-        return f"rpy2 is not installed. {HOW_TO_GET_R}"
+        return "rpy2 is not installed"
     if not shutil.which("R", path=_environment().get("PATH")) and "R_HOME" not in os.environ:
-        return f"R is not on PATH. {HOW_TO_GET_R}"
+        return "R is not on PATH"
     return ""
 
 
 class Session:
-    def __init__(self) -> None:
+    """Calls the functions that a folder of .R files defines."""
+
+    def __init__(self, package: str) -> None:
+        """The files are in the folder R of this Python package."""
+        self._package = package
+        self.warnings: list[str] = []
+        """Those of the last call."""
+        self.starts = 0
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.Queue[Any] = queue.Queue()
         self._scratch: Path | None = None
         self._deadline: float | None = None
-        self._loaded: tuple[object, Any] | None = None
         self._settled_bytes = 0
-        self._closed = self._spoiled = False
+        self._closed = False
 
-    def __reduce__(self) -> tuple[type["Session"], tuple[()]]:
+    def __reduce__(self) -> tuple[type["Session"], tuple[str]]:
         """A copy sent to a worker starts its own R."""
-        return Session, ()
+        return Session, (self._package,)
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
+
+    def start(self) -> None:
+        """R takes a second or two to load, in which the caller can do other work."""
+        if self._process is None:
+            self._start()
 
     def call(self, function: str, **arguments: Any) -> Any:
         pipe = (self._process or self._start()).stdin
@@ -94,30 +103,18 @@ class Session:
             last_words = self._last_words()
             self._discard()
             raise RLost(f"R ended unexpectedly ({last_words})")
+        self.warnings = [" ".join(text.split()) for text in reply["warnings"]]
         if "error" in reply:
             raise RError(" ".join(reply["error"].split()))
         return reply["value"]
 
-    def load(self, owner: object, loader: Callable[[], Any]) -> Any:
-        """R holds one objective at a time. Call `loader` unless R still holds `owner`'s."""
-        if self._loaded is None or self._loaded[0] is not owner:
-            self._loaded = None
-            if self._spoiled:
-                self._kill()
-            self._loaded = owner, loader()
-        return self._loaded[1]
-
-    def spoil(self) -> None:
-        """The next objective must be loaded in a new process."""
-        self._loaded, self._spoiled = None, True
-
     @contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
-        self._deadline = time.monotonic() + seconds
+        outer, self._deadline = self._deadline, time.monotonic() + seconds
         try:
             yield
         finally:
-            self._deadline = None
+            self._deadline = outer
 
     def recycle_if_grown(self) -> None:
         if self._process is None:
@@ -137,6 +134,8 @@ class Session:
         if self._closed:
             raise SearchError("The search was stopped.")
         self._scratch = scratch = self._scratch or Path(tempfile.mkdtemp(prefix="covstep-r-"))
+        scripts = files(self._package) / "R"
+        self.starts += 1
         environment = {
             **_environment(),
             **dict.fromkeys(_THREAD_LIMITS, "1"),
@@ -144,12 +143,16 @@ class Session:
             "R_NSIZE": "5M",
             "R_VSIZE": "128M",
             "TMPDIR": str(scratch),
-            # A shared cache of compiled models can wait on a lock for ever.
-            "rxTempDir": str(scratch / "rxode2"),
         }
         with (scratch / "log").open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(scratch)],
+                [
+                    sys.executable,
+                    "-P",
+                    str(Path(__file__).with_name("worker.py")),
+                    str(scratch),
+                    str(scripts),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -170,7 +173,7 @@ class Session:
 
     def _kill(self) -> None:
         process, self._process = self._process, None
-        self._loaded, self._settled_bytes, self._spoiled = None, 0, False
+        self._settled_bytes = 0
         if process is None:
             return
         with suppress(psutil.Error):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -11,15 +11,16 @@ import numpy as np
 from covstep.adapter import (
     Candidates,
     Effect,
+    Floats,
     InputError,
     Records,
     limit_candidates,
     listing,
     suggestion,
 )
-from covstep_nlmixr2.terms import Slot, Term, estimable, multiplies, positive_range
+from covstep_nlmixr2.model.forms import FORMS, Form
+from covstep_nlmixr2.model.terms import Slot, Term, estimable, positive_range
 
-FORMS = ("power", "exponential", "linear", "hinge", "factor")
 _NAME = re.compile(r"\s*([^~\s]+)\s*~\s*(\w+)\((.+)\)\s*")
 
 
@@ -54,46 +55,71 @@ def wishes(blocks: Sequence[Candidates]) -> list[Wish]:
     return found
 
 
-def declare(
-    wanted: Sequence[Wish], records: Records, slots: Mapping[str, Slot]
-) -> tuple[list[Effect], dict[str, tuple[Term, ...]]]:
-    effects: list[Effect] = []
-    terms: dict[str, tuple[Term, ...]] = {}
+@dataclass(frozen=True)
+class Parameter:
+    """Where effects enter one parameter. The two slots differ only if its eta is added to it."""
+
+    factor: Slot
+    other: Slot
+
+
+def resolve(
+    wanted: Sequence[Wish], records: Records, parameters: Mapping[str, Parameter]
+) -> list[tuple[Wish, str, Form, str, tuple[Term, ...]]]:
+    """Each effect's wish, name, form, reference as it is shown, and terms."""
+    found = []
     for wish in wanted:
+        parameter = parameters[wish.parameter]
+        if not wish.block.forced:
+            records.refuse_copy(wish.covariate, records.columns[wish.covariate])
         for form in _forms(wish, records):
-            name = f"{wish.parameter}~{form}({wish.covariate})"
+            name = f"{wish.parameter}~{form.name}({wish.covariate})"
             reference, shown = _reference(wish, records, name)
-            terms[name] = tuple(_terms(wish, form, name, reference, records))
-            _check(terms[name], slots[wish.parameter], wish, records)
-            linear = f"{wish.parameter}~linear({wish.covariate})"
-            is_shape = form in ("linear", "power", "exponential")
-            effects.append(
-                wish.block.effect(
-                    name,
-                    repr((name, reference, wish.block.fixed)),
-                    requires=[linear] if form == "hinge" else [],
-                    group=f"{wish.parameter}~{wish.covariate}" if is_shape else None,
-                    covariates=(wish.covariate,),
-                    target=wish.parameter,
-                    df=sum(term.fixed is None for term in estimable(terms[name], slots)),
-                    reference=shown,
+            slot = parameter.factor if form.always_multiplies else parameter.other
+            terms = tuple(
+                _terms(
+                    Term(name, slot, form, wish.covariate, reference, np.empty(0)), wish, records
                 )
             )
-    return effects, terms
+            _check(terms, wish, records)
+            found.append((wish, name, form, shown, terms))
+    return found
 
 
-def _forms(wish: Wish, records: Records) -> list[str]:
-    column = records.columns[wish.covariate]
-    if column.levels is not None:
-        if wish.by_name and wish.forms != ("factor",):
+def declare(
+    wish: Wish,
+    name: str,
+    form: Form,
+    shown: str,
+    terms: Sequence[Term],
+    spanned: Mapping[Slot, Sequence[Floats]],
+) -> Effect:
+    return wish.block.effect(
+        name,
+        repr((name, shown, [term.reference for term in terms], wish.block.fixed)),
+        requires=[f"{wish.parameter}~{form.extends}({wish.covariate})"] if form.extends else [],
+        group=f"{wish.parameter}~{wish.covariate.casefold()}" if form.is_shape else None,
+        covariates=(wish.covariate,),
+        target=wish.parameter,
+        df=sum(term.fixed is None for term in estimable(terms, spanned)),
+        reference=shown,
+    )
+
+
+def _forms(wish: Wish, records: Records) -> list[Form]:
+    column, block = records.columns[wish.covariate], wish.block
+    has_levels = column.levels is not None
+    suited = [form for form in FORMS.values() if form.has_levels == has_levels]
+    asked = [FORMS[name] for name in wish.forms if FORMS[name] in suited]
+    # In a block of both kinds of covariate, the forms are meant for the continuous ones.
+    mixed = not wish.by_name and any(records.columns[n].levels is None for n in block.covariates)
+    if wish.forms and not asked and not (has_levels and mixed):
+        if has_levels:
             raise InputError(f"{wish.covariate} is categorical, so its only form is factor.")
-        return ["factor"]
-    forms = [form for form in wish.forms if form != "factor"]
-    if wish.forms and not forms:
         raise InputError(f"To use {wish.covariate} as a factor, list it under `categorical`.")
-    if "hinge" in forms and "linear" not in forms:
-        forms.insert(forms.index("hinge"), "linear")
-    return forms or ["power" if (column.values > 0).all() else "exponential"]
+    needed = (part for form in asked for part in (FORMS.get(form.extends or ""), form) if part)
+    usable = (form for form in suited if not form.needs_positive or (column.values > 0).all())
+    return list(dict.fromkeys(needed)) or [next(usable)]
 
 
 def _reference(wish: Wish, records: Records, name: str) -> tuple[float, str]:
@@ -105,7 +131,7 @@ def _reference(wish: Wish, records: Records, name: str) -> tuple[float, str]:
         return value, f"{value:.10g}"
     # A block that mixes both kinds of covariate means its number for the continuous ones.
     mixed = any(records.columns[other].levels is None for other in wish.block.covariates)
-    if given is None or mixed:
+    if given is None or (mixed and not isinstance(given, str)):
         index = int(records.typical(wish.covariate))
         return index, levels[index]
     label = given if isinstance(given, str) else f"{given:.15g}"
@@ -114,21 +140,21 @@ def _reference(wish: Wish, records: Records, name: str) -> tuple[float, str]:
     return levels.index(label), label
 
 
-def _terms(wish: Wish, form: str, name: str, reference: float, records: Records) -> Iterator[Term]:
+def _terms(like: Term, wish: Wish, records: Records) -> Iterator[Term]:
     column = records.columns[wish.covariate]
-    head = (name, wish.parameter, form, wish.covariate)
+    term = replace(like, values=column.values, fixed=wish.block.fixed)
     if column.levels is None:
-        yield Term(*head, reference, column.values, fixed=wish.block.fixed)
+        yield term
     for index, level in enumerate(column.levels or ()):
-        if index != reference:
-            yield Term(*head, index, column.values, level, wish.block.fixed)
+        if index != term.reference:
+            yield replace(term, reference=index, level=level)
 
 
-def _check(terms: Sequence[Term], slot: Slot, wish: Wish, records: Records) -> None:
+def _check(terms: Sequence[Term], wish: Wish, records: Records) -> None:
     if not terms:
         return
     term = terms[0]
-    if term.form == "power":
+    if term.form.needs_positive:
         if len(rows := records.row_numbers[term.values <= 0]):
             raise InputError(
                 f"{term.effect} needs {term.covariate} > 0, but it is not in rows {listing(rows)}. "
@@ -138,9 +164,9 @@ def _check(terms: Sequence[Term], slot: Slot, wish: Wish, records: Records) -> N
             raise InputError(f"{term.effect} needs a `reference` above 0.")
     if term.fixed is None:
         return
-    if len(terms) > 1 or "hinge" in wish.forms:
+    if len(terms) > 1 or term.form.extends:
         raise InputError(f"{term.effect} has several coefficients, so it cannot be `fixed`.")
-    low, high = positive_range(term.column()) if multiplies(term, slot) else (-math.inf, np.inf)
+    low, high = positive_range(term.column()) if term.one_plus else (-math.inf, np.inf)
     if not low < term.fixed < high:
         raise InputError(
             f"{term.effect}: fixed = {term.fixed:g} makes the factor negative for some subjects. "

@@ -1,0 +1,78 @@
+"""The forest plot's rows: what a covariate's value does to a parameter."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from covstep.adapter import Z95, Column, Contrast, Floats
+from covstep_nlmixr2.export.names import Export
+from covstep_nlmixr2.model.terms import Slot, grouped, offset
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.frames import r_columns
+from covstep_shared.r.session import RError
+
+
+def contrasts(
+    spec: Spec, layout: Layout, x: Floats, export: Export, covariance: pd.DataFrame
+) -> Iterator[Contrast]:
+    values = layout.estimates(x)
+    thetas = {theta.name: values[theta.name] for theta in layout.population.thetas}
+    for terms in grouped(layout.terms):
+        first = terms[0]
+        if first.form.has_levels:
+            at = np.array([term.reference for term in terms])
+            labels = [str(term.level) for term in terms]
+        else:
+            at = np.percentile(spec.records.by_subject(first.covariate), [5, 95])
+            labels = [f"{x:.4g} ({p}th percentile)" for x, p in zip(at, (5, 95))]
+        columns = np.array([term.column(at) for term in terms])
+        centre, slopes = offset(terms, columns, np.array([values[term.key] for term in terms]))
+        # The delta method on the slot's scale, so that a ratio's interval stays positive.
+        names, margin = [export.thetas[term.key] for term in terms], np.full(len(at), np.nan)
+        if set(names) <= set(covariance.index):
+            block = covariance.loc[names, names].to_numpy()
+            margin = Z95 * np.sqrt(np.einsum("ak,ab,bk->k", slopes, block, slopes))
+        offsets = np.array([centre, centre - margin, centre + margin])
+        scale, moved = _as_ratios(spec, first.slot, thetas, offsets)
+        for label, (value, *ends) in zip(labels, moved.T.tolist()):
+            low, high = sorted(ends) if np.isfinite(ends).all() else (None, None)
+            text = f"{first.slot.parameter}: {first.covariate} = {label}"
+            yield Contrast(first.effect, text, value, low, high, scale)
+
+
+def _as_ratios(
+    spec: Spec, slot: Slot, thetas: dict[str, float], offsets: Floats
+) -> tuple[Literal["ratio", "difference"], Floats]:
+    if slot.multiplies:
+        return "ratio", np.exp(offsets)
+    typical = {
+        name: Column(
+            column.values[:1] if column.levels else np.nanmedian(column.values, keepdims=True),
+            column.levels,
+        )
+        for name, column in spec.engine.data.items()
+        if name == "TIME" or name in spec.symbols
+    }
+    with suppress(RError):
+        reference, *values = spec.engine.session.call(
+            "parameter_values",
+            source=spec.source,
+            slot=slot.for_r(),
+            thetas=thetas,
+            data=r_columns(typical),
+            offsets=np.append(0.0, offsets),
+        )
+        moved = np.reshape(values, offsets.shape)
+        # A ratio of logarithms means nothing, and those are the parameters whose size is left at 1.
+        if (
+            reference
+            and not (moved / reference <= 0).any()
+            and (slot.way != "beside" or slot.size != 1)
+        ):
+            return "ratio", moved / reference
+        return "difference", moved - reference
+    return "difference", offsets

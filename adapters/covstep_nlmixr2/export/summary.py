@@ -1,0 +1,175 @@
+"""A model in full: its estimates, and for the final one a plain nlmixr2 fit of its own code."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from covstep.adapter import Estimate, Fit, Floats, Summary
+from covstep_nlmixr2.export.contrasts import contrasts
+from covstep_nlmixr2.export.names import Export
+from covstep_nlmixr2.optimise.covariance import METHODS, covariance
+from covstep_nlmixr2.optimise.fitting import Surface
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.spec import Spec
+
+AGREEMENT = 0.05
+"""In log likelihood, for each 100 subjects."""
+# Good fits carry these, and covstep judges convergence and mu-referencing for itself.
+_ROUTINE = ("gradient", "hessian reset", "etas were reset", "nudged", "mu referenc", "mu-referenc")
+
+
+def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
+    layout, method = surface.layout, spec.engine.estimation.covariance
+    x, modes = layout.resume(fit.warm)
+    export, point = Export(spec, layout.terms, fit.warm["coefficients"]), surface.around(x, modes)
+    etas = layout.etas(modes, point.value.prior)
+    estimates = list(_estimates(layout, x, export, etas))
+    names = [estimate.name for estimate in estimates]
+
+    def values(at: Floats) -> Floats:
+        return np.array([estimate.value for estimate in _estimates(layout, at, export, etas)])
+
+    found = covariance(surface, point, method, values) if method else None
+    matrix = pd.DataFrame(np.zeros((len(names),) * 2) if found is None else found, names, names)
+    errors = np.sqrt(np.diag(matrix)).tolist()
+    known = [name for name, error in zip(names, errors) if error]
+    matrix = matrix.loc[known, known]
+    summary = Summary(
+        estimates=tuple(replace(e, se=error or None) for e, error in zip(estimates, errors)),
+        random_effects=_random_effects(spec, layout, etas),
+    )
+    if not final:
+        return summary
+    flags = [f"rxode2 warned about the data: {warning}" for warning in spec.warnings]
+    if method and found is None:
+        flags.append("the likelihood is flat in some direction, so there are no standard errors")
+    labels = {"difference": "the parameter", "residuals": "Standardised residuals are CWRES."}
+    if known:
+        labels["standard errors"] = (
+            f"Standard errors come from {METHODS[method]}, on a second-order expansion of the model."
+        )
+    summary = replace(
+        summary,
+        contrasts=tuple(contrasts(spec, layout, x, export, matrix)),
+        covariance=matrix if known else None,
+        flags=tuple(flags),
+        labels=labels,
+    )
+    return _with_plain_fit(summary, spec, export, export.source(layout, x), fit, etas)
+
+
+def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Iterator[Estimate]:
+    population, values = layout.population, layout.estimates(x)
+    for theta in population.thetas:
+        kind: Literal["residual", "fixed"] = "residual" if theta.residual else "fixed"
+        yield Estimate(theta.name, values[theta.name], kind, estimated=not theta.fixed)
+    for key, term in {term.key: term for term in layout.terms}.items():
+        yield Estimate(
+            export.thetas[key], values[key], estimated=term.fixed is None, effect=term.effect
+        )
+    for eta, own in zip(
+        population.etas, np.split(etas, np.cumsum([e.copies for e in population.etas]))
+    ):
+        shrinkage = None if eta.occasion else float(1 - own.std(ddof=1) / np.sqrt(values[eta.name]))
+        yield Estimate(
+            eta.name, values[eta.name], "variance", None, not eta.fixed, shrinkage=shrinkage
+        )
+    for i, j in population.entries:
+        if i != j:
+            a, b = population.etas[j].name, population.etas[i].name
+            yield Estimate(
+                f"cor({a}, {b})",
+                values[f"({a},{b})"] / (values[a] * values[b]) ** 0.5,
+                "correlation",
+            )
+
+
+def _with_plain_fit(
+    summary: Summary, spec: Spec, export: Export, model: Mapping[str, Any], fit: Fit, etas: Floats
+) -> Summary:
+    """The model as the user would write it must give the likelihood that the search compared."""
+    engine, errors = spec.engine, None
+    estimation = engine.estimation
+    if (matrix := summary.covariance) is not None:
+        errors = {
+            "names": list(matrix),
+            "matrix": matrix.to_numpy(),
+            "method": f"covstep {estimation.covariance}",
+        }
+    allowed = AGREEMENT * max(1.0, etas.shape[1] / 100)
+    # Under FOCE, or where a subject has two modes, nlmixr2 by itself may not find the best etas.
+    for given in [etas.T] if estimation.name == "foce" else [None, etas.T]:
+        plain = engine.compiler.call(
+            "plain_fit",
+            compiles=True,
+            source=model["source"],
+            data=export.r_data(),
+            est=estimation.name,
+            settings=engine.settings(),
+            etas=given,
+            row_column=export.row_column,
+            covariance=errors,
+        )
+        if agrees := abs(plain["loglik"] - fit.loglik) <= allowed:
+            break
+    warned = dict.fromkeys(
+        " ".join(text.split()) for text in (*plain["warnings"], *engine.session.warnings)
+    )
+    unusual = (text for text in warned if not any(word in text.lower() for word in _ROUTINE))
+    flags = [
+        *summary.flags,
+        *(f"nlmixr2 warned: {text}" for text in unusual if text not in spec.warnings),
+    ]
+    method = {"est": estimation.name, "settings": estimation.settings}
+    control = engine.session.call("control_call", with_etas=given is not None, **method)
+    mismatch = f"plain nlmixr2 gives it log likelihood {plain['loglik']:.3f}, not {fit.loglik:.3f}"
+    return replace(
+        summary,
+        equations=tuple(model["code"]),
+        residuals=_residuals(spec, plain["table"], export.row_column),
+        flags=tuple(flags),
+        files={
+            "final_model.R": export.model_file(model["source"], control),
+            "analysis_data.csv": export.csv(),
+            "final_fit.rds": plain["rds"],
+        },
+        failure="" if agrees else mismatch,
+    )
+
+
+def _random_effects(spec: Spec, layout: Layout, etas: Floats) -> pd.DataFrame:
+    firsts = np.unique(spec.engine.subjects, return_index=True)[1]
+    labels, population = spec.records.subjects.labels(), layout.population
+    rows = [
+        (spec.records.subject, labels[first], population.etas[owner].name, value)
+        for owner, values in zip(population.owners, etas.tolist())
+        if not population.etas[owner].occasion
+        for first, value in zip(firsts, values)
+    ]
+    return pd.DataFrame(rows, columns=["group", "level", "term", "value"])
+
+
+def _residuals(
+    spec: Spec, table: Mapping[str, Floats] | None, row_column: str
+) -> pd.DataFrame | None:
+    if not table or not {row_column, "PRED", "IPRED", "IRES", "CWRES"} <= set(table):
+        return None
+    records, rows = spec.records, spec.observed
+    theirs = pd.DataFrame({name: values[:, 0] for name, values in table.items()})
+    theirs = (
+        theirs.drop_duplicates(row_column).set_index(row_column).reindex(records.row_numbers[rows])
+    )
+    return pd.DataFrame(
+        {
+            "row": records.row_numbers[rows],
+            "subject": np.array(records.subjects.labels())[rows],
+            "observed": theirs["DV"].to_numpy(),
+            "population": theirs["PRED"].to_numpy(),
+            "individual": theirs["IPRED"].to_numpy(),
+            "residual": theirs["IRES"].to_numpy(),
+            "standardised": theirs["CWRES"].to_numpy(),
+        }
+    )

@@ -1,0 +1,1 @@
+"""The user's model, data and effects: read, checked and resolved."""

@@ -1,0 +1,208 @@
+"""The dosing and observation columns, checked for what nlmixr2 would silently mend."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covstep.adapter import (
+    Column,
+    DataSection,
+    Floats,
+    InputError,
+    Records,
+    Table,
+    listing,
+    read_covariate,
+    read_numbers,
+    read_outcome,
+)
+
+NUMERIC = ("TIME", "DV", "AMT", "EVID", "MDV", "RATE", "DUR", "II", "ADDL", "SS", "CENS", "LIMIT")
+LABELLED = ("CMT", "DVID")
+RESERVED = ("ID", *NUMERIC, *LABELLED)
+_ZERO_IF_EMPTY = ("AMT", "RATE", "DUR", "II", "ADDL", "SS", "CENS")
+_DATES = ("DATE", "DAT1", "DAT2", "DAT3")
+_BELOW_LIMIT = (
+    "For a value below the limit of quantification put the limit in DV and 1 in a CENS column; to "
+    "leave the record out, empty the cell"
+)
+Mask = NDArray[np.bool_]
+
+
+def read_events(
+    table: Table, covariates: Collection[str], options: DataSection
+) -> dict[str, Column]:
+    """Every column that nlmixr2 interprets. No other column reaches it under its own name."""
+    events = {}
+    for name in sorted((*NUMERIC, *LABELLED), key=lambda name: name == "DV"):
+        if name not in ("TIME", "DV") and not table.matches(name):
+            continue
+        own = table.find(name)
+        spelled = [i for i, other in enumerate(table.names) if other.upper() == name]
+        as_covariate = {table.find(other) for other in covariates}
+        if own in as_covariate and name != "TIME":
+            raise InputError(
+                f"The covariate {table.names[own]} has the name of nlmixr2's {name} column, so "
+                "nlmixr2 would read it as dosing or observation data. Copy or rename the column."
+            )
+        if twins := [i for i in spelled if i != own and i not in as_covariate]:
+            raise InputError(
+                f"{table.source} has both {table.names[own]} and {table.names[twins[0]]}, and "
+                f"nlmixr2 could take either for {name}. Rename one."
+            )
+        if name in LABELLED:
+            events[name] = read_covariate(table, name, False, ())
+        elif name == "DV":
+            events[name] = read_outcome(
+                table, name, options, _BELOW_LIMIT, _meant_as_observed(events)
+            )
+        else:
+            events[name] = read_numbers(table, name, "Write a plain number")
+    return events
+
+
+def _filled(columns: Mapping[str, Column], name: str) -> Floats:
+    """As in NONMEM, an empty cell or an absent column is 0."""
+    given = columns.get(name)
+    return np.nan_to_num(given.values) if given else np.zeros(len(columns["TIME"].values))
+
+
+def _evid(columns: Mapping[str, Column]) -> Floats:
+    if "EVID" in columns:
+        return _filled(columns, "EVID")
+    return (
+        (_filled(columns, "AMT") != 0) | (_filled(columns, "SS") * _filled(columns, "RATE") > 0)
+    ).astype(float)
+
+
+def _meant_as_observed(columns: Mapping[str, Column]) -> Mask:
+    return np.asarray((_evid(columns) == 0) & (_filled(columns, "MDV") == 0))
+
+
+def _doses(columns: Mapping[str, Column]) -> Mask:
+    return np.asarray(np.isin(evid := _evid(columns), (1, 4, 5, 6, 7)) | (evid >= 100))
+
+
+def observed(columns: Mapping[str, Column]) -> Mask:
+    return _meant_as_observed(columns) & ~np.isnan(columns["DV"].values)
+
+
+def explicit(columns: Mapping[str, Column], names: Collection[str]) -> dict[str, Column]:
+    """The event columns, with EVID saying what each row is. nlmixr2 then has nothing to guess."""
+    evid = np.where((_evid(columns) == 0) & ~observed(columns), 2.0, _evid(columns))
+    found = {n: Column(_filled(columns, n)) if n in _ZERO_IF_EMPTY else columns[n] for n in names}
+    return {name: column for name, column in found.items() if name != "MDV"} | {
+        "EVID": Column(evid)
+    }
+
+
+def checked_events(table: Table, records: Records) -> Records:
+    """Refuse what is ambiguous. What is left has each subject's rows in order, and notes."""
+    _refuse_bad_rows(table.source, records)
+    columns, subjects = records.columns, records.subjects
+    seen, notes = observed(columns), []
+    if not seen.any():
+        raise InputError(f"{table.source} has no observations: every row is a dose or has no DV.")
+    starts = np.flatnonzero(np.diff(subjects.codes, prepend=-1))
+    if len(again := np.delete(starts, np.unique(subjects.codes[starts], return_index=True)[1])):
+        raise InputError(
+            f"{table.source}, row {records.row_numbers[again[0]]}: ID {subjects.labels()[again[0]]} "
+            "comes back after other subjects. NONMEM would start a new subject, and nlmixr2 would "
+            "merge the two. Sort the file by ID and TIME if it is one subject, or give the second "
+            "its own ID."
+        )
+    if len(empty := records.row_numbers[_meant_as_observed(columns) & ~seen]):
+        notes.append(
+            f"{len(empty)} observations have no DV and are left out: rows {listing(empty)}."
+        )
+    if unusual := [name for name in ("RATE", "DUR", "CMT", "CENS", "LIMIT") if name in columns]:
+        notes.append(f"nlmixr2 reads {listing(unusual)} as dosing or observation data.")
+    dates = [name for name in _DATES if table.matches(name)]
+    if dates and np.nanmax(columns["TIME"].values) <= 24:
+        raise InputError(
+            f"{table.source} has a {dates[0]} column, so TIME may be the hour of the day. Give TIME "
+            f"as elapsed time; if it is that already, rename or remove {dates[0]}."
+        )
+    notes += [f"{name} is not used: TIME goes past 24, so it is elapsed time." for name in dates]
+    order = np.arange(len(records))
+    if _doses(columns).any():
+        _refuse_bad_times(table.source, records)
+    else:
+        order = np.lexsort((columns["TIME"].values, np.cumsum(np.isin(order, starts))))
+    # A subject with no observation adds nothing, and nlmixr2 can count it as failing to solve.
+    keep = np.isin(subjects.codes, subjects.codes[seen])
+    if lost := subjects.take(~keep).levels:
+        notes.append(f"Subjects with no observation are left out: {listing(lost)}.")
+    return records.take(order[keep[order]], *notes)
+
+
+def _refuse_bad_rows(source: str, records: Records) -> None:
+    columns = records.columns
+    evid, doses = _evid(columns), _doses(columns)
+    amount, rate, interval, more, steady, censored = (
+        _filled(columns, name) for name in ("AMT", "RATE", "II", "ADDL", "SS", "CENS")
+    )
+
+    def empty(name: str) -> Mask:
+        return (
+            np.isnan(columns[name].values) if name in columns else np.zeros(len(evid), dtype=bool)
+        )
+
+    constant_infusion = (steady > 0) & (amount == 0) & (rate != 0)
+    lacks_amount = empty("AMT") | ("AMT" not in columns)
+    faults = {
+        "TIME is missing in rows {}. Fill it in, or remove the rows": empty("TIME"),
+        "EVID is missing in rows {}. Fill it in, or remove the rows": empty("EVID"),
+        "EVID is not an event that nlmixr2 knows in rows {}": ~np.isin(evid, range(8)) & ~doses,
+        "MDV is neither 0 nor 1 in rows {}": ~np.isin(_filled(columns, "MDV"), (0, 1)),
+        "CENS is not 0, 1 or -1 in rows {}": ~np.isin(censored, (-1, 0, 1)),
+        "the doses in rows {} have no AMT": doses & lacks_amount & ~constant_infusion,
+        "AMT is negative in rows {}. Empty it if it is no dose": np.isin(evid, (1, 4)) & (amount < 0),
+        "rows {} have an AMT, but an EVID that is no dose, so it would be lost. Correct one of them":
+            ~doses & (amount > 0),
+        "rows {} have SS but no II. Give the dosing interval":
+            doses & (steady > 0) & (interval <= 0) & ~constant_infusion,
+        "rows {} have ADDL but no II. Give the dosing interval": doses & (more > 0) & (interval <= 0),
+    }  # fmt: skip
+    for fault, rows in faults.items():
+        if rows.any():
+            raise InputError(f"{source}: {fault.format(listing(records.row_numbers[rows]))}.")
+
+
+def _refuse_bad_times(source: str, records: Records) -> None:
+    columns, subjects = records.columns, records.subjects.codes
+    step, within = np.diff(columns["TIME"].values), np.diff(subjects) == 0
+    if len(
+        rows := records.row_numbers[1:][within & (step < 0) & ~np.isin(_evid(columns)[1:], (3, 4))]
+    ):
+        raise InputError(
+            f"{source}: TIME falls within a subject in rows {listing(rows)}, with no reset (EVID 3 "
+            "or 4). If it is the hour of the day, or the time after a dose, give the time since "
+            "the subject's first row. If the rows are only out of order, sort them by ID and TIME."
+        )
+    moves = np.bincount(subjects[1:], within & (step != 0), subjects.max() + 1) > 0
+    sampled = np.bincount(subjects, observed(columns)) > (4 if "DVID" in columns else 2)
+    if len(rows := records.row_numbers[(~moves & (sampled | ~moves.any()))[subjects]]):
+        raise InputError(
+            f"{source}: TIME never changes within the subjects of rows {listing(rows)}. Give the "
+            "time since each subject's first row."
+        )
+
+
+def refuse_other_compartments(source: str, records: Records, states: Sequence[str]) -> None:
+    """rxode2 would put such a dose nowhere, and go on."""
+    columns, doses = records.columns, _doses(records.columns)
+    # A model with no compartments can still read its doses, through dose() or tad().
+    if (given := columns.get("CMT")) is None or not states:
+        return
+    if given.levels is None:
+        known = np.isin(np.nan_to_num(given.values), range(len(states) + 1))
+    else:
+        known = np.isin(given.values, [i for i, name in enumerate(given.levels) if name in states])
+    if len(rows := records.row_numbers[doses & ~known]):
+        places = listing(f"{number} ({name})" for number, name in enumerate(states, 1))
+        raise InputError(
+            f"{source}: the doses in rows {listing(rows)} go into a CMT that the model lacks. "
+            f"Its compartments are: {places}."
+        )

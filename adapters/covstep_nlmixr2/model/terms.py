@@ -1,0 +1,127 @@
+"""Effects as numbers: each coefficient's column, and the offset that they give a parameter.
+
+Effects enter the model through slots, which are data. So one compiled model serves every candidate.
+A slot that multiplies holds the log of their factors:
+
+    offset = sum of t x  +  sum over linear effects of log(1 + t1 (x - m) + t2 max(0, x - m))
+
+A slot that adds holds the plain sum.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from covstep.adapter import Floats, Ints
+from covstep_nlmixr2.model.forms import Form
+
+SMALLEST_FACTOR = 1e-4
+"""A linear factor is kept at least this large, for every record."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One place where effects enter one parameter."""
+
+    parameter: str
+    way: str
+    """How R puts it in: see `with_term` in parameters.R."""
+    size: float = field(default=1.0, compare=False)
+    """An offset of this size is a large change of the parameter."""
+
+    @property
+    def multiplies(self) -> bool:
+        return self.way in ("whole", "typical")
+
+    def for_r(self) -> dict[str, object]:
+        return {"parameter": self.parameter, "way": self.way, "multiplies": self.multiplies}
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One coefficient in one slot."""
+
+    effect: str
+    slot: Slot
+    form: Form
+    covariate: str
+    reference: float
+    """For a factor, the index of the level that this coefficient belongs to."""
+    values: Floats = field(repr=False)
+    """The covariate, by record."""
+    level: str | None = None
+    fixed: float | None = None
+
+    @property
+    def key(self) -> str:
+        """The coefficient's name."""
+        return self.effect if self.level is None else f"{self.effect}[{self.level}]"
+
+    @property
+    def group(self) -> str:
+        """Terms of one group make one factor together: a factor's levels, or linear and hinge."""
+        return f"{self.slot.parameter}~{self.form.extends or self.form.name}:{self.covariate}"
+
+    @property
+    def one_plus(self) -> bool:
+        return self.slot.multiplies and self.form.one_plus
+
+    def column(self, values: Floats | None = None) -> Floats:
+        return self.form.column(self.values if values is None else values, self.reference)
+
+    def take(self, rows: Ints) -> "Term":
+        return replace(self, values=self.values[rows])
+
+
+def grouped(terms: Iterable[Term]) -> list[list[Term]]:
+    groups: dict[str, list[Term]] = {}
+    for term in terms:
+        groups.setdefault(term.group, []).append(term)
+    return list(groups.values())
+
+
+def positive_range(column: Floats, floor: float = 0.0) -> tuple[float, float]:
+    """The values of t for which 1 + t * column >= floor."""
+    high, low = float(column.max()), float(column.min())
+    return (
+        (floor - 1) / high if high > 0 else -math.inf,
+        (floor - 1) / low if low < 0 else math.inf,
+    )
+
+
+def offset(group: Sequence[Term], columns: Floats, coefficients: Floats) -> tuple[Floats, Floats]:
+    """What one group gives its slot, and the derivative by each of its coefficients."""
+    total = coefficients @ columns
+    if not group[0].one_plus:
+        return total, columns
+    factor = np.maximum(1 + total, SMALLEST_FACTOR / 100)
+    return np.log(factor), columns / factor
+
+
+def estimable(terms: Iterable[Term], spanned: Mapping[Slot, Sequence[Floats]]) -> list[Term]:
+    """Drop each term that earlier ones span, with the columns that the base model estimates."""
+    bases: dict[Slot, list[Floats]] = {}
+    kept = []
+    for term in terms:
+        if term.slot not in bases:
+            bases[term.slot] = []
+            for column in (np.ones(len(term.values)), *spanned[term.slot]):
+                _extend(bases[term.slot], column)
+        if term.fixed is not None or _extend(bases[term.slot], term.column()):
+            kept.append(term)
+    return kept
+
+
+def _extend(basis: list[Floats], column: Floats) -> bool:
+    rest = column
+    for _ in range(2):
+        for unit in basis:
+            rest = rest - unit * (unit @ rest)
+    norm = float(np.linalg.norm(rest))
+    # `spanned` comes from finite differences, so the threshold cannot be near rounding.
+    if norm <= 1e-6 * np.linalg.norm(column):
+        return False
+    basis.append(rest / norm)
+    return True

@@ -1,0 +1,47 @@
+"""The estimates' covariance, from the expansion at the optimum."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from covstep.adapter import Floats
+from covstep_nlmixr2.optimise.fitting import Point, Surface
+
+METHODS = {
+    "r": "the observed information",
+    "s": "the subjects' scores",
+    "r,s": "the sandwich of the observed information and the subjects' scores",
+}
+"""By nlmixr2's `covMethod`."""
+_STEP = 1e-3
+
+
+def hessian(surface: Surface, point: Point, free: Floats) -> Floats:
+    """Of the OFV along the rows of `free`, by differences of its gradient."""
+    sides = (
+        [surface.on(point, point.x + h * row, point.value, 1e-7).gradient for row in free]
+        for h in (_STEP, -_STEP)
+    )
+    found = np.subtract(*sides) @ free.T / (2 * _STEP)
+    return np.asarray(found + found.T) / 2
+
+
+def covariance(
+    surface: Surface, point: Point, method: str, natural: Callable[[Floats], Floats]
+) -> Floats | None:
+    """Of `natural(x)`. A coordinate at its bound counts as known. None if there is no curvature."""
+    layout, x = surface.layout, point.x
+    free = np.eye(len(x))[(x - layout.lower > _STEP) & (layout.upper - x > _STEP)]
+    point = surface.in_full(point)
+    scores = free @ point.value.scores / 2
+    information = scores @ scores.T if method == "s" else hessian(surface, point, free) / 2
+    if not len(free) or not np.isfinite(information).all() or (information.diagonal() <= 0).any():
+        return None
+    size = np.sqrt(information.diagonal())
+    if np.linalg.eigvalsh(information / size / size[:, None])[0] < 1e-7:
+        return None
+    inverse = np.linalg.inv(information)
+    if method == "r,s":
+        inverse = inverse @ scores @ scores.T @ inverse
+    slopes = np.array([natural(x + 1e-5 * row) - natural(x - 1e-5 * row) for row in free]) / 2e-5
+    return np.asarray(slopes.T @ inverse @ slopes)

@@ -1,0 +1,83 @@
+"""Quasi-Newton descent within a box, on a function that is cheap to evaluate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from covstep.adapter import Floats
+from covstep_nlmixr2.optimise.objective import Value
+
+MAX_ITERATIONS = 80
+
+
+@dataclass(frozen=True)
+class Descent:
+    """Where a descent ended."""
+
+    x: Floats
+    value: Value
+    hessian: Floats
+
+
+def positive_definite(hessian: Floats) -> Floats:
+    """Near its bound a variance has almost no curvature, and an idle theta has none."""
+    return np.asarray(hessian + np.diag(1e-7 * np.abs(hessian.diagonal()) + 1e-4))
+
+
+def newton(hessian: Floats, gradient: Floats, low: Floats, high: Floats) -> Floats:
+    """The step to the quadratic's minimum between `low` and `high`, by an active set."""
+    step, held = np.zeros(len(gradient)), np.zeros(len(gradient), dtype=bool)
+    for _ in range(3 * len(step)):
+        slope, rest = gradient + hessian @ step, np.zeros(len(step))
+        rest[~held] = -np.linalg.solve(hessian[np.ix_(~held, ~held)], slope[~held])
+        room = np.where(
+            rest, (np.where(rest > 0, high, low) - step) / np.where(rest, rest, 1), np.inf
+        )
+        if room.min() < 1:
+            step, held[room.argmin()] = step + max(room.min(), 0) * rest, True
+            continue
+        step = step + rest
+        inward = (gradient + hessian @ step) * np.where(step - low < high - step, -1, 1) * held
+        if inward.max() <= 1e-12:
+            break
+        held[inward.argmax()] = False
+    return np.asarray(np.clip(step, low, high))
+
+
+def descend(
+    function: Callable[[Floats, Value], Value],
+    start: Descent,
+    low: Floats,
+    high: Floats,
+    gain: float,
+) -> Descent:
+    """Until less than `gain` is left. `function` is given a nearby value, for its modes."""
+    x, here, hessian = start.x, start.value, start.hessian
+    for _ in range(MAX_ITERATIONS):
+        step = newton(hessian, here.gradient, low - x, high - x)
+        if -(here.gradient + hessian @ step / 2) @ step < gain:
+            break
+        for _ in range(10):
+            there, promised = function(x + step, here), -here.gradient @ step
+            if there.total < here.total - 1e-4 * promised or promised < gain:
+                break
+            # The minimum of the parabola through what is known, kept from being extreme.
+            step = step * np.clip(promised / (2 * (there.total - here.total + promised)), 0.1, 0.5)
+        if not there.total < here.total:
+            break
+        hessian = _bfgs(hessian, step, there.gradient - here.gradient)
+        x, here = x + step, there
+    return Descent(x, here, hessian)
+
+
+def _bfgs(hessian: Floats, step: Floats, change: Floats) -> Floats:
+    """With Powell's damping, to keep it positive definite."""
+    expected = hessian @ step
+    curvature, seen = float(step @ expected), float(step @ change)
+    if curvature <= 0:
+        return hessian
+    if seen < 0.2 * curvature:
+        mix = 0.8 * curvature / (curvature - seen)
+        change, seen = mix * change + (1 - mix) * expected, 0.2 * curvature
+    return hessian - np.outer(expected, expected) / curvature + np.outer(change, change) / seen

@@ -1,0 +1,162 @@
+"""Each record's mean and log variance, to second order in its subject's parameters.
+
+One call of the solver gives a stencil about every subject's z. FOCEi needs only first derivatives
+of the predictions, and its gradient second ones, so both are exact at the centre.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import Floats, Ints
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO, Endpoint, Observations
+from covstep_nlmixr2.optimise.wiring import Solver, Unsolved
+
+STEP = 0.01
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Quadratics for the mean, or its log, and for the log variance: the first axis of each."""
+
+    observations: Observations
+    """On the scale where the error is normal."""
+    centre: Floats
+    value: Floats
+    slopes: Floats
+    curvatures: Floats
+    sign: Floats
+    """Of a mean whose log is expanded. 0 where the mean itself is."""
+    extra: Floats
+    """By subject, the part of the OFV that comes from the transform: its value, and its slope and
+    curvature along each direction."""
+
+    _BY_SUBJECT = ("centre", "extra")
+
+    def _arrays(self) -> dict[str, Floats]:
+        return {f.name: getattr(self, f.name) for f in fields(self)[1:]}
+
+    def of(self, subjects: Ints) -> "Expansion":
+        observations, rows = self.observations.of(subjects)
+        parts = {
+            name: array[..., subjects if name in self._BY_SUBJECT else rows]
+            for name, array in self._arrays().items()
+        }
+        return Expansion(observations, **parts)
+
+    def patched(self, subjects: Ints, other: "Expansion") -> "Expansion":
+        """With `other` in place of these subjects."""
+        rows = np.isin(self.observations.subjects, subjects)
+        parts = {name: array.copy() for name, array in self._arrays().items()}
+        for name, array in other._arrays().items():
+            parts[name][..., subjects if name in self._BY_SUBJECT else rows] = array
+        return replace(self, **parts)
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A solver, with the residual models that turn its outputs into means and variances."""
+
+    solver: Solver
+    endpoints: Sequence[Endpoint]
+    observations: Observations
+
+    def moments(self, layout: Layout, subjects: Ints, z: Floats) -> tuple[Observations, Floats]:
+        """By set and record: the mean, the variance, y, the limit and the transform's log slope."""
+        observations, _ = self.observations.of(subjects)
+        inputs, varying = layout.inputs(z), layout.within(z)
+        # Sets that differ only in what the solver ignores, such as a residual sd, share a solve.
+        thetas = {theta.name: index for index, theta in enumerate(layout.population.thetas)}
+        residual = {i for i, theta in enumerate(layout.population.thetas) if theta.residual}
+        heard = [i for i in range(inputs.shape[1]) if i not in residual & layout.wiring.idle]
+        marks = np.hstack([inputs[:, heard].reshape(len(z), -1), z[:, len(layout.directions) :, 0]])
+        first: dict[bytes, int] = {}
+        same = [first.setdefault(mark.tobytes(), index) for index, mark in enumerate(marks)]
+        sets = list(first.values())
+        outputs = self.solver.solve(
+            subjects, inputs[sets], {i: v[sets] for i, v in varying.items()}
+        )
+        known: dict[str, Any] = {
+            name: v[np.searchsorted(sets, same)] for name, v in outputs.items()
+        }
+
+        found = np.empty((5, *known["f"].shape))
+        for number, endpoint in enumerate(self.endpoints):
+            rows = np.flatnonzero(observations.endpoints == number)
+
+            def value(role: str, rows: Ints = rows, endpoint: Endpoint = endpoint) -> Any:
+                if endpoint.roles[role] not in thetas:
+                    return known[role][:, rows]
+                return inputs[:, thetas[endpoint.roles[role]]][:, observations.subjects[rows]]
+
+            f, power = known["f"][:, rows], value("lambda") if "lambda" in endpoint.roles else 1.0
+            mean, _ = endpoint.transformed(f, power)
+            y, log_slope = endpoint.transformed(observations.y[rows], power)
+            limit, _ = endpoint.transformed(observations.limit[rows], power)
+            parts = mean, endpoint.variance(f, mean, value), y, limit, log_slope
+            found[:, :, rows] = np.broadcast_arrays(*parts)
+        return observations, found
+
+    def expand(
+        self, layout: Layout, subjects: Ints, centre: Floats, full: bool = False
+    ) -> Expansion:
+        """Unless `full`, pairs of directions that are both not random get no cross term."""
+        stencil = _Stencil(layout.room(centre), len(centre) if full else layout.wiring.random)
+        observations, moments = self.moments(layout, subjects, centre + stencil.moves[..., None])
+        mean, variance, y, limit, log_slope = moments
+        # A transform's parameter moves y too, which is the same as moving the mean the other way.
+        mean = mean - (y - y[0])
+        # nlmixr2 takes a variance of 0, as before any dose, for 1, and adds a constant.
+        certain = variance[0] == 0
+        log_variance = np.log(
+            np.where((variance == 0).any(axis=0), variance[0] + certain, variance)
+        )
+
+        plain, logged = stencil.fit(mean), stencil.fit(np.log(np.abs(mean)))
+        bend = [np.abs(np.einsum("aan->an", fit[2])).sum(axis=0) for fit in (plain, logged)]
+        floor = (
+            1e-9 * np.maximum.reduceat(np.abs(mean[0]), observations.starts)[observations.subjects]
+        )
+        in_logs = (mean * np.sign(mean[0]) > floor).all(axis=0) & (
+            3 * bend[0] > bend[1] * np.abs(mean[0])
+        )
+        of_mean = (np.where(in_logs, a, b) for a, b in zip(logged, plain))
+        value, slopes, curvatures = map(np.array, zip(of_mean, stencil.fit(log_variance)))
+        level, slope, curvature = stencil.fit(
+            observations.total(LOG_OF_ZERO * certain - 2 * log_slope)
+        )
+        extra = np.vstack([level, slope, np.einsum("aan->an", curvature)])
+        observations = observations.on_scale(y[0], limit[0])
+        return Expansion(
+            observations, centre, value, slopes, curvatures, np.sign(mean[0]) * in_logs, extra
+        )
+
+
+class _Stencil:
+    """Two points along each direction, on one side if it is near a bound, and one for each pair."""
+
+    def __init__(self, room: Floats, paired: int) -> None:
+        if (room.sum(axis=1) < 1e-9).any():
+            raise Unsolved("a parameter's bounds leave it no room")
+        down, up = room.T
+        h = np.minimum(STEP, np.maximum(down, up) / 2)
+        self._a = np.where(up >= down, h, -h)
+        self._b = np.where(np.minimum(down, up) >= h, -self._a, 2 * self._a)
+        pairs = [(i, j) for i, j in combinations(range(len(room)), 2) if i < paired]
+        self._i, self._j = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
+        first = np.diag(self._a)
+        self.moves = np.vstack(
+            [np.zeros(len(room)), first, np.diag(self._b), first[self._i] + first[self._j]]
+        )
+
+    def fit(self, values: Floats) -> tuple[Floats, Floats, Floats]:
+        a, b, i, j, count = self._a[:, None], self._b[:, None], self._i, self._j, len(self._a)
+        first, second, both = np.split(values[1:] - values[0], [count, 2 * count])
+        curvatures = np.zeros((count, count, values.shape[1]))
+        curvatures[range(count), range(count)] = 2 * (second / b - first / a) / (b - a)
+        curvatures[i, j] = curvatures[j, i] = (both - first[i] - first[j]) / (a[i] * a[j])
+        return values[0], (b * first / a - a * second / b) / (b - a), curvatures

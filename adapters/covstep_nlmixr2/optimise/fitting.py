@@ -1,0 +1,252 @@
+"""A fit: minimise on an expansion, expand again there, and stop when nothing is left to gain.
+
+It is a trust-region method. A step counts only if the OFV has fallen on a fresh expansion, centred
+on every subject's own mode.
+"""
+
+import math
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from covstep.adapter import Floats, Ints, digest
+from covstep_nlmixr2.optimise.descent import Descent, descend, positive_definite
+from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
+from covstep_nlmixr2.optimise.layout import Layout, Prior
+from covstep_nlmixr2.optimise.objective import Conditional, Value, evaluate, find_modes
+from covstep_nlmixr2.optimise.wiring import Unsolved
+
+# In OFV units. Stop when less than GAIN is left; accept NOISE only where no step can find it.
+GAIN, NOISE = 0.002, 0.04
+SETTLED = 0.01
+"""A mode this near to its centre needs no new expansion."""
+REACH = 3.0
+MAX_ROUNDS = 100
+_REMEMBERED = 4
+
+
+@dataclass(frozen=True)
+class Point:
+    """An x, with an expansion that is centred there."""
+
+    x: Floats
+    expansion: Expansion
+    reach: Floats
+    """How far each mode may go from its centre. 0 for one that lies on a kink."""
+    value: Value
+    tilt: Floats | None = None
+    """What another engine adds to each subject's OFV: its value at x, and then its slopes."""
+
+
+class Surface:
+    """One model's OFV."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        predictor: Predictor,
+        interaction: bool,
+        memory: MutableMapping[str, Expansion],
+    ) -> None:
+        self.layout, self.predictor, self.interaction = layout, predictor, interaction
+        self._memory, self.everyone = memory, np.arange(len(predictor.observations.starts))
+        self.expansions = 0
+
+    def _expand(self, subjects: Ints, modes: Floats, prior: Prior, full: bool = False) -> Expansion:
+        self.expansions += 1
+        centre = np.vstack([modes, prior.mean[len(modes) :, subjects]])
+        return self.predictor.expand(self.layout, subjects, centre, full)
+
+    def on(self, point: Point, x: Floats, near: Value, tolerance: float = 1e-4) -> Value:
+        """The OFV at `x`, by the expansion at `point`."""
+        prior = self.layout.prior(x)
+        value = evaluate(
+            point.expansion, prior, near.modes, point.reach, self.interaction, tolerance
+        )
+        if point.tilt is None:
+            return value
+        each = value.each + point.tilt[0] + (x - point.x) @ point.tilt[1:]
+        return replace(value, each=each, scores=value.scores + point.tilt[1:])
+
+    def _point(self, x: Floats, prior: Prior, expansion: Expansion, reach: Floats) -> Point:
+        start = expansion.centre[: self.layout.wiring.random]
+        return Point(
+            x, expansion, reach, evaluate(expansion, prior, start, reach, self.interaction)
+        )
+
+    def around(self, x: Floats, modes: Floats) -> Point:
+        """Expanded about `modes` as they are. A step's candidates all ask for their parent's."""
+        prior = self.layout.prior(x)
+        key = digest(self.layout.signature(), modes, prior.mean[len(modes) :])
+        expansion = self._memory.pop(key, None) or self._expand(self.everyone, modes, prior)
+        self._memory[key] = expansion
+        if len(self._memory) > _REMEMBERED:
+            del self._memory[next(iter(self._memory))]
+        return self._point(x, prior, expansion, np.full(len(self.everyone), REACH))
+
+    def in_full(self, point: Point) -> Point:
+        """With every cross term, for second derivatives."""
+        expansion = self._expand(self.everyone, point.value.modes, point.value.prior, full=True)
+        return self._point(point.x, point.value.prior, expansion, point.reach)
+
+    def at(self, x: Floats, guess: Floats | None = None, tolerance: float = SETTLED) -> Point:
+        prior = self.layout.prior(x)
+        typical = prior.mean[: self.layout.wiring.random]
+        expansion = self._expand(self.everyone, typical if guess is None else guess, prior)
+        if guess is not None and len(lost := np.flatnonzero(np.isinf(_height(expansion, prior)))):
+            expansion = expansion.patched(lost, self._expand(lost, typical[:, lost], prior))
+        if unsolved := np.isinf(_height(expansion, prior)).sum():
+            raise Unsolved(f"{unsolved} subjects could not be solved")
+        return self._point(x, prior, *self._settled(self.everyone, expansion, prior, tolerance))
+
+    def _settled(
+        self, subjects: Ints, expansion: Expansion, prior: Prior, tolerance: float
+    ) -> tuple[Expansion, Floats]:
+        """Move each centre to its mode, in steps that a new solve confirms."""
+        radius, moving = np.ones(len(subjects)), np.arange(len(subjects))
+        for _ in range(MAX_ROUNDS):
+            part, own = expansion.of(moving), prior.of(subjects[moving])
+            centre = part.centre[: len(prior.omega)]
+            modes = find_modes(part, own, centre, radius[moving], tolerance / 10)[0].modes
+            distance = np.abs(modes - centre).max(axis=0)
+            if not len(far := np.flatnonzero(distance > tolerance)):
+                return expansion, REACH * (radius > tolerance)
+            trial = self._expand(subjects[moving[far]], modes[:, far], prior)
+            better = _height(trial, own.of(far)) < _height(part, own)[far]
+            moving, distance = moving[far], distance[far]
+            radius[moving] = np.where(
+                better, np.maximum(radius[moving], 2 * distance), distance / 3
+            )
+            if better.any():
+                expansion = expansion.patched(moving[better], trial.of(np.flatnonzero(better)))
+        raise Unsolved(f"the etas of {len(moving)} subjects did not settle")
+
+    def other_modes(self, point: Point, everyone: bool) -> Point | None:
+        """Warm etas can stay in a subject's lesser mode. Plain nlmixr2 starts them at zero."""
+        value, q = point.value, self.layout.wiring.random
+        # A second mode needs a subject that is far out, or whose g is far from quadratic.
+        far_out = (value.at.eta * value.at.pull).sum(axis=0) > q + 3 * math.sqrt(2 * q)
+        expected = 2 * (value.at.information(q) + value.at.weights)
+        flat = np.linalg.slogdet(value.at.rows[:, :, :q])[1] < np.linalg.slogdet(expected)[1] - 0.7
+        if not len(subjects := np.flatnonzero(far_out | flat | everyone)):
+            return None
+        prior = value.prior.of(subjects)
+        cold = self._expand(subjects, prior.mean[:q], value.prior)
+        cold, reach = self._settled(subjects, cold, value.prior, 10 * SETTLED)
+        other = evaluate(cold, prior, cold.centre[:q], reach, self.interaction)
+        apart = np.abs(other.modes - value.modes[:, subjects]).max(axis=0) > 10 * SETTLED
+        if not (better := apart & (other.each < value.each[subjects] + 0.5)).any():
+            return None
+        modes = value.modes.copy()
+        modes[:, subjects[better]] = other.modes[:, better]
+        moved = self.at(point.x, modes)
+        if not (gains := moved.value.each < value.each - 5 * GAIN).any():
+            return None
+        return self.at(point.x, np.where(gains, moved.value.modes, value.modes))
+
+    def step(self, point: Point, radius: float, hessian: Floats | None = None) -> Descent:
+        """The best x within `radius`, by this point's expansion alone."""
+        if hessian is None:
+            hessian = positive_definite(point.value.expected_hessian())
+        low = np.maximum(self.layout.lower, point.x - radius)
+        high = np.minimum(self.layout.upper, point.x + radius)
+        start = Descent(point.x, point.value, hessian)
+        return descend(lambda x, near: self.on(point, x, near), start, low, high, GAIN / 20)
+
+
+def _height(expansion: Expansion, prior: Prior) -> Floats:
+    """g at each centre, where it is exact. Infinite if the subject's stencil did not solve."""
+    at = Conditional(
+        expansion, prior, np.linalg.inv(prior.omega), expansion.centre[: len(prior.omega)]
+    )
+    return np.where(np.isfinite(at.g + at.rows.sum(axis=(1, 2))), at.g, np.inf)
+
+
+def leap(surface: Surface, x: Floats, modes: Floats) -> tuple[float, Descent]:
+    """From a nearby model's optimum: the OFV at `x`, and the best that its expansion shows."""
+    point = surface.around(x, modes)
+    if not math.isfinite(point.value.total):
+        raise Unsolved("its parent's optimum could not be expanded")
+    return point.value.total, surface.step(point, 1.5)
+
+
+def minimise(
+    surface: Surface,
+    x: Floats,
+    modes: Floats | None,
+    thorough: bool,
+    report: Callable[[float], None] = lambda ofv: None,
+) -> Point:
+    """From `x`, with `modes` if they are those of a nearby optimum."""
+    here, hessian, change = None, None, math.inf
+    if modes is not None:
+        before, found = leap(surface, x, modes)
+        change, hessian = before - found.value.total, found.hessian
+        here = _trial(surface, found, change)
+        if here and here.value.total > before + 1:
+            here = hessian = None
+    here = here or surface.at(x, modes, 10 * SETTLED)
+    here = converge(surface, here, hessian if change < 10 else None, report)
+    # A small change of the model leaves each subject in the mode that was best for its parent.
+    if thorough or change > 2:
+        while better := surface.other_modes(here, everyone=thorough or modes is None):
+            before, here = here.value.total, converge(surface, better, None, report)
+            if here.value.total > before - GAIN:
+                break
+    return _collapse(surface, here)
+
+
+def _trial(surface: Surface, found: Descent, gain: float) -> Point | None:
+    """A large gain shows even if the modes are only roughly right."""
+    try:
+        return surface.at(found.x, found.value.modes, float(np.clip(SETTLED * gain, SETTLED, 0.2)))
+    except Unsolved:
+        return None
+
+
+def converge(
+    surface: Surface,
+    here: Point,
+    hessian: Floats | None = None,
+    report: Callable[[float], None] = lambda ofv: None,
+) -> Point:
+    radius, promise = 1.0, math.inf
+    for _ in range(MAX_ROUNDS):
+        if not math.isfinite(here.value.total):
+            raise Unsolved("its likelihood is not finite")
+        report(here.value.total)
+        found = surface.step(here, radius, hessian)
+        gain, length = here.value.total - found.value.total, np.abs(found.x - here.x).max()
+        promise = gain if length < 0.99 * radius or radius >= 1 else promise
+        drift = np.abs(here.value.modes - here.expansion.centre[: len(here.value.modes)]).max()
+        if gain < GAIN and drift > 2 * SETTLED:
+            here = surface.at(here.x, here.value.modes)
+            continue
+        if gain < GAIN:
+            if length > 0.99 * radius and radius < 1 and promise > NOISE:
+                raise Unsolved(
+                    f"the optimiser stalled with about {promise:.2g} of OFV left to gain"
+                )
+            return here
+        there = _trial(surface, found, gain)
+        share = (here.value.total - there.value.total) / gain if there else -math.inf
+        if there and share > 0:
+            here, hessian = there, found.hessian if gain < 10 else None
+        elif drift > 2 * SETTLED:
+            here = surface.at(here.x, here.value.modes)
+        radius = length / 3 if share < 0.25 else max(radius, 2 * length) if share > 0.6 else radius
+    raise Unsolved(f"the OFV was still falling after {MAX_ROUNDS} expansions")
+
+
+def _collapse(surface: Surface, point: Point) -> Point:
+    """Put a variance on its bound where that is no worse, so that it is reported there."""
+    layout = surface.layout
+    for index, coordinate in enumerate(layout.population.coordinates):
+        if coordinate.is_variance and layout.lower[index] < point.x[index] < 0.5:
+            x = point.x.copy()
+            x[index] = layout.lower[index]
+            if (value := surface.on(point, x, point.value)).total < point.value.total + GAIN:
+                trial = _trial(surface, Descent(x, value, np.empty(0)), 0.0)
+                point = trial if trial and trial.value.total < point.value.total + GAIN else point
+    return point

@@ -1,0 +1,248 @@
+"""One model's coordinates x, and the distribution of each subject's parameters z that they give.
+
+x holds the population's coordinates and then the free coefficients, each per standard deviation
+of its column. z holds the wiring's directions, and one more for each coefficient of a covariate
+that varies within subjects. Of such an effect, the subject's mean goes into its slot's direction.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import Floats, Ints
+from covstep_nlmixr2.model.terms import SMALLEST_FACTOR, Slot, Term, grouped, offset, positive_range
+from covstep_nlmixr2.optimise.wiring import Wiring
+
+
+@dataclass(frozen=True)
+class Prior:
+    """z is normal about `mean` along the random directions, and equal to it along the others."""
+
+    mean: Floats
+    """By direction and subject."""
+    slopes: Floats
+    """Of the mean: by coordinate, direction and subject."""
+    omega: Floats
+    omega_slopes: Floats
+    """By coordinate."""
+
+    def of(self, subjects: Ints) -> "Prior":
+        return Prior(
+            self.mean[:, subjects], self.slopes[..., subjects], self.omega, self.omega_slopes
+        )
+
+
+@dataclass(frozen=True)
+class _Group:
+    terms: Sequence[Term]
+    columns: Floats
+    """By term, and by record if it `varies`, else by subject."""
+    varies: bool
+    places: list[int]
+    """Of its terms among the coefficients."""
+
+
+class Layout:
+    """The coordinates of the base model with these terms."""
+
+    def __init__(self, wiring: Wiring, subjects: Ints, terms: Sequence[Term]) -> None:
+        self.wiring, self.population, self.terms = wiring, wiring.population, terms
+        self.subjects, self._sizes = subjects, np.bincount(subjects)
+        self.size = len(self.population.coordinates)
+        by_key = {term.key: term for term in terms}
+        self.keys = list(by_key)
+        self.free = [key for key, term in by_key.items() if term.fixed is None]
+        self.names = [c.name for c in self.population.coordinates] + self.free
+        self._fixed = np.array([term.fixed or 0.0 for term in by_key.values()])
+        self._groups = [self._group(group) for group in grouped(terms)]
+        self._scale_coefficients()
+
+        fed = {term.slot for term in terms}
+        self.directions = [
+            direction
+            for index, direction in enumerate(wiring.directions)
+            if index < wiring.random or direction.thetas or fed.intersection(direction.slots)
+        ]
+        self._home = {
+            slot: i for i, direction in enumerate(self.directions) for slot in direction.slots
+        }
+        changing = [place for group in self._groups if group.varies for place in group.places]
+        self.varying = self.size + np.flatnonzero(self._to_coefficients[changing].any(axis=0))
+        """The coordinates that are directions too."""
+        self.units = np.array([direction.unit for direction in self.directions[: wiring.random]])
+        self.initial = self.population.encode(
+            self.population.initial_thetas, self.population.initial_omega
+        )
+        # A theta with no bounds stands for the average subject, so a far reference cannot skew x.
+        unbounded = np.isinf(self.population.lower) & np.isinf(self.population.upper)
+        self._anchors = {
+            home: anchor
+            for home, direction in enumerate(self.directions)
+            for anchor in [index for index in direction.thetas if unbounded[index]][:1]
+        }
+        self._linear = np.zeros((len(self.names), len(self.directions) + len(self.varying)))
+        for home, direction in enumerate(self.directions):
+            self._linear[list(direction.thetas), home] = 1
+        self._linear[self.varying, len(self.directions) + np.arange(len(self.varying))] = 1
+
+    def _group(self, terms: Sequence[Term]) -> _Group:
+        columns = np.array([term.column() for term in terms])
+        varies = bool(np.diff(columns)[:, np.diff(self.subjects) == 0].any())
+        places = [self.keys.index(term.key) for term in terms]
+        firsts = np.cumsum(self._sizes) - self._sizes
+        return _Group(terms, columns if varies else columns[:, firsts], varies, places)
+
+    def _scale_coefficients(self) -> None:
+        """With a hinge the coordinates are the slopes below and above it, whose bounds are a box."""
+        to = np.eye(len(self.keys))[:, [self.keys.index(key) for key in self.free]]
+        units, (lower, upper) = (
+            np.ones(len(self.free)),
+            np.full((2, len(self.free)), [[-math.inf], [math.inf]]),
+        )
+        for group in self._groups:
+            free = {t: c for t, c in zip(group.terms, group.columns) if t.fixed is None}
+            for hinge in (term for term in free if term.form.extends):
+                for line in (term for term in free if not term.form.extends):
+                    to[self.keys.index(hinge.key), self.free.index(line.key)] = -1
+                    free[line] = free[line] - free[hinge]
+            for term, column in free.items():
+                index = self.free.index(term.key)
+                units[index] = term.slot.size / (column.std() or 1)
+                if term.one_plus:
+                    low, high = positive_range(column, SMALLEST_FACTOR)
+                    lower[index], upper[index] = max(low, lower[index]), min(high, upper[index])
+        self._to_coefficients = to * units
+        self.lower = np.concatenate([self.population.lower, lower / units])
+        self.upper = np.concatenate([self.population.upper, upper / units])
+
+    def pack(self, u: Floats, coefficients: Mapping[str, float]) -> Floats:
+        """x from the population's part of another x, and coefficients. One not given is zero."""
+        free = [self.keys.index(key) for key in self.free]
+        values = np.array([coefficients.get(key, 0.0) for key in self.free])
+        x = np.concatenate([u, np.linalg.solve(self._to_coefficients[free], values)])
+        return np.asarray(np.clip(x, self.lower, self.upper))
+
+    def resume(self, warm: Mapping[str, Any]) -> tuple[Floats, Floats]:
+        """x and the modes, from a fit of this model or a nearby one."""
+        return self.pack(np.array(warm["u"]), warm["coefficients"]), np.array(warm["modes"])
+
+    def etas(self, modes: Floats, prior: Prior) -> Floats:
+        """In the model's own units."""
+        return np.asarray((modes - prior.mean[: len(modes)]) * self.units[:, None])
+
+    def estimates(self, x: Floats) -> dict[str, float]:
+        """Thetas, coefficients, variances and covariances, in natural units."""
+        population = self.population
+        omega, etas = population.omega(x)[0].tolist(), [eta.name for eta in population.etas]
+        return {
+            **dict(zip((theta.name for theta in population.thetas), self.thetas(x).tolist())),
+            **dict(zip(self.keys, self.coefficients(x).tolist())),
+            **{name: omega[i][i] for i, name in enumerate(etas)},
+            **{f"({etas[j]},{etas[i]})": omega[i][j] for i, j in population.entries if i != j},
+        }
+
+    def coefficients(self, x: Floats) -> Floats:
+        """In natural units, in the order of `keys`."""
+        return np.asarray(self._fixed + self._to_coefficients @ x[self.size :])
+
+    def _by_subject(self, group: _Group, values: Floats) -> Floats:
+        if not group.varies:
+            return values
+        starts = np.cumsum(self._sizes) - self._sizes
+        return np.asarray(np.add.reduceat(values, starts, axis=-1) / self._sizes)
+
+    def _effects(self, x: Floats) -> tuple[Floats, Floats]:
+        """What the terms add to z, and its derivatives by their coordinates."""
+        coefficients, shape = self.coefficients(x), (self._linear.shape[1], len(self._sizes))
+        added, slopes = np.zeros(shape), np.zeros((len(self.free), *shape))
+        for group in self._groups:
+            home = self._home[group.terms[0].slot]
+            total, by = offset(group.terms, group.columns, coefficients[group.places])
+            unit = self.directions[home].unit
+            added[home] += self._by_subject(group, total) / unit
+            slopes[:, home] += (
+                self._to_coefficients[group.places].T @ self._by_subject(group, by) / unit
+            )
+        return added, slopes
+
+    def prior(self, x: Floats) -> Prior:
+        added, by_coefficient = self._effects(x)
+        homes = list(self._anchors)
+        added[homes] -= added[homes].mean(axis=-1, keepdims=True)
+        by_coefficient[:, homes] -= by_coefficient[:, homes].mean(axis=-1, keepdims=True)
+        slopes = np.repeat(self._linear[..., None], len(self._sizes), axis=-1)
+        slopes[self.size :] += by_coefficient
+        scale, population = np.outer(self.units, self.units), self.population
+        omega, by_entry = (population.spread(part) / scale for part in population.omega(x))
+        omega_slopes = np.zeros((len(x), *omega.shape))
+        omega_slopes[len(population.free) : self.size] = by_entry
+        return Prior((x @ self._linear)[:, None] + added, slopes, omega, omega_slopes)
+
+    def thetas(self, x: Floats) -> Floats:
+        """As the user's model has them: for a subject at the references."""
+        u, averages = x.copy(), self._effects(x)[0].mean(axis=-1)
+        u[list(self._anchors.values())] -= averages[list(self._anchors)]
+        return self.population.decode_thetas(u)
+
+    def start(self, thetas: Floats, omega: Floats) -> Floats:
+        """These suit the user's model, so fixed effects must not move the average subject."""
+        x = self.pack(self.population.encode(thetas, omega), {})
+        for home, average in enumerate(self._effects(x)[0].mean(axis=-1)[: len(self.directions)]):
+            if home not in self._anchors and self.directions[home].thetas:
+                x[self.directions[home].thetas[0]] -= average
+        return np.asarray(np.clip(x, self.lower, self.upper))
+
+    def offsets(self, x: Floats) -> dict[Slot, Floats]:
+        """Each slot's whole value, by record."""
+        found = {slot: np.zeros(len(self.subjects)) for slot in self.wiring.slots}
+        coefficients = self.coefficients(x)
+        for group in self._groups:
+            total, _ = offset(group.terms, group.columns, coefficients[group.places])
+            found[group.terms[0].slot] += total if group.varies else total[self.subjects]
+        return found
+
+    def inputs(self, z: Floats) -> Floats:
+        """The solver's inputs for sets of z, both by set, then row, then subject."""
+        inputs = np.tile(self.wiring.at_rest()[:, None], (len(z), 1, z.shape[2]))
+        for along, direction in zip(z.transpose(1, 0, 2), self.directions):
+            if direction.carrier < len(self.population.thetas):
+                inputs[:, direction.carrier] = self.population.coordinates[
+                    direction.thetas[0]
+                ].decode(along)
+            else:
+                at_rest = self.initial[list(direction.thetas)].sum()
+                inputs[:, direction.carrier] = (along - at_rest) * direction.unit
+        return inputs
+
+    def within(self, z: Floats) -> dict[int, Floats]:
+        """By input, what varies about each subject's mean: by set and record."""
+        found: dict[int, Floats] = {}
+        x = np.zeros((len(z), len(self.names)))
+        x[:, self.varying] = z[:, len(self.directions) :, 0]
+        for group in (group for group in self._groups if group.varies):
+            coefficients = (self.coefficients(row)[group.places] for row in x)
+            total = np.array([offset(group.terms, group.columns, c)[0] for c in coefficients])
+            index = self.wiring.slot_input(group.terms[0].slot)
+            found[index] = (
+                found.get(index, 0) + total - self._by_subject(group, total)[:, self.subjects]
+            )
+        return found
+
+    def room(self, z: Floats) -> Floats:
+        """How far each direction can go down and up. Past a bound the model may not be defined."""
+        bounded = {len(self.directions) + i: index for i, index in enumerate(self.varying)}
+        for home, direction in enumerate(self.directions):
+            if direction.carrier < len(self.population.thetas):
+                bounded[home] = direction.thetas[0]
+        room = np.full((len(z), 2), math.inf)
+        for home, index in bounded.items():
+            room[home] = z[home, 0] - self.lower[index], self.upper[index] - z[home, 0]
+        return room
+
+    def signature(self) -> list[object]:
+        """Layouts with the same one have the same expansion at the same z."""
+        changing = [(t.key, t.group) for group in self._groups if group.varies for t in group.terms]
+        return [[direction.carrier for direction in self.directions], changing]

@@ -1,0 +1,205 @@
+"""FOCEi's objective on an expansion, with its gradient.
+
+For one subject, with records of mean m and log variance s, W = inv(omega) and e = z - mean:
+
+    g(z) = sum of the records' losses + e' W e                 the mode is where this is least
+    H    = sum of (a a' exp(-s) + b b' / 2) + W                a = dm/dz and b = ds/dz
+    OFV  = g + log|H| + log|omega|, at the mode
+
+FOCE leaves out b b' / 2. The mode moves with the parameters, and log|H| with it. So the gradient
+needs k = inv(g'') d log|H| / dz, which is how much a pull on the mode costs.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from covstep.adapter import Floats
+from covstep_nlmixr2.optimise.expansion import Expansion
+from covstep_nlmixr2.optimise.layout import Prior
+
+MAX_ITERATIONS = 50
+_STRIDE = 0.7
+
+
+def _outer(a: Floats, b: Floats) -> Floats:
+    return a[:, None] * b
+
+
+def _solve(matrices: Floats, vectors: Floats) -> Floats:
+    return np.asarray(np.linalg.solve(matrices, vectors.T[..., None])[..., 0].T)
+
+
+class Conditional:
+    """g and its derivatives, at given values of the random directions."""
+
+    def __init__(self, expansion: Expansion, prior: Prior, weights: Floats, modes: Floats) -> None:
+        self.expansion, self.weights, self.modes = expansion, weights, modes
+        self.q, observations = len(modes), expansion.observations
+        self.total = observations.total
+        self.shift = np.vstack([modes, prior.mean[self.q :]]) - expansion.centre
+        shift = self.shift[:, observations.subjects]
+        slopes = expansion.slopes + np.einsum("vabn,bn->van", expansion.curvatures, shift)
+        level, self.s = (
+            expansion.value + np.einsum("van,an->vn", expansion.slopes + slopes, shift) / 2
+        )
+        # With m = h(level): h, h' and h''.
+        self.h2 = expansion.sign * np.exp(level * np.abs(expansion.sign))
+        self.m, self.h1 = (np.where(expansion.sign, self.h2, plain) for plain in (level, 1.0))
+        self.raw, self.b = slopes
+        self.a = self.raw * self.h1
+        self.loss = observations.loss(self.m, self.s)
+        self.eta = modes - prior.mean[: self.q]
+        self.pull = weights @ self.eta
+        constant, (slope, bend) = expansion.extra[0], np.split(expansion.extra[1:], 2)
+        self._extra_slope = slope + bend * self.shift
+        extra = constant + ((slope + self._extra_slope) * self.shift).sum(axis=0) / 2
+        self.g: Floats = self.total(self.loss[0]) + extra + (self.eta * self.pull).sum(axis=0)
+
+    @cached_property
+    def gradient(self) -> Floats:
+        gradient = self.total(self.loss[1] * self.a + self.loss[2] * self.b) + self._extra_slope
+        gradient[: self.q] += 2 * self.pull
+        return gradient
+
+    @cached_property
+    def rows(self) -> Floats:
+        """Of g'', those of the random directions: by subject, row and column."""
+        _, by_m, by_s, by_mm, by_ms, by_ss = self.loss
+        raw, b, q, h1 = self.raw, self.b, self.q, self.h1
+        mixed = by_ms * h1
+        each = _outer(raw[:q], (by_mm * h1**2 + by_m * self.h2) * raw + mixed * b)
+        each += _outer(b[:q], mixed * raw + by_ss * b)
+        each += np.einsum("vabn,vn->abn", self.expansion.curvatures[:, :q], [by_m * h1, by_s])
+        rows = self.total(each).transpose(2, 0, 1)
+        rows[:, :, :q] += 2 * self.weights
+        return rows
+
+    def information(self, count: int, interaction: bool = True) -> Floats:
+        """What a subject's records say about its first `count` directions."""
+        a, b = self.a[:count], self.b[:count]
+        each = _outer(a * np.exp(-self.s), a) + (_outer(b, b / 2) if interaction else 0)
+        return self.total(each).transpose(2, 0, 1)
+
+    @cached_property
+    def curvature(self) -> Floats:
+        """g'' along the random directions, or its expectation where it is not positive definite."""
+        exact = self.rows[:, :, : self.q]
+        try:
+            if np.isfinite(np.linalg.cholesky(exact)).all():
+                return exact
+        except np.linalg.LinAlgError:
+            pass
+        expected = 2 * (self.information(self.q) + self.weights)
+        finite = np.isfinite(exact + expected).all(axis=(1, 2))[:, None, None]
+        exact, expected = (np.where(finite, part, np.eye(self.q)) for part in (exact, expected))
+        expected += 1e-12 * np.einsum("naa->n", expected)[:, None, None] * np.eye(self.q)
+        size = np.linalg.eigvalsh(exact)
+        return np.where((size[:, 0] > 1e-12 * size[:, -1])[:, None, None], exact, expected)
+
+
+def find_modes(
+    expansion: Expansion, prior: Prior, start: Floats, reach: Floats, tolerance: float
+) -> tuple[Conditional, Floats]:
+    """Newton's method for all subjects at once, each within its `reach` of the centre.
+
+    Gives the last point, and the step that is left. That is zero for a subject held at its reach.
+    """
+    weights, centre = np.linalg.inv(prior.omega), expansion.centre[: len(start)]
+    low, high = centre - reach, centre + reach
+    here = Conditional(expansion, prior, weights, np.clip(start, low, high))
+    length = np.ones(start.shape[1])
+    for _ in range(MAX_ITERATIONS):
+        step = np.nan_to_num(-_solve(here.curvature, here.gradient[: here.q]), posinf=0, neginf=0)
+        stride = step * length / np.maximum(1, np.abs(step).max(axis=0) / _STRIDE)
+        target = np.clip(here.modes + stride, low, high)
+        if np.abs(target - here.modes).max() < tolerance:
+            break
+        there = Conditional(expansion, prior, weights, target)
+        worse = ~(there.g <= here.g + 1e-12 * (1 + np.abs(here.g)))
+        length = np.where(worse, length / 4, np.minimum(1, 2 * length))
+        here = (
+            Conditional(expansion, prior, weights, np.where(worse, here.modes, target))
+            if worse.any()
+            else there
+        )
+    return here, step * (np.abs(step).max(axis=0) < 10 * tolerance)
+
+
+@dataclass(frozen=True)
+class Value:
+    """The objective at one x."""
+
+    each: Floats
+    """Each subject's OFV."""
+    scores: Floats
+    """By coordinate and subject."""
+    modes: Floats
+    log_det: Floats
+    """The part of `each` that rests on derivatives of the predictions: log|H omega|."""
+    at: Conditional
+    prior: Prior
+
+    @property
+    def total(self) -> float:
+        total = float(self.each.sum())
+        return total if np.isfinite(total) and np.isfinite(self.scores).all() else np.inf
+
+    @property
+    def gradient(self) -> Floats:
+        return np.asarray(self.scores.sum(axis=1))
+
+    def expected_hessian(self) -> Floats:
+        """Of the OFV, in the model made linear about the modes."""
+        at, prior, q = self.at, self.prior, self.at.q
+        whole = at.information(len(prior.mean))
+        marginal = whole - whole[:, :, :q] @ np.linalg.solve(
+            whole[:, :q, :q] + at.weights, whole[:, :q]
+        )
+        slopes = prior.slopes.transpose(2, 0, 1)
+        hessian = 2 * np.tensordot(slopes @ marginal, slopes, axes=([0, 2], [0, 2]))
+        moving = np.flatnonzero(prior.omega_slopes.any(axis=(1, 2)))
+        turned = marginal[:, None, :q, :q] @ prior.omega_slopes[moving]
+        hessian[np.ix_(moving, moving)] += np.tensordot(turned, turned, axes=([0, 2, 3], [0, 3, 2]))
+        return np.asarray(hessian)
+
+
+def evaluate(
+    expansion: Expansion,
+    prior: Prior,
+    start: Floats,
+    reach: Floats,
+    interaction: bool,
+    tolerance: float = 1e-4,
+) -> Value:
+    at, step = find_modes(expansion, prior, start, reach, tolerance)
+    q, weights, subjects = at.q, at.weights, expansion.observations.subjects
+    hessians = at.information(q, interaction) + weights
+    broken = ~np.isfinite(hessians).all(axis=(1, 2)) | (np.linalg.slogdet(hessians)[0] <= 0)
+    hessians[broken] = np.eye(q)
+    inverse = np.linalg.inv(hessians)
+    by_record = inverse.transpose(1, 2, 0)[..., subjects]
+    along_a = np.einsum("abn,bn->an", by_record, at.a[:q]) * np.exp(-at.s)
+    along_b = np.einsum("abn,bn->an", by_record, at.b[:q]) * interaction
+    bends = np.einsum("van,vabn->bn", [2 * at.h1 * along_a, along_b], expansion.curvatures[:, :q])
+    leverage = (along_a * at.raw[:q]).sum(axis=0)
+    log_det_slopes = at.total(bends + leverage * (2 * at.h2 * at.raw - at.h1 * at.b))
+    log_det = np.linalg.slogdet(hessians)[1] + np.linalg.slogdet(prior.omega)[1]
+    # The last Newton step, to second order.
+    log_det = np.where(broken, np.nan, log_det + (log_det_slopes[:q] * step).sum(axis=0))
+    each = at.g + (at.gradient[:q] * step).sum(axis=0) / 2 + log_det
+
+    k = _solve(at.curvature, log_det_slopes[:q]) * (reach > 0)
+    pull, give = weights @ (at.eta + step), weights @ k
+    others = (
+        np.einsum("an,nab->bn", step - k, at.rows[:, :, q:]) + at.gradient[q:] + log_det_slopes[q:]
+    )
+    by_mean = np.vstack([2 * (give - pull), others])
+    by_omega = (weights - weights @ inverse @ weights).transpose(1, 2, 0) + _outer(
+        2 * give - pull, pull
+    )
+    scores = np.einsum("pkn,kn->pn", prior.slopes, by_mean) + np.tensordot(
+        prior.omega_slopes, by_omega, 2
+    )
+    return Value(each, scores, at.modes + step, log_det, at, prior)

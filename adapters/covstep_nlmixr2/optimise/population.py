@@ -1,0 +1,179 @@
+"""The base model's thetas and omega, as coordinates that suit an optimiser.
+
+A step of 1 is a large move in every coordinate. A theta that moves a parameter as an eta does is
+linear or logarithmic, so that the two add. Any other quantity q (a theta, a squared sd, a pivot of
+omega = L D L') has u = asinh(q / knee): a log far from zero, but linear near it, so that a variance
+can reach its bound with a slope that still says which way is better.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from covstep.adapter import Floats
+
+_FLOOR = 1e-6
+"""A variance stops at this fraction of its initial value, as nlmixr2 cannot invert a zero."""
+
+
+@dataclass(frozen=True)
+class Theta:
+    """A row of the model's ini block."""
+
+    name: str
+    start: float
+    lower: float = -math.inf
+    upper: float = math.inf
+    fixed: bool = False
+    kind: Literal["sd", "shift", "other"] = "other"
+    """A shift stands as a summand inside exp() or a link."""
+    residual: bool = False
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Eta:
+    """A random effect as the user declared it."""
+
+    name: str
+    fixed: bool = False
+    shift: bool = False
+    occasion: str | None = None
+    """The column by whose values it varies within a subject."""
+    copies: int = 1
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """One estimated quantity, and its map to and from u."""
+
+    name: str
+    curve: Literal["linear", "log", "asinh", "asinh of square"]
+    unit: float
+    lower: float = -math.inf
+    upper: float = math.inf
+    is_variance: bool = False
+
+    def encode(self, value: float) -> float:
+        if self.curve == "log":
+            return math.log(value / self.unit) if value / self.unit > 0 else -math.inf
+        ratio = (value**2 if self.curve == "asinh of square" else value) / self.unit
+        return ratio if self.curve == "linear" else math.asinh(ratio)
+
+    def decode(self, u: Any) -> Any:
+        value = self.unit * {"linear": np.positive, "log": np.exp}.get(self.curve, np.sinh)(u)
+        return np.sqrt(np.abs(value)) if self.curve == "asinh of square" else value
+
+    @property
+    def range(self) -> list[float]:
+        return sorted(map(self.encode, (self.lower, self.upper)))
+
+
+def theta_coordinate(theta: Theta, curve: Any = None, unit: float = 1.0) -> Coordinate:
+    # nlmixr2 refuses an initial value that is exactly on its bound.
+    name, start, margin = theta.name, theta.start, 1e-7 * (abs(theta.start) or 1)
+    lower, upper = theta.lower + margin, theta.upper - margin
+    if curve == "log":
+        ends = (
+            (theta.lower if theta.lower == 0 else lower),
+            (theta.upper if theta.upper == 0 else upper),
+        )
+        return Coordinate(name, curve, math.copysign(1, start), *ends)
+    if curve or theta.kind == "shift":
+        return Coordinate(name, "linear", unit, lower, upper)
+    if theta.kind == "sd" and start > 0:
+        lower = max(lower, start * math.sqrt(_FLOOR))
+        return Coordinate(name, "asinh of square", start**2 / 200, lower, upper, theta.lower <= 0)
+    knee = start / 20 if lower >= 0 < start else abs(start) / 2 or 0.1
+    return Coordinate(name, "asinh", knee, lower, upper)
+
+
+class Population:
+    """The free thetas, and then the free entries of omega."""
+
+    def __init__(
+        self,
+        thetas: Sequence[Theta],
+        etas: Sequence[Eta],
+        omega: Floats,
+        coordinates: Mapping[int, Coordinate],
+    ) -> None:
+        """`coordinates` are those of the thetas that do not take their own."""
+        self.thetas, self.etas, self.initial_omega = thetas, etas, omega
+        self.initial_thetas = np.array([theta.start for theta in thetas])
+        self.free = [index for index, theta in enumerate(thetas) if not theta.fixed]
+        self.coordinates = [coordinates.get(i) or theta_coordinate(thetas[i]) for i in self.free]
+        linked = np.linalg.matrix_power(omega != 0, len(omega))
+        self.entries = [
+            (i, j)
+            for i, eta in enumerate(etas)
+            for j in range(i + 1)
+            if linked[i, j] and not eta.fixed
+        ]
+        for i, j in self.entries:
+            if i == j:
+                size = omega[i, i]
+                entry = Coordinate(
+                    etas[i].name, "asinh", size / 50, _FLOOR * size, is_variance=True
+                )
+            else:
+                name = f"({etas[j].name},{etas[i].name})"
+                entry = Coordinate(name, "asinh", math.sqrt(omega[i, i] / omega[j, j]))
+            self.coordinates.append(entry)
+        self.lower, self.upper = np.array([c.range for c in self.coordinates]).reshape(-1, 2).T
+        self._initial_factors = _factors(omega)
+        self.owners = np.repeat(np.arange(len(etas)), [eta.copies for eta in etas])
+        """For each of a subject's random effects, the eta that it is a copy of."""
+        copy = np.concatenate([np.arange(eta.copies) for eta in etas])
+        self._same_copy = copy == copy[:, None]
+
+    def encode(self, thetas: Floats, omega: Floats) -> Floats:
+        factors = _factors(omega)
+        values = [*thetas[self.free], *(factors[entry] for entry in self.entries)]
+        u = [coordinate.encode(value) for coordinate, value in zip(self.coordinates, values)]
+        return np.clip(u, self.lower, self.upper)
+
+    def decode_thetas(self, u: Floats) -> Floats:
+        thetas = self.initial_thetas.copy()
+        thetas[self.free] = [c.decode(x) for c, x in zip(self.coordinates, u[: len(self.free)])]
+        return thetas
+
+    def omega(self, u: Floats) -> tuple[Floats, Floats]:
+        """Omega, and its derivative by each of its coordinates."""
+        own = u[len(self.free) : len(self.coordinates)]
+        knees = np.array([c.unit for c in self.coordinates[len(self.free) :]])
+        factors = self._initial_factors.copy()
+        for entry, value in zip(self.entries, knees * np.sinh(own)):
+            # nlmixr2 reads omega's structure from its zeros.
+            factors[entry] = value or 1e-9
+        pivots, unit = np.diag(factors), np.tril(factors, -1) + np.eye(len(factors))
+        halves = np.zeros((len(own), *unit.shape))
+        for half, (i, j) in zip(halves, self.entries):
+            if i == j:
+                half += np.outer(unit[:, j], unit[:, j]) / 2
+            else:
+                half[i] = pivots[j] * unit[:, j]
+        slopes = (halves + halves.transpose(0, 2, 1)) * (knees * np.cosh(own))[:, None, None]
+        omega = unit * pivots @ unit.T
+        return (omega + omega.T) / 2, slopes
+
+    def structure(self) -> str:
+        """Which random effects there are, and which may correlate."""
+        names = [eta.name + (f"|{eta.occasion}" if eta.occasion else "") for eta in self.etas]
+        return " ".join([*names, *(f"({names[j]},{names[i]})" for i, j in self.entries if i != j)])
+
+    def spread(self, matrices: Floats) -> Floats:
+        """From the declared etas to a subject's random effects, one for each occasion."""
+        return np.asarray(matrices[..., self.owners[:, None], self.owners] * self._same_copy)
+
+
+def _factors(omega: Floats) -> Floats:
+    """L below the diagonal and D on it, for omega = L D L'."""
+    root = np.linalg.cholesky(omega)
+    factors: Floats = root / np.diag(root)
+    np.fill_diagonal(factors, np.diag(root) ** 2)
+    return factors

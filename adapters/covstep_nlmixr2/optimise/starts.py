@@ -1,0 +1,38 @@
+"""Other places to start from."""
+
+import numpy as np
+
+from covstep.adapter import Floats
+from covstep_nlmixr2.optimise.fitting import Surface
+from covstep_nlmixr2.optimise.layout import Layout
+
+
+def _inside(layout: Layout, x: Floats, moved: Floats) -> Floats:
+    """At most half way from `x` to each bound."""
+    return np.asarray(np.clip(moved, (x + layout.lower) / 2, (x + layout.upper) / 2))
+
+
+def scattered(layout: Layout, x: Floats, seed: int) -> Floats:
+    # Coefficients are per standard deviation of the covariate, where 0.1 is a large effect.
+    spread = np.where(np.arange(len(x)) < layout.size, 0.4, 0.1)
+    return _inside(layout, x, x + spread * np.random.default_rng(seed).standard_normal(len(x)))
+
+
+def surveyed(surface: Surface, x: Floats) -> Floats:
+    """The thetas whose predictions lie nearest to the data, of many around poor initial values."""
+    layout, rng = surface.layout, np.random.default_rng(0)
+    structural = np.zeros(len(x))
+    population = layout.population
+    structural[: len(population.free)] = [
+        not population.thetas[i].residual for i in population.free
+    ]
+    for spread in (1.5, 0.7, 0.3):
+        moves = spread * structural * rng.standard_normal((20, len(x)))
+        trials = [x, *(_inside(layout, x, x + move) for move in moves)]
+        z = np.array([layout.prior(trial).mean for trial in trials])
+        _, (mean, variance, y, *_) = surface.predictor.moments(layout, surface.everyone, z)
+        # A Cauchy loss, since some predictions may be far off at every trial.
+        variance = variance + (variance == 0)
+        loss = (2 * np.log1p((y - mean) ** 2 / variance) + np.log(variance)).sum(axis=1)
+        x = trials[np.nan_to_num(loss, nan=np.inf).argmin()]
+    return x

@@ -1,0 +1,1 @@
+"""R in a subprocess, through rpy2. It is given values, and never source."""

@@ -1,0 +1,27 @@
+"""Data on its way to R and back. See `as_frame` and `as_columns` in dispatch.R."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from covstep.adapter import Column, Ints
+
+
+def r_columns(columns: Mapping[str, Column], rows: Ints | slice = slice(None)) -> dict[str, Any]:
+    return {
+        name: c.values[rows] if c.levels is None else {"codes": c.values[rows], "levels": c.levels}
+        for name, c in columns.items()
+    }
+
+
+def from_r_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
+    def cells(column: Any) -> Any:
+        if not isinstance(column, dict):
+            return column[:, 0]
+        codes = np.nan_to_num(column["codes"][:, 0], nan=-1).astype(np.intp)
+        labels = pd.Categorical.from_codes(codes, column["levels"])
+        return labels if column["factor"] else np.asarray(labels)
+
+    return pd.DataFrame({name: cells(column) for name, column in columns.items()})
