@@ -1,6 +1,6 @@
 """covstep beside an expert's hand-written nlmixr2 loop. Whole processes, start-up included.
 
-Usage: python benchmarks/nlmixr2_speed.py CASE [--every 5] [--jobs 2] [--shortcut] [--rounds 3]
+Usage: python benchmarks/nlmixr2_speed.py CASE [options]
 
 CASE is a folder with search.toml and, optionally, expected.json with reference log likelihoods.
 The loop fits the same models, each started from covstep's optimum of its parent, with 0.001 for
@@ -16,11 +16,13 @@ import sys
 import tempfile
 import time
 import tomllib
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import tomli_w
 
 import covstep
@@ -29,26 +31,32 @@ from covstep.rules.effects import split_names
 from covstep.running.checked import checked
 from covstep.running.driver import Driver
 from covstep.running.journal import Journal
-from covstep_nlmixr2.export import Export
-from covstep_nlmixr2.likelihood import Likelihood
+from covstep_nlmixr2.export.names import Export
 
 SHORT = 0.1
 
 
-def timed(command, cores):
-    allowed = sorted(os.sched_getaffinity(0))[:cores]
-    began = time.perf_counter()
-    subprocess.run(
+def timed(command, cores, **environment):
+    """Seconds, and the peak memory of all its processes together, in GB."""
+    allowed, began, peak = sorted(os.sched_getaffinity(0))[:cores], time.perf_counter(), 0
+    with psutil.Popen(
         list(map(str, command)),
-        check=True,
-        capture_output=True,
+        stdout=subprocess.DEVNULL,
+        env=os.environ | {name: str(value) for name, value in environment.items()},
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
-    )
-    return time.perf_counter() - began
+    ) as process:
+        while True:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            with suppress(psutil.TimeoutExpired):
+                assert process.wait(0.25) == 0, command
+                return time.perf_counter() - began, peak / 1e9
 
 
-def run_covstep(plan, out, jobs):
-    return timed([sys.executable, "-m", "covstep", "run", plan, "--out", out, "--jobs", jobs], jobs)
+def run_covstep(plan, out, cache, jobs=1, command=("run",), **environment):
+    arguments = [sys.executable, "-m", "covstep", *command, plan, "--out", out, "--jobs", jobs]
+    return timed(arguments, jobs, XDG_CACHE_HOME=cache, **environment)
 
 
 def with_shortcut(plan, scratch):
@@ -62,15 +70,17 @@ def with_shortcut(plan, scratch):
 
 def time_covstep(plan, scratch, arguments):
     """Leaves the one-core run in scratch/one, and returns its median time."""
-    ways = {"one": (plan, 1)}
+    ways = {"one": (plan, 1), "warm cache": (plan, 1)}
     if arguments.jobs > 1:
         ways["jobs"] = plan, arguments.jobs
     if arguments.shortcut:
         ways["shortcut"] = with_shortcut(plan, scratch), 1
-    times = {way: [] for way in ways}
+    times, memory = {way: [] for way in ways}, {}
     for _, (way, (path, jobs)) in product(range(arguments.rounds), ways.items()):
-        shutil.rmtree(scratch / way, ignore_errors=True)
-        times[way].append(run_covstep(path, scratch / way, jobs))
+        for folder in [way] if way == "warm cache" else [way, "cache"]:
+            shutil.rmtree(scratch / folder, ignore_errors=True)
+        seconds, memory[way] = run_covstep(path, scratch / way, scratch / "cache", jobs)
+        times[way].append(seconds)
     one, full = np.median(times["one"]), covstep.load(scratch / "one")
     for way, seconds in times.items():
         result = covstep.load(scratch / way)
@@ -80,7 +90,8 @@ def time_covstep(plan, scratch, arguments):
         )
         print(
             f"covstep ({way}): median {np.median(seconds):.1f} s of {np.round(seconds, 1)}, "
-            f"{one / np.median(seconds):.2f} times one core's speed; {len(result.fits)} fits; "
+            f"{one / np.median(seconds):.2f} times one core's speed; {memory[way]:.2f} GB; "
+            f"{len(result.fits)} fits, by {' and '.join(set(result.fits['route']))}; "
             f"same model: {result.selected == full.selected}; identical files: {identical}",
             flush=True,
         )
@@ -109,26 +120,23 @@ def write_models(plan, out, scratch):
         spec, journal = study.problem.spec, Journal(out / "journal.sqlite")
         models = [as_model(label) for label in result.fits["effects"]]
         fits = dict(zip(models, Driver(study.space, None, journal).fits(models, None)))
-        population = Likelihood(spec).population
         every_term = [term for terms in spec.terms.values() for term in terms]
         export = Export(spec, every_term, {term.key: 0.001 for term in every_term})
         (scratch / "data.csv").write_bytes(export.csv())
+        all_terms = export.terms
         for number, model in enumerate(models):
             source = spec.source
             if model:
-                warm = fits[parents[model]].warm
-                terms = [
-                    {**for_r, "value": warm["coefficients"].get(term.key, 0.001)}
-                    for term, for_r in zip(every_term, export.terms)
-                    if term.effect in model
-                ]
-                source = spec.session.call(
-                    "plain_source",
-                    source=source,
-                    estimates=population.for_r(np.array(warm["u"])),
-                    terms=terms,
-                    slots=spec.r_slots(),
+                warm, layout = (
+                    fits[parents[model]].warm,
+                    spec.layout(study.space.whole(parents[model])),
                 )
+                export.terms = [
+                    {**for_r, "value": warm["coefficients"].get(term.key, 0.001)}
+                    for term, for_r in zip(every_term, all_terms)
+                    if term.effect in study.space.whole(model)
+                ]
+                source = export.source(layout, layout.resume(warm)[0])["source"]
             (scratch / f"{number}.R").write_text(source)
         journal.close()
     return fits
@@ -137,7 +145,9 @@ def write_models(plan, out, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", type=Path)
-    parser.add_argument("--every", type=int, default=1, help="time the loop on every n-th model")
+    parser.add_argument("--every", type=int, default=1, help="loop over every n-th model; 0: none")
+    parser.add_argument("--replicates", type=int, help="also time a stability analysis")
+    parser.add_argument("--before", type=Path, help="also time this other checkout of covstep")
     parser.add_argument("--jobs", type=int, default=1, help="also time covstep on this many cores")
     parser.add_argument("--shortcut", action="store_true", help="also time the shortcut")
     parser.add_argument("--rounds", type=int, default=1, help="how often to time covstep")
@@ -146,10 +156,23 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         ours = time_covstep(plan, scratch, arguments)
+        if before := arguments.before:
+            path = f"{before / 'src'}{os.pathsep}{before / 'adapters'}"
+            seconds, _ = run_covstep(plan, scratch / "before", scratch, PYTHONPATH=path)
+            print(f"{before}: {seconds:.1f} s, {seconds / ours:.1f} times as long", flush=True)
+        if count := arguments.replicates:
+            command = "stability", "--replicates", count
+            seconds, _ = run_covstep(plan, scratch / "stable", scratch / "cold", command=command)
+            statuses = covstep.load(scratch / "stable").table("stability_replicates")["status"]
+            print(
+                f"{count} replicates: {seconds:.0f} s; {dict(statuses.value_counts())}", flush=True
+            )
+        if not arguments.every:
+            return
         fits = write_models(plan, scratch / "one", scratch)
         numbers = range(0, len(fits), arguments.every)
         files = [scratch / "data.csv", scratch / "loop.csv", *(scratch / f"{n}.R" for n in numbers)]
-        whole = timed(["Rscript", Path(__file__).with_name("expert_loop.R"), *files], 1)
+        whole, _ = timed(["Rscript", Path(__file__).with_name("expert_loop.R"), *files], 1)
         loop = pd.read_csv(scratch / "loop.csv")
 
     theirs = whole + (len(fits) - len(loop)) * loop["seconds"][1:].mean()
@@ -159,14 +182,10 @@ def main():
     best = {m: max(mine[m], looped.get(m, -np.inf), known.get(m, -np.inf)) for m in fits}
     scaled = f" (timed on {len(loop)} models and scaled up)" if arguments.every > 1 else ""
     print(f"{len(fits)} models; expert's loop: {theirs:.1f} s{scaled}; ratio {theirs / ours:.1f}")
-    sides = {
-        "covstep": (mine, np.mean([fit.evaluations for fit in fits.values()])),
-        "loop": (looped, loop["evaluations"].mean()),
-    }
-    for side, (logliks, evaluations) in sides.items():
+    for side, logliks in (("covstep", mine), ("loop", looped)):
         gaps = np.array([2 * (best[model] - loglik) for model, loglik in logliks.items()])
         print(
-            f"{side}: {evaluations:.0f} evaluations a fit; {(gaps > SHORT).sum()} of {len(gaps)} "
+            f"{side}: {(gaps > SHORT).sum()} of {len(gaps)} "
             f"fits short by over {SHORT} OFV (worst {gaps.max():.3f})"
         )
 

@@ -64,9 +64,6 @@ def nlmixr2(rng, sparse):
 
 def shrinkage(fitter, space, fit):
     """Of the final model's most shrunken random effect."""
-    if isinstance(fit.warm, dict):
-        sds = np.sqrt([fit.estimates["eta.cl"], fit.estimates["eta.v"]])
-        return float((1 - np.std(fit.warm["etas"], axis=0, ddof=1) / sds).max())
     estimates = fitter.summarise(space.whole(fit.model), fit, False).estimates
     return max(e.shrinkage or 1.0 for e in estimates if e.kind == "variance")
 
@@ -93,10 +90,11 @@ def study(design, seed, path):
         checked(Plan.parse(plan, ""), Path(__file__).parent, data) as case,
         closing(Host(case.backend, case.problem)) as host,
     ):
+        # A model that both searches need is fitted once, and counted for each.
+        driver = Driver(case.space, host)
         for name in ("full", "shortcut"):
-            driver = Driver(case.space, host)
             traces.append(trace := driver.run(replace(case.rules, shortcut=name == "shortcut")))
-            row[f"{name} fits"], row[f"{name} complete"] = len(driver.new), trace.complete
+            row[f"{name} fits"], row[f"{name} complete"] = len(driver.used), trace.complete
             row[f"{name} true"] = len(trace.final.model & true)
             row[f"{name} false"] = len(trace.final.model - true)
         with host.fitter() as fitter:
@@ -114,7 +112,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("runs/shortcut"))
     arguments = parser.parse_args()
-    design, count = {"linear": (linear, 200), "nlmixr2": (nlmixr2, 20)}[arguments.design]
+    design, count = {"linear": (linear, 200), "nlmixr2": (nlmixr2, 100)}[arguments.design]
     arguments.out.mkdir(parents=True, exist_ok=True)
     paths = [
         arguments.out / f"{design.__name__}-{n}.json" for n in range(arguments.studies or count)

@@ -1,12 +1,19 @@
+import os
 import signal
 import sys
+import tempfile
 
 import pytest
 
 from covstep.cli import commands as cli
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # The tests share their compiled models, and leave the user's cache alone.
+    if not hasattr(config, "workerinput"):
+        scratch = tempfile.TemporaryDirectory(prefix="covstep-tests-")
+        config.add_cleanup(scratch.cleanup)
+        os.environ["XDG_CACHE_HOME"] = scratch.name
     # A shell starts background jobs with Ctrl-C ignored, which the runs under test would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -16,7 +16,9 @@ def check_final(out, result, optimise=False):
     plain, saved, errors, rows, *best = map(float, printed.rpartition("figures")[2].split())
     assert plain == pytest.approx(result.loglik, abs=0.05)
     assert saved == pytest.approx(result.loglik, abs=0.05)
-    assert errors >= 2
+    thetas = result.estimates.query("kind in ('fixed', 'residual')")
+    assert errors == pytest.approx(thetas["se"].sum()), (errors, thetas)
+    assert errors > 0
     assert rows >= result.records
     assert all(loglik < result.loglik + 0.05 for loglik in best)
 
@@ -84,4 +86,34 @@ def occasion_data(subjects=20):
             for t in (0.5, 4, 10, 20):
                 dv = 1e4 / v * np.exp(-cl / v * t) * (1 + rng.normal(0, 0.1))
                 rows.append({**same, "TIME": start + t, "AMT": 0, "EVID": 0, "DV": dv})
+    return pd.DataFrame(rows)
+
+
+def residual_data(subjects=16):
+    """For residuals.R. Low values of the first endpoint are censored, and of the sixth cut off."""
+    rng, rows = np.random.default_rng(4), []
+    for number, x in enumerate(rng.normal(size=subjects), 1):
+        a, k = np.exp(rng.normal([1.5 + 0.4 * x, -1.6], 0.25))
+        for t in (0.5, 3, 7):
+            y = a * np.exp(-k * t) * np.exp(rng.normal(0, 0.15, 9)) + [0, 0, 0, 0, 0, 0, 0, 0, 3]
+            rows += [
+                {"ID": number, "TIME": t, "X": x, "DVID": i, "DV": v} for i, v in enumerate(y, 1)
+            ]
+    data = pd.DataFrame(rows)
+    low = data["DVID"].isin([1, 7]) & (data["DV"] < 1)
+    limit = np.select([low & (data["DVID"] == 7), data["DVID"] == 6], [0, 0.01], np.nan)
+    return data.assign(CENS=low.astype(int), DV=data["DV"].mask(low, 1), LIMIT=limit)
+
+
+def lag_data(subjects=24):
+    """Clearance and the rate of absorption rise with weight."""
+    rng, rows = np.random.default_rng(5), []
+    for number, wt in enumerate(rng.uniform(40, 110, subjects), 1):
+        cl, v = 4 * (wt / 70) ** 1.5 * (1 + rng.normal(0, 0.2)), 40 * np.exp(rng.normal(0, 0.25))
+        ka, t = 1.2 * wt / 70, np.array([0.25, 0.5, 1, 2, 4, 8, 12])
+        since = np.maximum(t - 0.35 * np.exp(rng.normal(0, 0.25)), 0)
+        cp = 100 * ka / (v * ka - cl) * (np.exp(-cl / v * since) - np.exp(-ka * since))
+        dv = cp + rng.normal(size=len(t)) * np.hypot(0.03, 0.1 * cp)
+        rows.append({"ID": number, "WT": wt, "TIME": 0, "AMT": 100})
+        rows += [{"ID": number, "WT": wt, "TIME": x, "DV": y} for x, y in zip(t, dv)]
     return pd.DataFrame(rows)

@@ -10,6 +10,7 @@ import numpy as np
 from covstep.adapter import Basis, Column, Floats, Ints, digest
 from covstep_nlmixr2 import cache
 from covstep_nlmixr2.estimation import Estimation
+from covstep_nlmixr2.model.events import padded
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Value
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
@@ -17,8 +18,8 @@ from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError, RLost, Session
 
-MOST_ROWS = 60_000
-"""In one call of nlmixr2, whose memory grows with them."""
+MOST_EVENTS = 16_000
+"""In one call of nlmixr2, which reserves memory for their square."""
 COMPILE_SECONDS = 3600.0
 
 
@@ -83,6 +84,8 @@ class Engine:
     """The columns that the model reads, except ID."""
     subjects: Ints
     """By record, numbered from 0 in order of appearance."""
+    _used: list[Floats] = field(default_factory=list, init=False)
+    """The records as nlmixr2 read them. Asking is slow, and every call has the same data."""
 
     @property
     def session(self) -> Session:
@@ -106,9 +109,15 @@ class Engine:
         longest = float(steps[steps >= 0].mean()) if (steps > 0).any() else 0.0
         return {**given, "rxControl": {"hmax": longest, **given.get("rxControl", {})}}
 
-    def _frame(self, rows: Ints, owners: Ints, copies: int) -> dict[str, Any]:
-        ids = owners + (owners[-1] + 1.0) * np.arange(copies)[:, None] + 1
-        return {"ID": ids.ravel(), **r_columns(self.data, np.tile(rows, copies))}
+    def _frame(self, rows: Ints, owners: Ints, copies: int) -> dict[str, Column]:
+        ids, tiled = (
+            owners + (owners[-1] + 1.0) * np.arange(copies)[:, None] + 1,
+            np.tile(rows, copies),
+        )
+        return {
+            "ID": Column(ids.ravel()),
+            **{n: replace(c, values=c.values[tiled]) for n, c in self.data.items()},
+        }
 
     def solve(
         self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
@@ -117,12 +126,16 @@ class Engine:
         owners = np.searchsorted(subjects, self.subjects[rows])
         data = self._frame(rows, owners, len(inputs) if varying else 1)
         for index, values in varying.items():
-            data[f"covstepIn{index + 1}"] = (inputs[:, index, owners] + values[:, rows]).ravel()
+            data[f"covstepIn{index + 1}"] = Column(
+                (inputs[:, index, owners] + values[:, rows]).ravel()
+            )
         table = inputs.transpose(0, 2, 1).reshape(-1, inputs.shape[1])
         if not np.isfinite(table).all():
             raise Unsolved("a parameter is not finite")
         try:
-            found = self._call("solve_sets", settings=self.settings(), data=data, inputs=table)
+            found = self._call(
+                "solve_sets", settings=self.settings(), data=r_columns(data), inputs=table
+            )
         except RError as error:
             raise Unsolved(f"rxode2 stopped: {error}") from None
         if len(found["f"]) != len(inputs) * (self.data["EVID"].values[rows] == 0).sum():
@@ -131,7 +144,8 @@ class Engine:
 
     def score(self, points: Sequence[tuple[Layout, Floats, Value]]) -> list[Score]:
         """Each at its own modes. No subject's score depends on what is scored beside it."""
-        size = max(1, MOST_ROWS // len(self.subjects))
+        more = self.data["ADDL"].values.sum() if "ADDL" in self.data else 0
+        size = max(1, int(MOST_EVENTS // (len(self.subjects) + 2 * more)))
         return [
             s for at in range(0, len(points), size) for s in self._score(points[at : at + size])
         ]
@@ -155,44 +169,45 @@ class Engine:
             blocks.append(block)
             units.append(np.linalg.solve(root, layout.etas(value.modes, value.prior)).T)
         data |= {
-            name: np.concatenate([np.broadcast_to(b[name], len(rows)) for b in blocks])
+            name: Column(np.concatenate([np.broadcast_to(b[name], len(rows)) for b in blocks]))
             for name in blocks[0]
         }
         etas, method = np.vstack(units), {"est": self.estimation.name, "settings": self.settings()}
-        found = self._call("score", linked=linked.astype(float), data=data, etas=etas, **method)
-        _refuse_surprises(found, etas, len(points))
-
+        data = padded(data)
+        arguments = {
+            "linked": linked.astype(float),
+            "data": r_columns(data),
+            "etas": etas,
+            **method,
+        }
+        found = self._call("score", with_records=not self._used, **arguments)
+        if not self._used:
+            used = found["records"]
+            used[:, 0] -= len(data["ID"].values) - len(points) * len(rows)
+            self._used.append(used[used[:, 0] <= len(rows)])
+        (records,), how = self._used, found["method"]
+        _refuse_surprises(found, etas, len(points) * len(records))
+        basis = Basis(
+            records=digest(records),
+            likelihood=f"{how['est']} interaction={how['interaction']:g} nAGQ={how['nAGQ']:g} "
+            + digest(found["settings"])[:8],
+            random_effects=population.structure(),
+            observations=len(records),
+        )
         with np.errstate(invalid="ignore"):
             log_det = np.linalg.slogdet(found["hessians"].reshape(-1, *linked.shape))[1]
-        parts = (
-            np.split(part, len(points)) for part in (found["ofv"][:, 0], log_det, found["records"])
-        )
-        return [
-            Score(each, log_det, _basis(found, records, len(rows), population.structure()))
-            for each, log_det, records in zip(*parts)
-        ]
+        parts = (np.split(part, len(points)) for part in (found["ofv"][:, 0], log_det))
+        return [Score(each, own, basis) for each, own in zip(*parts)]
 
 
-def _refuse_surprises(found: Mapping[str, Any], etas: Floats, blocks: int) -> None:
+def _refuse_surprises(found: Mapping[str, Any], etas: Floats, observations: int) -> None:
     """What another version of nlmixr2 might do otherwise, and no error would show."""
     if found["ofv"].shape != (len(etas), 1) or found["hessians"].size != etas.size * etas.shape[1]:
         raise Incompatible("it does not report each subject's objective and Hessian")
     solved = np.isfinite(found["ofv"][:, 0])
     if not np.allclose(found["etas"][solved], etas[solved], atol=1e-6):
         raise Incompatible("it does not evaluate at the etas that it is given")
-    if len(found["records"]) % blocks:
-        raise Incompatible("it uses other records in one copy of the data than in another")
-    total = found["ofv"].sum() + len(found["records"]) * LOG_2PI
+    # The constant in its log likelihood shows how many records it used.
+    total = found["ofv"].sum() + observations * LOG_2PI
     if solved.all() and not np.isclose(total, -2 * found["loglik"], rtol=1e-9, atol=1e-4):
-        raise Incompatible("its log likelihood is not the sum of its subjects'")
-
-
-def _basis(found: Mapping[str, Any], records: Floats, rows: int, structure: str) -> Basis:
-    method = found["method"]
-    return Basis(
-        records=digest((records[:, 0] - 1) % rows, records[:, 1:]),
-        likelihood=f"{method['est']} interaction={method['interaction']:g} "
-        f"nAGQ={method['nAGQ']:g} {digest(found['settings'])[:8]}",
-        random_effects=structure,
-        observations=len(records),
-    )
+        raise Incompatible("its log likelihood is not that of these subjects and records")

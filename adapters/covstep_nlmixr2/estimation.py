@@ -34,6 +34,9 @@ _PASSED = frozenset(
     "hessEpsLlik shi21maxInner shi21maxFD fallbackFD etaNudge etaNudge2 maxOdeRecalc "
     "odeRecalcFactor stickyRecalcN cholSEtol".split()
 )
+_FOCE_DEFECT = (
+    "Under FOCE nlmixr2est 5 solves linCmt() without its etas, unless the error is additive"
+)
 _CARRIED = ("locf", "nocb", 1, 2)
 
 
@@ -42,6 +45,8 @@ class Estimation:
     """The likelihood that is compared, and the settings that go with it."""
 
     name: str
+    source: str
+    """The model as it is run."""
     settings: dict[str, Any]
     start_with_saem: bool
     description: str
@@ -50,6 +55,8 @@ class Estimation:
     """A `covMethod`."""
     nodes: int = 0
     """Of the quadrature, for each eta."""
+    variance_without_etas: bool = False
+    """See `without_etas` in engine.R."""
 
     @property
     def interaction(self) -> bool:
@@ -79,7 +86,7 @@ def choose(
         raise InputError("[model.control]: `maxInnerIterations = 0` is not supported.")
     if (covariance := control.get("covMethod", "r")) not in ("", *COVARIANCES):
         raise InputError(
-            f"[model.control]: no covMethod {covariance!r}. {suggestion(str(covariance), COVARIANCES)}"
+            f'[model.control]: covMethod is "r", "s", "r,s" or "", and not {covariance!r}.'
         )
 
     inherited = dict(fit.get("control") or {})
@@ -97,19 +104,24 @@ def choose(
     except RError as error:
         raise InputError(f"[model.control]: nlmixr2 refuses these settings: {error}") from None
 
+    engine = f"nlmixr2est {model['versions']['nlmixr2est']}"
     if nodes > 1 and not _mended(model):
         raise InputError(
-            f"agq in nlmixr2est {model['versions']['nlmixr2est']} misplaces its nodes, and converges "
-            'to a wrong likelihood. Use estimation = "laplace" or "focei", or nlmixr2est 7.0.2 or later.'
+            f"agq in {engine} misplaces its nodes, and converges to a wrong likelihood. "
+            'Use estimation = "laplace" or "focei", or nlmixr2est 7.0.2 or later.'
         )
-    if model["lincmt_with_ode"] and not _mended(model):
+    if model["has_lincmt"] and model["has_odes"] and not _mended(model):
         raise InputError(
-            f"With linCmt() beside an ODE, nlmixr2est {model['versions']['nlmixr2est']} loses the doses "
-            "and predicts zero. Write those compartments as ODEs too, or use nlmixr2est 7.0.2 or later."
+            f"With linCmt() beside an ODE, {engine} loses the doses and predicts zero. "
+            "Write those compartments as ODEs too, or use nlmixr2est 7.0.2 or later."
         )
 
     notes = []
-    if name == "foce":
+    source = model["source"]
+    if name == "foce" and model["has_lincmt"] and not (model["additive"] or _mended(model)):
+        source = _with_odes(session, source)
+        notes.append(f"{_FOCE_DEFECT}, so linCmt() is written out as ODEs.")
+    if name == "foce" and not model["additive"]:
         notes.append(
             "Under FOCE, unless the error is additive, nlmixr2 by itself stops short of the best "
             "etas. The likelihoods compared are nlmixr2's at the best etas."
@@ -123,8 +135,25 @@ def choose(
         )
     run_saem = name == "saem" and fit.get("est") != "saem"
     return Estimation(
-        likelihood, settings, run_saem, description, tuple(notes), covariance, int(nodes)
+        likelihood,
+        source,
+        settings,
+        run_saem,
+        description,
+        tuple(notes),
+        covariance,
+        int(nodes),
+        name == "foce" and not _mended(model),
     )
+
+
+def _with_odes(session: Session, source: str) -> str:
+    try:
+        return str(session.call("with_odes", source=source))
+    except RError as error:
+        raise InputError(
+            f'{_FOCE_DEFECT}, and {error}. Write the model as ODEs, or use estimation = "focei".'
+        ) from None
 
 
 def _mended(model: Mapping[str, Any]) -> bool:

@@ -31,6 +31,10 @@ BASE_TIMEOUT = 12 * 3600.0
 UNSCORED_SECONDS = 5.0
 """A call of nlmixr2 costs little more for many optima than for one, but a kill would lose them."""
 TRUSTED_DROP = 15.0
+_ROUGH = (
+    "a dose begins or ends so near to a sampling time that the likelihood is not smooth, and is "
+    "known only to within the `tolerance` in fits.csv"
+)
 _FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
 
 Start = Callable[[Surface], tuple[Floats, Floats | None]]
@@ -79,7 +83,7 @@ class Nlmixr2Fitter:
         )
 
     def warm_up(self) -> None:
-        """Compile now, while another worker fits the base model. The first fit reports a failure."""
+        """Compile now, while another worker fits the base model. A fit will report any failure."""
         with suppress(*_FAILURES), np.errstate(all="ignore"):
             surface = self._surface(())
             x, _ = _from_initial_values(surface)
@@ -189,7 +193,11 @@ class Nlmixr2Fitter:
                         f"nlmixr2's predictions give an OFV that is {of_records.sum():+.3g} from "
                         "that of rxode2's for the same model, so one of them is wrong"
                     )
-                if _is_large(gaps, 1):
+                tolerance = TOLERANCE + point.short / 2
+                if layout.population.has_jumps:
+                    # Beside a jump any two ways to take a derivative differ, and neither is wrong.
+                    tolerance += float(np.abs(gaps).sum()) / 2
+                elif _is_large(gaps, 1) or self._spec.engine.estimation.nodes > 1:
                     attempts.retries.append(
                         f"nlmixr2's OFV was {gaps.sum():+.3g} from the expansion's, so it was "
                         "refitted on nlmixr2's own objective"
@@ -204,9 +212,9 @@ class Nlmixr2Fitter:
             score.loglik,
             len(point.x),
             score.basis,
-            TOLERANCE,
+            max(tolerance, TOLERANCE + point.short / 2),
             estimates=layout.estimates(point.x),
-            flags=tuple(_flags(layout, point.x)),
+            flags=(*_flags(layout, point.x), *([_ROUGH] if tolerance > 4 * TOLERANCE else [])),
             retries=tuple(attempts.retries),
             evaluations=attempts.surface.expansions,
             route=route,

@@ -3,8 +3,7 @@
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,26 +12,22 @@ import pandas as pd
 from pydantic import Field
 
 from covstep.adapter import (
-    Column,
     Floats,
     InputError,
-    Ints,
     Outline,
     Problem,
-    Records,
     Section,
     Study,
     Table,
     digest,
-    listing,
-    select_records,
     suggestion,
 )
 from covstep_nlmixr2 import estimation
+from covstep_nlmixr2.effects import wishes
+from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.engine import Compiler, Engine
 from covstep_nlmixr2.fitter import REVISION
-from covstep_nlmixr2.model import effects, events
-from covstep_nlmixr2.model.terms import Slot, Term
+from covstep_nlmixr2.model import dataset, events
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import Endpoint
 from covstep_nlmixr2.optimise.wiring import Unsolved, Wiring, find_wiring
@@ -91,21 +86,21 @@ def outline(study: Study) -> Outline:
 
 
 def prepare(study: Study) -> Problem:
-    wanted = effects.wishes(study.candidates)
+    wanted = wishes.read(study.candidates)
     settings, session, model, table = _describe(study)
     method = estimation.choose(settings.estimation, settings.control, model, session)
     for name in (wish.parameter for wish in wanted if wish.parameter not in model["parameters"]):
         raise InputError(
             f"The model has no parameter {name!r}. {suggestion(name, model['parameters'])}"
         )
-    records, data = _records(study, table, model, wanted, session)
+    records, data = dataset.read_records(study, table, model, wanted, session)
     estimation.check_interpolation(method, records, [wish.covariate for wish in wanted])
 
-    source, for_r = model["source"], r_columns(data)
+    source, for_r = method.source, r_columns(data)
     parameters = {
         n: _parameter(session, source, n, for_r) for n in dict.fromkeys(w.parameter for w in wanted)
     }
-    resolved = effects.resolve(wanted, records, parameters)
+    resolved = wishes.resolve(wanted, records, parameters)
     terms = {name: own for _, name, _, _, own in resolved}
     # In a fixed order, so that the compiled model does not depend on how the plan is arranged.
     slots = sorted(
@@ -115,44 +110,41 @@ def prepare(study: Study) -> Problem:
     population = session.call(
         "describe_population", source=source, slots=[slot.for_r() for slot in slots]
     )
-    etas = []
-    for number, eta in enumerate((Eta(**given) for given in population["etas"]), 1):
-        if eta.occasion:
-            levels, codes = np.unique(data[eta.occasion].values, return_inverse=True)
-            data[f"covstepOccasion{number}"], eta = (
-                Column(codes + 1.0),
-                replace(eta, copies=len(levels)),
-            )
-        etas.append(eta)
+    thetas = [
+        Theta(**t, timed=t["name"].removeprefix("tv.") in model["timed"])
+        for t in population["thetas"]
+    ]
+    etas = [Eta(**eta, timed=eta["name"] in model["timed"]) for eta in population["etas"]]
+    etas, occasions = dataset.by_occasion(etas, data)
     shape = {
-        "source": source,
-        "slots": [s.for_r() for s in slots],
-        "copies": {e.name: e.copies for e in etas},
+        "slots": [slot.for_r() for slot in slots],
+        "copies": {eta.name: eta.copies for eta in etas},
+        "without_etas": method.variance_without_etas,
     }
-    code = [model["code"], shape["slots"], shape["copies"], model["versions"]]
+    compiler = Compiler(
+        session, {"source": source, **shape}, [model["code"], shape, model["versions"]]
+    )
     subjects = pd.factorize(records.subjects.codes)[0]
-    engine = Engine(Compiler(session, shape, code), method, data, subjects)
-
-    thetas = [Theta(**given) for given in population["thetas"]]
+    engine = Engine(compiler, method, data | occasions, subjects)
     try:
         events.refuse_other_compartments(table.source, records, engine.states())
-        at_rest = np.pad([t.start for t in thetas], (0, sum(e.copies for e in etas) + len(slots)))
-        first = engine.solve(
-            np.arange(subjects[-1] + 1), np.tile(at_rest[:, None], (1, 1, subjects[-1] + 1)), {}
-        )
-        warnings = tuple(text for text in session.warnings if not _ABOUT_SOLVING.search(text))
         with np.errstate(all="ignore"):
             wiring = find_wiring(engine, subjects[-1] + 1, thetas, etas, population["omega"], slots)
+        at_rest = np.tile(wiring.at_rest()[:, None], (1, 1, subjects[-1] + 1))
+        first = engine.solve(np.arange(subjects[-1] + 1), at_rest, {})
     except (Unsolved, RError, RLost) as error:
         raise InputError(f"The model cannot be run on {table.source}: {error}.") from None
+    warnings = tuple(text for text in session.warnings if not _ABOUT_SOLVING.search(text))
     _refuse_miswired(wiring, [term for own in terms.values() for term in own])
     adds_sds = method.settings.get("addProp", "combined2")
     endpoints = [
         Endpoint(**{**end, "adds_sds": end["adds_sds"].replace("default", adds_sds) == "combined1"})
         for end in population["endpoints"]
     ]
-    endpoint_of = _endpoints(table.source, records, data, endpoints, first["endpoint"][0])
-    symbols = frozenset(model["symbols"])
+    endpoint_of = dataset.endpoint_indices(
+        table.source, records, data, endpoints, first["endpoint"][0]
+    )
+    symbols = frozenset([*model["symbols"], "concentration"])
     spec = Spec(
         source,
         symbols,
@@ -167,7 +159,7 @@ def prepare(study: Study) -> Problem:
         warnings,
     )
     return Problem(
-        effects=tuple(effects.declare(*one, spanned) for one in resolved),
+        effects=tuple(wishes.declare(*one, spanned) for one in resolved),
         spec=spec,
         base_model="\n".join(model["code"]),
         estimation=method.description,
@@ -189,47 +181,13 @@ def prepare(study: Study) -> Problem:
     )
 
 
-def _records(
-    study: Study,
-    table: Table,
-    model: Mapping[str, Any],
-    wanted: Sequence[effects.Wish],
-    session: Session,
-) -> tuple[Records, dict[str, Column]]:
-    """The analysis set, and those of its columns that the model reads."""
-    in_base = [
-        n for n in (*model["covariates"], *model["occasions"]) if n.upper() not in events.RESERVED
-    ]
-    candidates = [wish.covariate for wish in wanted]
-    given = events.read_events(table, [*in_base, *candidates], study.data)
-    records = select_records(
-        table,
-        study.data,
-        groups=["ID"],
-        covariates=[*in_base, *candidates],
-        events=given,
-        categorical=[w.covariate for w in wanted if w.by_name and w.forms == ("factor",)],
-        strata=study.strata,
-    )
-    records = events.checked_events(table, records)
-    data = events.explicit(records.columns, given)
-    data |= {name: _base_covariate(name, records, model["text_covariates"]) for name in in_base}
-    if found := session.call("outside_domain", source=model["source"], data=r_columns(data)):
-        rows = records.row_numbers[np.array(found["rows"]) - 1]
-        raise InputError(
-            f"The model's {found['code']} is undefined in rows {listing(rows)} of {table.source}. "
-            "Correct the covariate, or add its value to `missing_codes` if it means missing."
-        )
-    return records, data
-
-
-def _parameter(session: Session, source: str, name: str, data: Any) -> effects.Parameter:
+def _parameter(session: Session, source: str, name: str, data: Any) -> wishes.Parameter:
     try:
         found = session.call("describe_parameter", source=source, name=name, data=data)
     except RError as error:
         raise InputError(f"The parameter {name} cannot carry an effect: {error}.") from None
     sizes = {found["other"]: found["size"], found["factor"]: 1.0}
-    return effects.Parameter(*(Slot(name, found[k], sizes[found[k]]) for k in ("factor", "other")))
+    return wishes.Parameter(*(Slot(name, found[k], sizes[found[k]]) for k in ("factor", "other")))
 
 
 def _spanned(session: Session, source: str, slot: Slot, data: Any) -> list[Floats]:
@@ -263,47 +221,3 @@ def _refuse_miswired(wiring: Wiring, terms: Sequence[Term]) -> None:
                 f"{other.slot.parameter} and {term.slot.parameter} are one parameter, so "
                 f"{other.effect} and {term.effect} declare one effect twice. Keep one of the names."
             )
-
-
-def _endpoints(
-    source: str,
-    records: Records,
-    data: Mapping[str, Column],
-    endpoints: Sequence[Endpoint],
-    numbers: Floats,
-) -> Ints:
-    """By record, the index of the endpoint that rxode2 takes it for."""
-    rows, found = np.flatnonzero(data["EVID"].values == 0), np.zeros(len(records), dtype=np.intp)
-    if len(endpoints) > 1:
-        if len(lost := records.row_numbers[rows[~(numbers > 0)]]):
-            raise InputError(
-                f"{source}: rows {listing(lost)} belong to none of the model's endpoints "
-                f"({listing(end.name for end in endpoints)}). Check their DVID or CMT."
-            )
-        found[rows] = numbers - 1
-    for number, end in enumerate(endpoints):
-        own = rows[found[rows] == number]
-        y, is_log = data["DV"].values[own], end.transform in ("lnorm", "boxCox")
-        with np.errstate(all="ignore"):
-            outside = ~np.isfinite(end.transformed(y, 0.5)[0]) | (is_log & (y <= 0))
-        if outside.any():
-            raise InputError(
-                f"{source}: DV in rows {listing(records.row_numbers[own[outside]])} lies outside "
-                f"the range of {end.transform}. Empty it, or mark it as censored at its limit."
-            )
-    return found
-
-
-def _base_covariate(name: str, records: Records, compared_with_text: list[str]) -> Column:
-    column = records.columns[name]
-    if name in compared_with_text:
-        if column.levels is None:
-            raise InputError(f"The model compares {name} with text, but the column holds numbers.")
-        return column
-    if (numbers := column.numbers()) is None:
-        raise InputError(
-            f"The model computes with {name}, which holds text ({listing(column.levels or ())}); "
-            "nlmixr2 would use arbitrary level codes. Recode it as numbers, or compare it with "
-            "text in the model."
-        )
-    return Column(numbers)

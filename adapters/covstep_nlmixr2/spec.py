@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from covstep.adapter import Floats, Ints, Records
+from covstep_nlmixr2.effects.terms import Slot, Term, estimable
 from covstep_nlmixr2.engine import Engine
-from covstep_nlmixr2.model.terms import Slot, Term, estimable
 from covstep_nlmixr2.optimise.expansion import Predictor
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations

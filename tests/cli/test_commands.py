@@ -111,7 +111,7 @@ def test_backends_lists_all_three(covstep_command):
 
 
 def test_without_r_asking_for_nlmixr2_says_how_to_get_it(covstep_command, monkeypatch, tmp_path):
-    monkeypatch.setattr("covstep_nlmixr2.session.find_spec", lambda name: None)
+    monkeypatch.setattr("covstep_shared.r.session.find_spec", lambda name: None)
     plan = EXAMPLES / "phenobarbital/search.toml"
     status, _, err = covstep_command("run", plan, "--out", tmp_path)
     assert status == 2

@@ -68,23 +68,45 @@ plain_fit <- function(source, data, est, settings, etas, row_column, covariance)
   )
 }
 
-# setCov() switches to a covariance that the fit lists, and redoes its table of parameters.
+# setCov() would compile the model once more, so the fit's table of parameters is filled in here.
 set_covariance <- function(fit, covariance) {
-  ini <- fit$iniDf[!is.na(fit$iniDf$ntheta), ]
+  table <- fit$parFixedDf
   names <- unlist(covariance$names)
-  place <- ifelse(ini$name %in% names, match(ini$name, names), match(typical_name(ini$name), names))
+  place <- match(rownames(table), names)
+  place[is.na(place)] <- match(typical_name(rownames(table)), names)[is.na(place)]
   kept <- !is.na(place)
-  matrix <- covariance$matrix[place[kept], place[kept], drop = FALSE]
-  dimnames(matrix) <- list(ini$name[kept], ini$name[kept])
+  se <- sqrt(diag(covariance$matrix))[place]
+  back <- Map(back_transform, table$Estimate, table$`Back-transformed`)
+  end <- function(sign) unlist(Map(function(f, x) f(x), back, table$Estimate + sign * stats::qnorm(0.975) * se))
+  errors <- list(SE = se, `%RSE` = abs(100 * se / table$Estimate))
+  table <- inserted(inserted(table, errors, "Estimate"), list(`CI Lower` = end(-1), `CI Upper` = end(1)), "Back-transformed")
+
+  printed <- fit$parFixed
+  shown <- function(x) ifelse(is.na(x), "", as.character(signif(x, 3)))
+  interval <- ifelse(is.na(table$`CI Lower`), "", sprintf(" (%s, %s)", shown(table$`CI Lower`), shown(table$`CI Upper`)))
+  at <- grep("^Back-transformed", names(printed))
+  printed[[at]] <- paste0(shown(table$`Back-transformed`), interval)
+  names(printed)[at] <- "Back-transformed(95%CI)"
+
   state <- fit$env
-  state$skipCov <- !kept
-  state$covMethod <- "none"
-  state$covList <- setNames(list(matrix), covariance$method)
-  nlmixr2est::setCov(fit, covariance$method)
-  carried <- fit$parFixedDf[ini$name[kept], "SE"]
-  if (!isTRUE(all.equal(carried, sqrt(diag(matrix)), check.attributes = FALSE))) {
+  state$parFixedDf <- table
+  state$parFixed <- inserted(printed, lapply(errors, shown), "Est.")
+  state$cov <- matrix(covariance$matrix[place[kept], place[kept]], sum(kept), dimnames = rep(list(rownames(table)[kept]), 2))
+  state$covMethod <- covariance$method
+  if (!identical(fit$parFixedDf$SE, se) || !identical(fit$cov, state$cov)) {
     stop("this version of nlmixr2est did not take the standard errors")
   }
+}
+
+back_transform <- function(estimate, shown) {
+  known <- Filter(function(f) isTRUE(all.equal(f(estimate), shown)), list(identity, exp, stats::plogis, stats::pnorm))
+  c(known, function(x) NA_real_)[[1]]
+}
+
+inserted <- function(table, columns, after) {
+  others <- setdiff(names(table), names(columns))
+  table[names(columns)] <- columns
+  table[append(others, names(columns), match(after, others))]
 }
 
 # The call that evaluates final_model.R as covstep did, for the comment at its top.

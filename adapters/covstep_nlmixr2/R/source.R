@@ -72,6 +72,9 @@ describe <- function(path) {
     stop("only endpoints with a normal residual error are supported. For others nlmixr2 can leave ",
          "etas far from their optimum, so its likelihoods cannot be compared")
   }
+  if (any(grepl("logit|probit", ui$predDf$transform) & grepl("add +", ui$predDf$errType, fixed = TRUE))) {
+    stop("logitNorm() and probitNorm() can have an sd or a proportional error, but not both")
+  }
   if (length(ui$mixProbs)) stop("mixture models are not supported")
   code <- ui$lstExpr
   occasions <- unique(ini$condition[occasion_rows(ini)])
@@ -84,16 +87,23 @@ describe <- function(path) {
   zero <- etas$name[etas$neta1 == etas$neta2 & etas$est <= 0 & !etas$fix]
   if (length(zero)) stop("the variance of ", zero[1], " starts at 0, so nlmixr2 would drop it. ",
                          "Give it a positive start, or fix it")
+  plain <- with_indicators(code, ui$allCovs)
+  covariates <- setdiff(ui$allCovs, occasions)
+  if (length(plain$indicators)) assign("lstExpr", plain$code, envir = ui)
   source <- as_source(ui)
-  parsed(source, ui)
+  if (!length(plain$indicators)) parsed(source, ui)
   list(
     source = source,
-    lincmt_with_ode = length(calls_to(code, "linCmt")) > 0 && length(calls_to(code, "dt")) > 0,
+    has_lincmt = length(calls_to(code, "linCmt")) > 0,
+    has_odes = length(calls_to(code, "dt")) > 0,
+    additive = all(ui$predDf$errType == "add" & is.na(ui$predDf$a)),
     code = as.list(code_lines(code)),
-    covariates = as.list(setdiff(ui$allCovs, occasions)),
-    text_covariates = as.list(compared_with_text(code)),
+    covariates = as.list(covariates),
+    indicators = plain$indicators,
+    modelled = as.list(Filter(function(name) length(calls_to(code, name)) > 0, c("rate", "dur"))),
+    timed = as.list(timing_names(code)),
     occasions = as.list(occasions),
-    symbols = as.list(unique(c(all_symbols(code), ini$name))),
+    symbols = as.list(unique(c(all_symbols(plain$code), ini$name))),
     parameters = parameter_names(parsed(source)),
     versions = versions(),
     settings_known = as.list(KNOWN),
@@ -105,9 +115,28 @@ describe <- function(path) {
 
 code_lines <- function(code) unlist(lapply(code, deparse, width.cutoff = 500))
 
-compared_with_text <- function(code) {
-  found <- calls_to(code, c("==", "!="))
-  unique(unlist(lapply(found, function(x) if (is.character(x[[2]]) || is.character(x[[3]])) all.vars(x))))
+# nlmixr2 takes SEX == "female" for false in every row. A column of 0 and 1 takes its place.
+with_indicators <- function(code, covariates) {
+  indicators <- list()
+  is_covariate <- function(x) is.name(x) && as.character(x) %in% covariates
+  is_comparison <- function(x) {
+    is_call_to(x, c("==", "!=")) && any(vapply(x[-1], is.character, NA)) && any(vapply(x[-1], is_covariate, NA))
+  }
+  code <- lapply(code, rewrite, is_comparison, function(x) {
+    wanted <- list(column = all.vars(x), level = Find(is.character, as.list(x)))
+    if (!list(wanted) %in% indicators) {
+      name <- gsub("[^A-Za-z0-9]+", "_", paste(wanted$column, "is", wanted$level))
+      indicators[[rev(make.unique(c(all_symbols(code), names(indicators), name), "_"))[1]]] <<- wanted
+    }
+    call(as.character(x[[1]]), as.name(names(indicators)[match(list(wanted), indicators)]), 1)
+  })
+  list(code = code, indicators = indicators)
+}
+
+# The names that decide when a dose begins or ends. Predictions have kinks along them.
+timing_names <- function(code) {
+  lines <- Filter(function(x) is_call_to(x[[2]], c("alag", "lag", "dur", "rate", "mtime")), calls_to(code, c("<-", "=")))
+  unique(unlist(lapply(lines, function(x) all.vars(inline(x[[3]], definitions(code))))))
 }
 
 # nlmixr2 turns log(0) into a finite number and then converges to a wrong likelihood.

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from covstep.adapter import Z95, Column, Contrast, Floats
+from covstep_nlmixr2.effects.terms import Slot, grouped, offset
 from covstep_nlmixr2.export.names import Export
-from covstep_nlmixr2.model.terms import Slot, grouped, offset
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import r_columns

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from covstep.adapter import Column, Floats, to_csv
-from covstep_nlmixr2.model.events import RESERVED
-from covstep_nlmixr2.model.terms import Term, positive_range
+from covstep_nlmixr2.effects.terms import Term, positive_range
+from covstep_nlmixr2.model.events import RESERVED, padded
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import r_columns
@@ -24,6 +24,7 @@ _SPECIAL = frozenset(
     "last diff eta theta newind mixest mixnum mixunif pred ipred res ires wres iwres cwres "
     "cpred cres npde lambda yj hi low dvid depot central eulergamma catalan goldenratio".split()
 )
+_PADDED = "The data's first rows do nothing. Without them rxode2 5.0 takes a record for censored."
 
 
 class Export:
@@ -121,15 +122,20 @@ class Export:
         arguments = {"source": self._spec.source, "estimates": estimates, "terms": self.terms}
         return self._spec.engine.session.call("plain_source", **arguments)
 
+    def _padded(self) -> dict[str, Column]:
+        columns = padded(self.columns)
+        columns[self.row_column].values[: -len(self._spec.records)] = 0
+        return columns
+
     def r_data(self) -> dict[str, Any]:
-        return r_columns(self.columns)
+        return r_columns(self._padded())
 
     def csv(self) -> bytes:
         cells = {
             name: c.values
             if c.levels is None
             else pd.Series(c.values).map(dict(enumerate(c.levels)))
-            for name, c in self.columns.items()
+            for name, c in self._padded().items()
         }
         return to_csv(pd.DataFrame(cells).convert_dtypes())
 
@@ -139,6 +145,7 @@ class Export:
             '  model <- source("final_model.R")$value',
             '  data <- read.csv("analysis_data.csv")',
             f'  nlmixr2(model, data, "{self._spec.engine.estimation.name}", {control})',
+            *([_PADDED] if self._padded()[self.row_column].values[0] == 0 else []),
             *(f"Column {name}: {meaning}" for name, meaning in self.meanings.items()),
         ]
         # ascii() keeps a line break in a user's text from ending the comment.

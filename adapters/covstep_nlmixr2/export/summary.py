@@ -15,8 +15,6 @@ from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
 
-AGREEMENT = 0.05
-"""In log likelihood, for each 100 subjects."""
 # Good fits carry these, and covstep judges convergence and mu-referencing for itself.
 _ROUTINE = ("gradient", "hessian reset", "etas were reset", "nudged", "mu referenc", "mu-referenc")
 
@@ -48,9 +46,7 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
         flags.append("the likelihood is flat in some direction, so there are no standard errors")
     labels = {"difference": "the parameter", "residuals": "Standardised residuals are CWRES."}
     if known:
-        labels["standard errors"] = (
-            f"Standard errors come from {METHODS[method]}, on a second-order expansion of the model."
-        )
+        labels["standard errors"] = f"Standard errors come from {METHODS[method]}."
     summary = replace(
         summary,
         contrasts=tuple(contrasts(spec, layout, x, export, matrix)),
@@ -94,12 +90,13 @@ def _with_plain_fit(
     engine, errors = spec.engine, None
     estimation = engine.estimation
     if (matrix := summary.covariance) is not None:
+        thetas = [e.name for e in summary.estimates if e.se and e.kind in ("fixed", "residual")]
         errors = {
-            "names": list(matrix),
-            "matrix": matrix.to_numpy(),
+            "names": thetas,
+            "matrix": matrix.loc[thetas, thetas].to_numpy(),
             "method": f"covstep {estimation.covariance}",
         }
-    allowed = AGREEMENT * max(1.0, etas.shape[1] / 100)
+    allowed = 2 * fit.tolerance * max(1.0, etas.shape[1] / 100)
     # Under FOCE, or where a subject has two modes, nlmixr2 by itself may not find the best etas.
     for given in [etas.T] if estimation.name == "foce" else [None, etas.T]:
         plain = engine.compiler.call(
@@ -145,7 +142,7 @@ def _random_effects(spec: Spec, layout: Layout, etas: Floats) -> pd.DataFrame:
     labels, population = spec.records.subjects.labels(), layout.population
     rows = [
         (spec.records.subject, labels[first], population.etas[owner].name, value)
-        for owner, values in zip(population.owners, etas.tolist())
+        for owner, values in zip(population.owners.tolist(), etas.tolist())
         if not population.etas[owner].occasion
         for first, value in zip(firsts, values)
     ]

@@ -1,1 +1,1 @@
-"""The user's model, data and effects: read, checked and resolved."""
+"""The user's model and data: read, checked and resolved."""

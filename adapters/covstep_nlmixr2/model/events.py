@@ -1,6 +1,7 @@
 """The dosing and observation columns, checked for what nlmixr2 would silently mend."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,9 +72,8 @@ def _filled(columns: Mapping[str, Column], name: str) -> Floats:
 def _evid(columns: Mapping[str, Column]) -> Floats:
     if "EVID" in columns:
         return _filled(columns, "EVID")
-    return (
-        (_filled(columns, "AMT") != 0) | (_filled(columns, "SS") * _filled(columns, "RATE") > 0)
-    ).astype(float)
+    infusing = _filled(columns, "SS") * _filled(columns, "RATE") > 0
+    return np.where((_filled(columns, "AMT") != 0) | infusing, 1.0, 0.0)
 
 
 def _meant_as_observed(columns: Mapping[str, Column]) -> Mask:
@@ -107,7 +107,8 @@ def checked_events(table: Table, records: Records) -> Records:
     starts = np.flatnonzero(np.diff(subjects.codes, prepend=-1))
     if len(again := np.delete(starts, np.unique(subjects.codes[starts], return_index=True)[1])):
         raise InputError(
-            f"{table.source}, row {records.row_numbers[again[0]]}: ID {subjects.labels()[again[0]]} "
+            f"{table.source}, row {records.row_numbers[again[0]]}: "
+            f"ID {subjects.labels()[again[0]]} "
             "comes back after other subjects. NONMEM would start a new subject, and nlmixr2 would "
             "merge the two. Sort the file by ID and TIME if it is one subject, or give the second "
             "its own ID."
@@ -121,8 +122,8 @@ def checked_events(table: Table, records: Records) -> Records:
     dates = [name for name in _DATES if table.matches(name)]
     if dates and np.nanmax(columns["TIME"].values) <= 24:
         raise InputError(
-            f"{table.source} has a {dates[0]} column, so TIME may be the hour of the day. Give TIME "
-            f"as elapsed time; if it is that already, rename or remove {dates[0]}."
+            f"{table.source} has a {dates[0]} column, so TIME may be the hour of the day. Give "
+            f"TIME as elapsed time; if it is that already, rename or remove {dates[0]}."
         )
     notes += [f"{name} is not used: TIME goes past 24, so it is elapsed time." for name in dates]
     order = np.arange(len(records))
@@ -158,12 +159,12 @@ def _refuse_bad_rows(source: str, records: Records) -> None:
         "MDV is neither 0 nor 1 in rows {}": ~np.isin(_filled(columns, "MDV"), (0, 1)),
         "CENS is not 0, 1 or -1 in rows {}": ~np.isin(censored, (-1, 0, 1)),
         "the doses in rows {} have no AMT": doses & lacks_amount & ~constant_infusion,
-        "AMT is negative in rows {}. Empty it if it is no dose": np.isin(evid, (1, 4)) & (amount < 0),
-        "rows {} have an AMT, but an EVID that is no dose, so it would be lost. Correct one of them":
+        "AMT is negative in rows {}. Correct or empty it": np.isin(evid, (1, 4)) & (amount < 0),
+        "rows {} have an AMT, but an EVID that is no dose. Correct one of them":
             ~doses & (amount > 0),
         "rows {} have SS but no II. Give the dosing interval":
             doses & (steady > 0) & (interval <= 0) & ~constant_infusion,
-        "rows {} have ADDL but no II. Give the dosing interval": doses & (more > 0) & (interval <= 0),
+        "rows {} have ADDL but no II. Give the interval": doses & (more > 0) & (interval <= 0),
     }  # fmt: skip
     for fault, rows in faults.items():
         if rows.any():
@@ -206,3 +207,17 @@ def refuse_other_compartments(source: str, records: Records, states: Sequence[st
             f"{source}: the doses in rows {listing(rows)} go into a CMT that the model lacks. "
             f"Its compartments are: {places}."
         )
+
+
+def padded(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """With censoring, rxode2 5.0 takes one of the data's first dozen rows for censored, whatever
+    it holds. So the first subject then begins with rows that do nothing.
+    """
+    limited = "LIMIT" in columns and np.isfinite(columns["LIMIT"].values).any()
+    if not (limited or _filled(columns, "CENS").any()):
+        return dict(columns)
+    idle = {**dict.fromkeys(_ZERO_IF_EMPTY, 0.0), "EVID": 2.0, "DV": np.nan, "LIMIT": np.nan}
+    return {
+        name: replace(c, values=np.append(np.full(16, idle.get(name, c.values[0])), c.values))
+        for name, c in columns.items()
+    }

@@ -8,9 +8,9 @@ from covstep.adapter import Floats
 from covstep_nlmixr2.optimise.fitting import Point, Surface
 
 METHODS = {
-    "r": "the observed information",
-    "s": "the subjects' scores",
-    "r,s": "the sandwich of the observed information and the subjects' scores",
+    "r": "the observed information of a second-order expansion",
+    "s": "the subjects' scores on a second-order expansion",
+    "r,s": "the sandwich of information and scores on a second-order expansion",
 }
 """By nlmixr2's `covMethod`."""
 _STEP = 1e-3
@@ -18,11 +18,11 @@ _STEP = 1e-3
 
 def hessian(surface: Surface, point: Point, free: Floats) -> Floats:
     """Of the OFV along the rows of `free`, by differences of its gradient."""
-    sides = (
+    up, down = (
         [surface.on(point, point.x + h * row, point.value, 1e-7).gradient for row in free]
         for h in (_STEP, -_STEP)
     )
-    found = np.subtract(*sides) @ free.T / (2 * _STEP)
+    found = np.subtract(up, down) @ free.T / (2 * _STEP)
     return np.asarray(found + found.T) / 2
 
 

@@ -5,7 +5,7 @@ of the predictions, and its gradient second ones, so both are exact at the centr
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from itertools import combinations
 from typing import Any
 
@@ -54,7 +54,7 @@ class Expansion:
         parts = {name: array.copy() for name, array in self._arrays().items()}
         for name, array in other._arrays().items():
             parts[name][..., subjects if name in self._BY_SUBJECT else rows] = array
-        return replace(self, **parts)
+        return Expansion(self.observations, **parts)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,8 @@ class Predictor:
             mean, _ = endpoint.transformed(f, power)
             y, log_slope = endpoint.transformed(observations.y[rows], power)
             limit, _ = endpoint.transformed(observations.limit[rows], power)
-            parts = mean, endpoint.variance(f, mean, value), y, limit, log_slope
+            followed = known["typical"][:, rows] if "typical" in known else f
+            parts = mean, endpoint.variance(followed, power, value), y, limit, log_slope
             found[:, :, rows] = np.broadcast_arrays(*parts)
         return observations, found
 

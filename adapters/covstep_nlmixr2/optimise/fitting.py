@@ -21,6 +21,8 @@ from covstep_nlmixr2.optimise.wiring import Unsolved
 GAIN, NOISE = 0.002, 0.04
 SETTLED = 0.01
 """A mode this near to its centre needs no new expansion."""
+ROUGH = 2.0
+"""What is accepted instead of NOISE where the likelihood has kinks."""
 REACH = 3.0
 MAX_ROUNDS = 100
 _REMEMBERED = 4
@@ -37,6 +39,8 @@ class Point:
     value: Value
     tilt: Floats | None = None
     """What another engine adds to each subject's OFV: its value at x, and then its slopes."""
+    short: float = 0.0
+    """What may be left to gain beyond a kink."""
 
 
 class Surface:
@@ -111,7 +115,7 @@ class Surface:
             modes = find_modes(part, own, centre, radius[moving], tolerance / 10)[0].modes
             distance = np.abs(modes - centre).max(axis=0)
             if not len(far := np.flatnonzero(distance > tolerance)):
-                return expansion, REACH * (radius > tolerance)
+                return expansion, np.where(radius > tolerance, REACH, 0.0)
             trial = self._expand(subjects[moving[far]], modes[:, far], prior)
             better = _height(trial, own.of(far)) < _height(part, own)[far]
             moving, distance = moving[far], distance[far]
@@ -145,7 +149,7 @@ class Surface:
             return None
         return self.at(point.x, np.where(gains, moved.value.modes, value.modes))
 
-    def step(self, point: Point, radius: float, hessian: Floats | None = None) -> Descent:
+    def step(self, point: Point, radius: Floats | float, hessian: Floats | None = None) -> Descent:
         """The best x within `radius`, by this point's expansion alone."""
         if hessian is None:
             hessian = positive_definite(point.value.expected_hessian())
@@ -211,30 +215,41 @@ def converge(
     hessian: Floats | None = None,
     report: Callable[[float], None] = lambda ofv: None,
 ) -> Point:
-    radius, promise = 1.0, math.inf
+    here, left = _descend_freshly(surface, here, hessian, 1.0, report)
+    if left > NOISE and (timed := surface.layout.timed).any():
+        # A lag time that sits on a sampling time must not hold the other parameters back.
+        here, left = _descend_freshly(surface, here, None, np.where(timed, 0.0, 1.0), report)
+    if left > (ROUGH if surface.layout.population.has_kinks else NOISE):
+        raise Unsolved(f"the optimiser stalled with about {left:.2g} of OFV left to gain")
+    return replace(here, short=left if left > NOISE else 0.0)
+
+
+def _descend_freshly(
+    surface: Surface,
+    here: Point,
+    hessian: Floats | None,
+    free: Floats | float,
+    report: Callable[[float], None],
+) -> tuple[Point, float]:
+    """The best point, and the gain that its expansion promises but no step can find."""
+    radius = 1.0
     for _ in range(MAX_ROUNDS):
         if not math.isfinite(here.value.total):
             raise Unsolved("its likelihood is not finite")
         report(here.value.total)
-        found = surface.step(here, radius, hessian)
+        found = surface.step(here, radius * free, hessian)
         gain, length = here.value.total - found.value.total, np.abs(found.x - here.x).max()
-        promise = gain if length < 0.99 * radius or radius >= 1 else promise
         drift = np.abs(here.value.modes - here.expansion.centre[: len(here.value.modes)]).max()
-        if gain < GAIN and drift > 2 * SETTLED:
-            here = surface.at(here.x, here.value.modes)
-            continue
-        if gain < GAIN:
-            if length > 0.99 * radius and radius < 1 and promise > NOISE:
-                raise Unsolved(
-                    f"the optimiser stalled with about {promise:.2g} of OFV left to gain"
-                )
-            return here
-        there = _trial(surface, found, gain)
+        if gain < GAIN and drift <= 2 * SETTLED:
+            held = radius < 1 and length > 0.99 * radius
+            return here, here.value.total - surface.step(here, free).value.total if held else gain
+        there = _trial(surface, found, gain) if gain >= GAIN else None
         share = (here.value.total - there.value.total) / gain if there else -math.inf
         if there and share > 0:
             here, hessian = there, found.hessian if gain < 10 else None
         elif drift > 2 * SETTLED:
             here = surface.at(here.x, here.value.modes)
+            continue
         radius = length / 3 if share < 0.25 else max(radius, 2 * length) if share > 0.6 else radius
     raise Unsolved(f"the OFV was still falling after {MAX_ROUNDS} expansions")
 

@@ -11,9 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from covstep.adapter import Floats, Ints
-from covstep_nlmixr2.model.terms import SMALLEST_FACTOR, Slot, Term, grouped, offset, positive_range
+from covstep_nlmixr2.effects.terms import (
+    SMALLEST_FACTOR,
+    Slot,
+    Term,
+    grouped,
+    offset,
+    positive_range,
+)
 from covstep_nlmixr2.optimise.wiring import Wiring
 
 
@@ -88,6 +96,13 @@ class Layout:
             self._linear[list(direction.thetas), home] = 1
         self._linear[self.varying, len(self.directions) + np.arange(len(self.varying))] = 1
 
+    @property
+    def timed(self) -> NDArray[np.bool_]:
+        """The coordinates that move the start or end of a dose."""
+        thetas = [self.population.thetas[index].timed for index in self.population.free]
+        homes = self._linear[: len(thetas)][thetas].any(axis=0)
+        return np.asarray(self.prior(self.pack(self.initial, {})).slopes[:, homes].any(axis=(1, 2)))
+
     def _group(self, terms: Sequence[Term]) -> _Group:
         columns = np.array([term.column() for term in terms])
         varies = bool(np.diff(columns)[:, np.diff(self.subjects) == 0].any())
@@ -96,7 +111,7 @@ class Layout:
         return _Group(terms, columns if varies else columns[:, firsts], varies, places)
 
     def _scale_coefficients(self) -> None:
-        """With a hinge the coordinates are the slopes below and above it, whose bounds are a box."""
+        """With a hinge the coordinates are the slopes below and above it: bounds make a box."""
         to = np.eye(len(self.keys))[:, [self.keys.index(key) for key in self.free]]
         units, (lower, upper) = (
             np.ones(len(self.free)),
@@ -233,7 +248,7 @@ class Layout:
 
     def room(self, z: Floats) -> Floats:
         """How far each direction can go down and up. Past a bound the model may not be defined."""
-        bounded = {len(self.directions) + i: index for i, index in enumerate(self.varying)}
+        bounded = {len(self.directions) + i: index for i, index in enumerate(self.varying.tolist())}
         for home, direction in enumerate(self.directions):
             if direction.carrier < len(self.population.thetas):
                 bounded[home] = direction.thetas[0]

@@ -59,7 +59,9 @@ class Conditional:
 
     @cached_property
     def gradient(self) -> Floats:
-        gradient = self.total(self.loss[1] * self.a + self.loss[2] * self.b) + self._extra_slope
+        gradient: Floats = (
+            self.total(self.loss[1] * self.a + self.loss[2] * self.b) + self._extra_slope
+        )
         gradient[: self.q] += 2 * self.pull
         return gradient
 

@@ -31,6 +31,8 @@ class Theta:
     kind: Literal["sd", "shift", "other"] = "other"
     """A shift stands as a summand inside exp() or a link."""
     residual: bool = False
+    timed: bool = False
+    """It moves the start or end of a dose, so predictions have kinks along it."""
     label: str | None = None
 
 
@@ -44,6 +46,7 @@ class Eta:
     occasion: str | None = None
     """The column by whose values it varies within a subject."""
     copies: int = 1
+    timed: bool = False
     label: str | None = None
 
 
@@ -125,6 +128,9 @@ class Population:
                 entry = Coordinate(name, "asinh", math.sqrt(omega[i, i] / omega[j, j]))
             self.coordinates.append(entry)
         self.lower, self.upper = np.array([c.range for c in self.coordinates]).reshape(-1, 2).T
+        self.has_jumps = any(eta.timed for eta in etas)
+        """An eta moves a dose past a sampling time, where FOCEi's derivatives jump."""
+        self.has_kinks = self.has_jumps or any(thetas[i].timed for i in self.free)
         self._initial_factors = _factors(omega)
         self.owners = np.repeat(np.arange(len(etas)), [eta.copies for eta in etas])
         """For each of a subject's random effects, the eta that it is a copy of."""

@@ -52,12 +52,13 @@ class Endpoint:
                 )
         return x, log_slope
 
-    def variance(self, f: Floats, mean: Floats, value: Callable[[str], Any]) -> Floats:
+    def variance(self, f: Floats, power: Any, value: Callable[[str], Any]) -> Floats:
         def sd(role: str) -> Any:
             size = value(role) if role in self.roles else 0.0
             return np.sqrt(size) if self.in_variances else size
 
-        of = value("of") if "of" in self.roles else mean if self.of_transformed else f
+        of = self.transformed(f, power)[0] if self.of_transformed else f
+        of = value("of") if "of" in self.roles else of
         growing = sd("prop") * (of ** value("power") if "power" in self.roles else of)
         return np.asarray(
             (sd("add") + growing) ** 2 if self.adds_sds else sd("add") ** 2 + growing**2

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from covstep.adapter import Floats, Ints
-from covstep_nlmixr2.model.terms import Slot
+from covstep_nlmixr2.effects.terms import Slot
 from covstep_nlmixr2.optimise.population import Coordinate, Eta, Population, Theta, theta_coordinate
 
 _MOVE = 0.05
@@ -80,7 +80,8 @@ def find_wiring(
     sds = np.sqrt(omega.diagonal())[owners]
     first_eta, first_slot = len(thetas), len(thetas) + len(owners)
     units = {
-        first_eta + i: 1.0 if etas[owner].shift else 3 * sds[i] for i, owner in enumerate(owners)
+        first_eta + i: 1.0 if etas[owner].shift else 3 * sds[i]
+        for i, owner in enumerate(owners.tolist())
     }
     units |= {first_slot + i: slot.size for i, slot in enumerate(slots)}
     free = [index for index, theta in enumerate(thetas) if not theta.fixed]

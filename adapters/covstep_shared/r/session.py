@@ -20,7 +20,7 @@ import psutil
 
 from covstep.adapter import SearchError
 
-# R's model packages never free a compiled model, so a process that has grown by this much is replaced.
+# R's model packages free little, so a process that has grown by this much is replaced.
 GROWTH_BYTES = 200 * 2**20
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -39,10 +39,13 @@ def _environment() -> dict[str, str]:
     if not shutil.which("R", path=beside):
         return environment
     environment["PATH"] = f"{beside}{os.pathsep}{environment.get('PATH', '')}"
-    if Path(environment.get("R_HOME", beside)).is_relative_to(beside.parent):
-        return environment
-    # Another R started us, and its settings would point ours at its libraries.
-    return {k: v for k, v in environment.items() if not k.startswith(("R_", "LD_LIBRARY_PATH"))}
+    if not Path(environment.get("R_HOME", beside)).is_relative_to(beside.parent):
+        # Another R started us, and its settings would point ours at its libraries.
+        foreign = ("R_", "LD_LIBRARY_PATH")
+        environment = {k: v for k, v in environment.items() if not k.startswith(foreign)}
+    # Otherwise rpy2 starts R once more, only to ask.
+    home = beside.parent / "lib/R"
+    return {"R_HOME": str(home), **environment} if home.is_dir() else environment
 
 
 def obstacle() -> str:
@@ -78,11 +81,6 @@ class Session:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    def start(self) -> None:
-        """R takes a second or two to load, in which the caller can do other work."""
-        if self._process is None:
-            self._start()
-
     def call(self, function: str, **arguments: Any) -> Any:
         pipe = (self._process or self._start()).stdin
         assert pipe is not None
@@ -110,11 +108,13 @@ class Session:
 
     @contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
-        outer, self._deadline = self._deadline, time.monotonic() + seconds
+        """The clock of a limit around this one stands still meanwhile."""
+        began, outer = time.monotonic(), self._deadline
+        self._deadline = began + seconds
         try:
             yield
         finally:
-            self._deadline = outer
+            self._deadline = outer and outer + time.monotonic() - began
 
     def recycle_if_grown(self) -> None:
         if self._process is None:

@@ -48,9 +48,10 @@ def _sentences(result: Record) -> Iterator[str]:
     if rules.shortcut:
         yield (
             "Forward steps fitted only the candidates predicted to be near the best. Every effect "
-            "entered or left on a real test, and the forward search stopped only when each eligible "
-            "candidate had been fitted or was predicted, with a margin, to be short of the level. "
-            "The stopping rule is that of the full search, but the path may differ from it."
+            "entered or left on a real test, and the forward search stopped only when each "
+            "eligible candidate had been fitted or was predicted, with a margin, to be short of "
+            "the level. The stopping rule is that of the full search, but the path may differ "
+            "from it."
         )
     yield "A comparison that involved a failed fit was left undecided, not counted as negative."
     yield f"The search used covstep {result.versions['covstep']}."

@@ -164,6 +164,8 @@ class Terminal:
                 ["parameter", "kind", "estimate", "SE"],
                 ([n, kind, format_number(v), format_number(se, ".3g")] for n, kind, v, se in rows),
             )
+        if method := result.labels.get("standard errors"):
+            self.say(f"  {method}")
         for chapter in present(self._chapters, result):
             for block in chapter.lines(result):
                 if isinstance(block, Grid):

@@ -116,8 +116,10 @@ class Walk:
         def judge(name: str) -> Comparison:
             guess = predicted.get(name)
             if name not in tests:
-                reason = f"predicted to be well {f'behind {winner}' if winner else f'short of p < {level:g}'}"
-                return Comparison(name, model, "skipped", reason, None, guess)
+                place = f"behind {winner}" if winner else f"short of p < {level:g}"
+                return Comparison(
+                    name, model, "skipped", f"predicted to be well {place}", None, guess
+                )
             test = tests[name]
             if name == winner:
                 return _comparison(name, test, "added", f"the strongest with p < {level:g}", guess)

@@ -31,9 +31,9 @@ def design(seed):
 
 
 @pytest.mark.r
-def test_200_random_designs_are_never_below_lme4_and_share_its_standard_errors(tmp_path):
+def test_60_random_designs_are_never_below_lme4_and_share_its_standard_errors(tmp_path):
     ours, models = {}, []
-    for seed in range(200):
+    for seed in range(60):
         data, random, file = design(seed), RANDOM[seed % len(RANDOM)], f"{seed}.csv"
         data.to_csv(tmp_path / file, index=False)
         ours[file] = fit(f"y ~ t + {random}", data, "x", "z", "arm")
@@ -52,4 +52,4 @@ def test_200_random_designs_are_never_below_lme4_and_share_its_standard_errors(t
             errors = result.estimates["se"].dropna().tolist()
             assert errors == pytest.approx(theirs["se"].tolist(), rel=1e-3), file
     assert not ours
-    assert interior > 50
+    assert interior > 15

@@ -3,9 +3,7 @@
 import os
 import signal
 import subprocess
-import threading
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +14,10 @@ import pytest
 from covstep.adapter import InputError, Request
 from covstep.plan import Plan
 from covstep.running.checked import checked
-from covstep_nlmixr2 import prepare, session
+from covstep_nlmixr2 import engine, estimation, prepare
 from covstep_nlmixr2.fitter import Nlmixr2Fitter
-from pk_support import PHENO_MODEL
+from covstep_shared.r.session import Session
+from pk_support import PHENO_MODEL, R, residual_data
 from support import COVSTEP, EXAMPLES, alive, pheno, wait_for
 
 pytestmark = pytest.mark.r
@@ -27,14 +26,14 @@ WEIGHT = ("v~power(WT)",)
 
 @pytest.fixture(scope="module")
 def shared_session():
-    with closing(session.Session()) as shared:
+    with closing(Session("covstep_nlmixr2")) as shared:
         yield shared
 
 
 @pytest.fixture
 def prepared(shared_session, tmp_path, monkeypatch):
     """Check a plan on the phenobarbital model, with `edits` to it. One R process serves all."""
-    monkeypatch.setattr(prepare, "Session", lambda: shared_session)
+    monkeypatch.setattr(prepare, "Session", lambda _: shared_session)
     monkeypatch.setattr(shared_session, "close", lambda: None)
 
     def check(frame=None, effects=WEIGHT, edits=(), block=(), **model):
@@ -64,7 +63,7 @@ def changed(column, rows, value):
 
 
 def fit(problem, effects=WEIGHT):
-    fitter = Nlmixr2Fitter(problem.spec, verified=True)
+    fitter = Nlmixr2Fitter(problem.spec)
     (base,) = fitter.fit([Request(())])
     return (base, *fitter.fit([Request(effects, base)])) if effects else base
 
@@ -83,10 +82,17 @@ REFUSALS = [
         {"frame": pheno().assign(WT="big"), "effects": ["v~linear(APGR)"], "edits": IN_BASE},
         "level codes",
     ),
-    ({"frame": changed("DV", [1], "BLQ")}, "row 2, column DV.*CENS"),
-    ({"frame": changed("TIME", [2], None)}, "TIME is missing in rows 3"),
-    ({"frame": changed("ID", [743], 1)}, "ID 1 comes back"),
-    ({"frame": pheno().assign(amt=1)}, "both AMT and amt"),
+    ({"frame": pheno().assign(CMT=2)}, "CMT that the model lacks"),
+    ({"frame": pheno().assign(RATE=-1.0 * (pheno()["AMT"] > 0))}, "asks for the model.s rate"),
+    ({"frame": pheno().assign(AMT=0.0)}, "No prediction depends on any random effect"),
+    (
+        {"edits": {"linCmt() ~": "half <- cl / 2; linCmt() ~"}, "effects": ["half~power(WT)"]},
+        "depends on half",
+    ),
+    ({"effects": ["v~power(WT)", "tv~exponential(WT)"]}, "one effect twice"),
+    ({"estimation": "agq"}, "agq in nlmixr2est"),
+    ({"edits": {"linCmt() ~": "cp <- linCmt(); d/dt(ce) <- cp - ce; ce ~"}}, "beside an ODE"),
+    ({"control": {"maxOuterIterations": 10}}, "no use for maxOuterIterations"),
     ({"frame": pheno().assign(RATE=60), "effects": ["v~power(RATE)"]}, "RATE column"),
     ({"effects": ["vv~power(WT)"]}, "Did you mean 'v'"),
     ({"effects": ["v~cubic(WT)"]}, "no form 'cubic'"),
@@ -128,21 +134,19 @@ class TestInOneProcess:
         frame.loc[[11, 13], "MDV"] = 1
         problem = prepared(frame)
         assert fit(problem, ()).basis.observations == 152
-        assert "rows 2" in " ".join(problem.notes)
-        assert problem.records.notes == ("Subjects with no observation are left out: 1.",)
+        assert fit(prepared(changed("DV", [1], ".")), ()).basis.observations == 154
 
-    def test_the_likelihood_ignores_adjlik_and_initial_values_far_from_the_optimum(self, prepared):
+    def test_the_likelihood_ignores_initial_values_far_from_the_optimum(self, prepared):
         far = {"log(0.6)": "0.001", "eta.cl ~ 0.1": "eta.cl ~ 0.005", "eta.v ~ 0.1": "eta.v ~ 30"}
-        near, found = fit(prepared(), ()), fit(prepared(edits=far, control={"adjLik": False}), ())
+        near, found = fit(prepared(), ()), fit(prepared(edits=far), ())
         assert found.loglik == pytest.approx(near.loglik, abs=0.025)
         # nlmixr2 alone would hold each omega between a hundredth and five times its start.
         assert found.estimates["eta.cl"] > 5 * 0.005
         assert found.estimates["eta.v"] < 30 / 100
 
-    def test_initial_values_at_which_nothing_can_be_evaluated_are_left_behind(self, prepared):
+    def test_initial_values_that_predict_almost_nothing_are_left_behind(self, prepared):
         near, found = fit(prepared(), ()), fit(prepared(edits={"log(0.008)": "log(0.15)"}), ())
         assert found.loglik == pytest.approx(near.loglik, abs=0.025)
-        assert "residual sd" in found.retries[0]
 
     def test_bounds_and_collapsed_variances_are_flagged(self, prepared):
         bounded = fit(prepared(edits={"log(0.6)": "c(-3, -1, 0)"}), ())
@@ -193,45 +197,68 @@ class TestInOneProcess:
         found, expected = (fit(prepared(d), ()) for d in (pd.concat([before_dose, frame]), frame))
         assert found.estimates == pytest.approx(expected.estimates, rel=0.02)
 
-    def test_a_model_that_differs_from_the_users_at_zero_is_unusable(self, prepared, monkeypatch):
-        spec = prepared().spec
-        shifted = {**spec.data, "DV": replace(spec.data["DV"], values=spec.data["DV"].values * 2)}
-        fitter = Nlmixr2Fitter(spec)
-        monkeypatch.setattr(fitter, "_spec", replace(spec, data=shifted))
-        assert "untouched model" in next(fitter.fit([Request(())])).failure
+    def test_a_disagreement_about_the_predictions_fails_the_fit(self, prepared, monkeypatch):
+        real = engine.Engine.solve
+        monkeypatch.setattr(
+            engine.Engine, "solve", lambda *a: {k: 1.02 * v for k, v in real(*a).items()}
+        )
+        assert "one of them is wrong" in fit(prepared(), ()).failure
 
-    def test_a_resample_is_a_fit_to_those_subjects_with_no_new_compilation(self, prepared):
-        spec = prepared().spec
-        fitter = Nlmixr2Fitter(spec, verified=True)
-        (once,) = fitter.fit([Request(())])
-        maps = psutil.Process(spec.session.pid).memory_maps
-        libraries = {m.path for m in maps() if "covstep-r-" in m.path}
-        rows = np.tile(np.arange(744), 2)
-        doubled = fitter.resample(rows, np.append(spec.subjects, spec.subjects + 59))
-        (twice,) = doubled.fit([Request(())])
-        assert twice.loglik == pytest.approx(2 * once.loglik, abs=0.025)
-        assert {m.path for m in maps() if "covstep-r-" in m.path} == libraries != set()
+    def test_another_version_that_ignores_the_etas_is_a_clear_error(self, prepared, monkeypatch):
+        real = engine.Engine._call
+
+        def call(self, function, **given):
+            found = real(self, function, **given)
+            return {**found, "etas": 0 * found["etas"]} if function == "score" else found
+
+        monkeypatch.setattr(engine.Engine, "_call", call)
+        with pytest.raises(InputError, match=r"cannot use nlmixr2est.*etas that it is given"):
+            fit(prepared(), ())
+
+    def test_quadrature_takes_the_general_route_to_a_better_optimum(self, prepared, monkeypatch):
+        # As it is run on version 7, though with the misplaced nodes of this one.
+        monkeypatch.setattr(estimation, "_mended", lambda model: True)
+        frame = pheno().query("ID <= 15")
+        problem = prepared(frame, estimation="agq", control={"nAGQ": 3})
+        general, focei = fit(problem, ()), fit(prepared(frame), ())
+        assert (general.route, focei.route) == ("general", "expansion")
+        surface = Nlmixr2Fitter(problem.spec)._surface(())
+        with np.errstate(all="ignore"):
+            x, modes = surface.layout.resume(general.warm)
+            moved = [surface.at(x + move, modes) for move in 0.1 * np.r_[np.eye(5), -np.eye(5)]]
+        scores = problem.spec.engine.score([(surface.layout, p.x, p.value) for p in moved])
+        assert max(score.loglik for score in scores) < general.loglik + 0.005
+
+    def test_rxode2s_warnings_about_the_data_are_passed_on(self, prepared):
+        problem = prepared(pheno().assign(II=12.0, ADDL=lambda d: 1.0 * (d["AMT"] == 0)))
+        assert problem.notes == ("rxode2 warns: 'addl' is ignored with observations",)
+
+
+def test_every_residual_model_and_kind_of_censoring_takes_the_fast_route():
+    effects = ("a~exponential(X)",)
+    with problem_of(residual_data(), effects, file=R / "residuals.R") as problem:
+        base, larger = fit(problem, effects)
+    assert (base.route, larger.route) == ("expansion", "expansion")
+    assert larger.estimates[effects[0]] == pytest.approx(0.4, abs=0.15)
 
 
 @pytest.mark.parametrize(
     ("blow", "reason"), [(signal.SIGSEGV, "ended unexpectedly"), (signal.SIGSTOP, "time limit")]
 )
-def test_a_crash_or_a_hang_costs_one_attempt(blow, reason):
-    with problem_of(timeout=10) as problem:
-        fitter = Nlmixr2Fitter(problem.spec, verified=True)
+def test_a_crash_or_a_hang_costs_one_attempt(blow, reason, monkeypatch):
+    with problem_of(timeout=3) as problem:
+        fitter, session = Nlmixr2Fitter(problem.spec), problem.spec.engine.session
         (base,) = fitter.fit([Request(())])
-        victim, before = problem.spec.session.pid, fitter._likelihood.evaluations
-
-        def strike():
-            wait_for(lambda: fitter._likelihood.evaluations > before + 3)
-            os.kill(victim, blow)
-
-        threading.Thread(target=strike).start()
+        os.kill(victim := session.pid, blow)
         struck, again = fitter.fit([Request(WEIGHT, base)] * 2)
-    assert not psutil.pid_exists(victim)
-    assert len(struck.retries) == 1
-    assert reason in struck.retries[0]
-    assert (struck.loglik, again.retries) == (pytest.approx(again.loglik, abs=0.025), ())
+        assert not psutil.pid_exists(victim)
+        assert len(struck.retries) == 1
+        assert reason in struck.retries[0]
+        assert (struck.loglik, again.retries) == (pytest.approx(again.loglik, abs=0.025), ())
+        if blow == signal.SIGSEGV:
+            os.kill(session.pid, blow)
+            summary = fitter.summarise(WEIGHT, again, True)
+            assert (summary.failure, "final_fit.rds" in summary.files) == ("", True)
 
 
 @pytest.mark.parametrize(("blow", "jobs"), [(signal.SIGINT, 2), (signal.SIGKILL, 1)])
@@ -249,17 +276,10 @@ def test_a_stopped_run_leaves_no_r_process_or_scratch_folder(blow, jobs, tmp_pat
     assert not list(scratch.glob("covstep-r-*"))
 
 
-def test_memory_stays_flat_over_300_fits():
-    frame = pheno().query("ID <= 8")
-    noise = np.random.default_rng(0).normal(size=(13, 300))[frame["ID"]]
-    frame = frame.join(type(frame)(noise, frame.index).add_prefix("x"))
-    effects = [f"v~exponential(x{number})" for number in range(300)]
-    with problem_of(frame, effects) as problem:
-        fitter, sizes = Nlmixr2Fitter(problem.spec, verified=True), []
-        (base,) = fitter.fit([Request(())])
-        for found in fitter.fit([Request((name,), base) for name in effects]):
-            assert not found.failure
-            processes = psutil.Process(), psutil.Process(problem.spec.session.pid)
-            sizes.append(sum(process.memory_info().rss for process in processes) / 2**20)
-    # nlmixr2's own 2 MB a refit would add 400 MB.
-    assert max(sizes[200:]) < max(sizes[:100]) + 100
+def test_an_r_that_has_grown_is_replaced_and_changes_no_fit(monkeypatch):
+    with problem_of() as problem:
+        fitter, session = Nlmixr2Fitter(problem.spec), problem.spec.engine.session
+        (first,), old = fitter.fit([Request(())]), session.pid
+        session.call("assign", x="leak", value=np.ones(2**26), pos=1)
+        (again,) = fitter.fit([Request(())])
+        assert (session.pid != old, again.loglik) == (True, first.loglik)

@@ -7,7 +7,15 @@ import pandas as pd
 import pytest
 
 import covstep
-from pk_support import PHENO_MODEL, R, check_final, occasion_data, oral_data, two_endpoint_data
+from pk_support import (
+    PHENO_MODEL,
+    R,
+    check_final,
+    lag_data,
+    occasion_data,
+    oral_data,
+    two_endpoint_data,
+)
 from support import EXAMPLES, contents, decisions, overlap, pheno
 
 pytestmark = pytest.mark.r
@@ -59,6 +67,9 @@ def test_inter_occasion_variability_and_a_time_varying_covariate(tmp_path):
     assert result.fits["parameters"].tolist()[:2] == [6, 7]
     variances = result.variance_components.set_index("name")["value"]
     assert variances["iov.cl"] == pytest.approx(0.04, abs=0.03)
+    # Plain nlmixr2 would take SEX == "female" for false.
+    first = result.residuals.groupby("subject")["population"].first()
+    assert first[["2", "4"]].min() > 1.05 * first[["1", "3"]].max()
     check_final(tmp_path, result)
 
 
@@ -75,6 +86,16 @@ def test_hinge_factor_and_fixed_allometry_reach_nlmixr2s_own_optimum(tmp_path):
     check_final(tmp_path, result, optimise=True)
 
 
+def test_a_lag_time_and_parameters_that_are_not_log_normal():
+    result = search(
+        R / "lag.R", lag_data(), [{"effects": ["CL~power(WT)", "KA~linear(WT)"], "reference": 70}]
+    )
+    assert "CL <- TVCL * (1 + eta.cl) * (WT/70)^CL_WT" in result.formula
+    assert "KA <- TVKA * (1 + KA_WT * (WT - 70))" in result.formula
+    assert estimate(result, "CL~power(WT)") == pytest.approx([1.5], abs=0.4)
+    assert estimate(result, "KA~linear(WT)") == pytest.approx([1 / 70], abs=0.004)
+
+
 def test_phenobarbital_matches_nonmem(tmp_path):
     model = tmp_path / "additive.R"
     text = PHENO_MODEL.read_text().replace("prop.sd <- 0.15", "add.sd <- 1")
@@ -87,7 +108,7 @@ def test_phenobarbital_matches_nonmem(tmp_path):
     )
 
 
-@pytest.mark.parametrize("estimation", ["foce", "agq", "saem"])
+@pytest.mark.parametrize("estimation", ["foce", "saem"])
 def test_other_estimation_methods(estimation, tmp_path):
     result = search(PHENO_MODEL, pheno(), ["v~power(WT)"], tmp_path, estimation=estimation)
     assert result.selected == ["v~power(WT)"]
@@ -119,6 +140,8 @@ def test_a_linear_model_gives_the_same_search_in_mixedlm_and_nlmixr2_and_replays
         linear.fits["loglik"].tolist(), abs=0.05
     )
     assert nonlinear.fits["parameters"].tolist() == linear.fits["parameters"].tolist()
+    ours, theirs = (r.estimates.query("kind == 'fixed'")["se"][1:] for r in (nonlinear, linear))
+    assert ours.tolist() == pytest.approx(theirs.tolist(), rel=0.02)
     for result, folder in ((linear, "a"), (nonlinear, "b")):
         replayed = covstep.run(tmp_path / folder / "replay.toml")
         pd.testing.assert_frame_equal(replayed.comparisons, result.comparisons)

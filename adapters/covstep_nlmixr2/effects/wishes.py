@@ -18,8 +18,8 @@ from covstep.adapter import (
     listing,
     suggestion,
 )
-from covstep_nlmixr2.model.forms import FORMS, Form
-from covstep_nlmixr2.model.terms import Slot, Term, estimable, positive_range
+from covstep_nlmixr2.effects.forms import FORMS, Form
+from covstep_nlmixr2.effects.terms import Slot, Term, estimable, positive_range
 
 _NAME = re.compile(r"\s*([^~\s]+)\s*~\s*(\w+)\((.+)\)\s*")
 
@@ -35,7 +35,7 @@ class Wish:
     by_name: bool = False
 
 
-def wishes(blocks: Sequence[Candidates]) -> list[Wish]:
+def read(blocks: Sequence[Candidates]) -> list[Wish]:
     limit_candidates(sum(len(b.parameters) * len(b.covariates) + len(b.effects) for b in blocks))
     found = []
     for block in blocks:

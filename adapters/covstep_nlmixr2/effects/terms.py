@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from covstep.adapter import Floats, Ints
-from covstep_nlmixr2.model.forms import Form
+from covstep_nlmixr2.effects.forms import Form
 
 SMALLEST_FACTOR = 1e-4
 """A linear factor is kept at least this large, for every record."""

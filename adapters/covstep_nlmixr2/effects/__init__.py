@@ -1,0 +1,1 @@
+"""Effects: their forms, their terms as numbers, and reading them from the plan."""

@@ -1,0 +1,139 @@
+"""The analysis set, and the columns of it that the model reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import (
+    Column,
+    Floats,
+    InputError,
+    Ints,
+    Records,
+    Study,
+    Table,
+    listing,
+    select_records,
+    suggestion,
+)
+from covstep_nlmixr2.effects import wishes
+from covstep_nlmixr2.model import events
+from covstep_nlmixr2.optimise.population import Eta
+from covstep_nlmixr2.optimise.residuals import Endpoint
+from covstep_shared.r.frames import r_columns
+from covstep_shared.r.session import Session
+
+
+def read_records(
+    study: Study,
+    table: Table,
+    model: Mapping[str, Any],
+    wanted: Sequence[wishes.Wish],
+    session: Session,
+) -> tuple[Records, dict[str, Column]]:
+    """The analysis set, and those of its columns that the model reads."""
+    in_base = [
+        n for n in (*model["covariates"], *model["occasions"]) if n.upper() not in events.RESERVED
+    ]
+    candidates = [wish.covariate for wish in wanted]
+    given = events.read_events(table, [*in_base, *candidates], study.data)
+    records = select_records(
+        table,
+        study.data,
+        groups=["ID"],
+        covariates=[*in_base, *candidates],
+        events=given,
+        categorical=[w.covariate for w in wanted if w.by_name and w.forms == ("factor",)],
+        strata=study.strata,
+    )
+    records = events.checked_events(table, records)
+    data = events.explicit(records.columns, given)
+    for code, function in ((-1, "rate"), (-2, "dur")) if "RATE" in data else ():
+        rows = records.row_numbers[data["RATE"].values == code]
+        if len(rows) and function not in model["modelled"]:
+            raise InputError(
+                f"{table.source}: RATE is {code} in rows {listing(rows)}, which asks for the "
+                f"model's {function}(), and it has none."
+            )
+    data |= {
+        name: _indicator(records, **wanted) for name, wanted in dict(model["indicators"]).items()
+    }
+    used = (*model["symbols"], *model["occasions"])
+    data |= {
+        name: _numbers(name, records, name in model["occasions"])
+        for name in in_base
+        if name in used
+    }
+    if found := session.call("outside_domain", source=model["source"], data=r_columns(data)):
+        rows = records.row_numbers[np.array(found["rows"]) - 1]
+        raise InputError(
+            f"The model's {found['code']} is undefined in rows {listing(rows)} of {table.source}. "
+            "Correct the covariate, or add its value to `missing_codes` if it means missing."
+        )
+    return records, data
+
+
+def endpoint_indices(
+    source: str,
+    records: Records,
+    data: Mapping[str, Column],
+    endpoints: Sequence[Endpoint],
+    numbers: Floats,
+) -> Ints:
+    """By record, the index of the endpoint that rxode2 takes it for."""
+    rows, found = np.flatnonzero(data["EVID"].values == 0), np.zeros(len(records), dtype=np.intp)
+    if len(endpoints) > 1:
+        if len(lost := records.row_numbers[rows[~(numbers > 0)]]):
+            raise InputError(
+                f"{source}: rows {listing(lost)} belong to none of the model's endpoints "
+                f"({listing(end.name for end in endpoints)}). Check their DVID or CMT."
+            )
+        found[rows] = numbers - 1
+    for number, end in enumerate(endpoints):
+        own = rows[found[rows] == number]
+        y, is_log = data["DV"].values[own], end.transform in ("lnorm", "boxCox")
+        with np.errstate(all="ignore"):
+            outside = ~np.isfinite(end.transformed(y, 0.5)[0]) | (is_log & (y <= 0))
+        if outside.any():
+            raise InputError(
+                f"{source}: DV in rows {listing(records.row_numbers[own[outside]])} lies outside "
+                f"the range of {end.transform}. Empty it, or mark it as censored at its limit."
+            )
+    return found
+
+
+def by_occasion(
+    etas: Sequence[Eta], data: Mapping[str, Column]
+) -> tuple[list[Eta], dict[str, Column]]:
+    """The etas with a copy for each occasion, and the columns that number those occasions."""
+    counted, columns = list(etas), {}
+    for index, eta in enumerate(etas):
+        if eta.occasion:
+            levels, codes = np.unique(data[eta.occasion].values, return_inverse=True)
+            counted[index] = replace(eta, copies=len(levels))
+            columns[f"covstepOccasion{index + 1}"] = Column(codes.astype(float) + 1)
+    return counted, columns
+
+
+def _indicator(records: Records, column: str, level: str) -> Column:
+    given = records.columns[column]
+    if given.levels is None:
+        raise InputError(f"The model compares {column} with text, but the column holds numbers.")
+    if level not in given.levels and level.casefold() in map(str.casefold, given.levels):
+        raise InputError(
+            f"The model compares {column} with {level!r}. {suggestion(level, given.levels)}"
+        )
+    return Column((np.array(given.levels) == level)[given.codes].astype(float))
+
+
+def _numbers(name: str, records: Records, only_groups: bool) -> Column:
+    column = records.columns[name]
+    if (numbers := column.numbers()) is None and not only_groups:
+        raise InputError(
+            f"The model computes with {name}, which holds text ({listing(column.levels or ())}); "
+            "nlmixr2 would use arbitrary level codes. Recode it as numbers, or compare it with "
+            "text in the model."
+        )
+    return Column(column.values + 1 if numbers is None else numbers)
