@@ -10,8 +10,10 @@ from covstep.adapter import Basis, Fit, Floats, Ints, Prediction, Request, Summa
 from covstep_mixedlm.numerics.deviance import PerfectFit, Profile, System
 from covstep_mixedlm.numerics.newton import Entries, Frame, Stalled, minimise
 from covstep_mixedlm.numerics.products import Products
+from covstep_mixedlm.numerics.strata import strata
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.summary import coefficients, summarise, variances
+from covstep_mixedlm.variances import examine, simulate
 
 VERSIONS = {"covstep mixedlm fitter": "2"}
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
@@ -26,7 +28,9 @@ FEW_LEVELS = 30
 class MixedFitter:
     """Fits any model of one `Spec` from its cross-products."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, tested: bool = True) -> None:
+        """Fits that are not `tested` need no strata."""
+        self._tested = tested
         self._spec, self._products = spec, Products(spec)
         self._entries = Entries(spec.groupings)
         self._response = spec.w.shape[1] - 1
@@ -120,10 +124,11 @@ class MixedFitter:
             return Fit.failed(retries[0], retries=tuple(retries), basis=self._basis)
         least = min(profile.deviance for profile, _ in found)
         profile, frame = next(pair for pair in found if pair[0].deviance <= least + 1e-6)
-        return self._report(columns, profile, frame, tuple(retries))
+        return self._report(effects, columns, profile, frame, tuple(retries))
 
     def _report(
         self,
+        effects: Sequence[str],
         columns: Ints,
         profile: Profile,
         frame: Frame,
@@ -147,6 +152,9 @@ class MixedFitter:
             estimates=estimates,
             flags=tuple(flags),
             retries=retries,
+            strata=strata(profile, self._entries, spec.places(effects, columns))
+            if self._tested
+            else {},
             warm=[root.tolist() for root in profile.roots],
         )
 
@@ -168,6 +176,29 @@ class MixedFitter:
                 drop = 2 * self._products.records * np.log(before / unexplained(columns))
                 predictions[name] = Prediction(max(0.0, float(drop)), len(columns) - len(current))
         return predictions
+
+    def null_drops(
+        self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
+    ) -> list[float | None]:
+        """On responses simulated from `fit`."""
+        profile, drops = self._system(self._columns(effects)).at(_roots(fit)), list[float | None]()
+        narrow = self._spec.narrowed((*effects, added))
+        for number in numbers:
+            simulated = MixedFitter(
+                simulate(narrow, profile, np.random.default_rng([seed, number])), False
+            )
+            (smaller,) = simulated.fit([Request(effects, fit)])
+            (larger,) = simulated.fit(
+                [Request((*effects, added), fit if smaller.fault else smaller)]
+            )
+            drops.append(
+                None if smaller.fault or larger.fault else smaller.deviance - larger.deviance
+            )
+        return drops
+
+    def examine(self, effects: tuple[str, ...], fit: Fit) -> list[str]:
+        columns = self._columns(effects)
+        return examine(self._spec, columns, self._system(columns).at(_roots(fit)))
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         columns = self._columns(effects)

@@ -92,6 +92,7 @@ def prepare(study: Study) -> Problem:
         records=records,
         identity={"base model": digest(_canonical(formula), _kinds(base_terms, values))},
         versions=VERSIONS,
+        knows_strata=True,
         slow=outside > SLOW_OUTSIDE or spec.groupings[0].levels > SLOW_INSIDE,
         units=resampling_units(spec.groupings),
     )

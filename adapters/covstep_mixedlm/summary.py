@@ -11,6 +11,7 @@ from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Name, Summary
 from covstep_mixedlm.groupings import inseparable
 from covstep_mixedlm.numerics.deviance import Profile
 from covstep_mixedlm.spec import Spec
+from covstep_mixedlm.variances import robust
 
 _LABELS = {
     "difference": "the response",
@@ -87,6 +88,7 @@ def summarise(
     return Summary(
         equations=(spec.formula.in_r(spec.records, terms),),
         flags=tuple(flags),
+        robust=robust(spec, effects, columns, profile) if final else {},
         covariance=pd.DataFrame(spread @ spread.T, names, names) if final else None,
         labels=_LABELS | ({"contrasts": _WITH_PARTNER} if interacts else {}),
         estimates=tuple(estimates),
@@ -143,9 +145,7 @@ def _random_effects(spec: Spec, natural: Sequence[Floats]) -> pd.DataFrame:
 def _residuals(
     spec: Spec, columns: Ints, profile: Profile, predicted: Sequence[Floats]
 ) -> pd.DataFrame:
-    weights = np.zeros(spec.w.shape[1])
-    weights[np.append(columns, -1)] = profile.contrast
-    marginal = spec.w @ weights
+    marginal = spec.residuals(columns, profile.contrast)
     random = sum((g.z * b.T[g.codes]).sum(axis=1) for g, b in zip(spec.groupings, predicted))
     residual, subjects = marginal - random, spec.records.subjects
     return pd.DataFrame(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from covstep.adapter import Fit, Floats, InputError, Ints, Prediction, Request, Summary, progress
+from covstep_nlmixr2 import variances
 from covstep_nlmixr2.engine import Incompatible, Score
 from covstep_nlmixr2.export.summary import summarise
 from covstep_nlmixr2.optimise.expansion import Expansion
@@ -218,6 +219,7 @@ class Nlmixr2Fitter:
             retries=tuple(attempts.retries),
             evaluations=attempts.surface.expansions,
             route=route,
+            strata=variances.strata(self._spec, layout),
             warm={
                 "u": point.x[: layout.size].tolist(),
                 "coefficients": dict(zip(layout.keys, layout.coefficients(point.x).tolist())),
@@ -263,6 +265,30 @@ class Nlmixr2Fitter:
                 trusted = fit.route == "expansion" and drop < TRUSTED_DROP
                 predictions[name] = Prediction(drop, df, 0.5 + drop / 10 if trusted else None)
         return predictions
+
+    def null_drops(
+        self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
+    ) -> list[float | None]:
+        """With the covariate permuted between subjects. The smaller model's fit then stands."""
+        spec, request, batch = self._spec, Request((*effects, added), fit), []
+        for number in numbers:
+            terms = variances.permuted(
+                spec, spec.terms[added], np.random.default_rng([seed, number])
+            )
+            other = Nlmixr2Fitter(replace(spec, terms={**spec.terms, added: tuple(terms)}))
+            other._memory = self._memory
+            batch.append(other._optimise(request, other._starts(request)))
+        return [None if one.fault else fit.deviance - one.deviance for one in self._scored(batch)]
+
+    def examine(self, effects: tuple[str, ...], fit: Fit) -> list[str]:
+        surface = self._surface(effects)
+        try:
+            with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
+                return variances.examine(
+                    surface.layout, surface.around(*surface.layout.resume(fit.warm))
+                )
+        except _FAILURES as error:
+            return [f"The base model's variances could not be checked: {error}."]
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         failure = ""

@@ -175,6 +175,7 @@ def prepare(study: Study) -> Problem:
         notes=(*method.notes, *(f"rxode2 warns: {text}" for text in warnings)),
         slow=True,
         batch=8,
+        knows_strata=True,
         shares_process=True,
         exports=("final_model.R", "final_fit.rds", "analysis_data.csv"),
         units=subjects,

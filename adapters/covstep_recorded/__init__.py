@@ -25,7 +25,7 @@ from covstep.adapter import (
     join_names,
     split_names,
 )
-from covstep_recorded.reading import Model, read_fits, read_predictions
+from covstep_recorded.reading import Model, read_fits, read_predictions, read_simulations
 
 
 class Settings(Section):
@@ -34,6 +34,7 @@ class Settings(Section):
     file: Path | None = None
     table: pd.DataFrame | None = None
     predictions: Path | None = None
+    simulations: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class RecordedFitter:
     source: str
     fits: Mapping[Model, Fit]
     predictions: Mapping[tuple[Model, str], Prediction]
+    simulations: Mapping[tuple[Model, str, int], float | None]
     forced: Model
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
@@ -62,6 +64,16 @@ class RecordedFitter:
     ) -> dict[str, Prediction]:
         keys = ((frozenset(effects) - self.forced, name) for name in candidates)
         return {key[1]: self.predictions[key] for key in keys if key in self.predictions}
+
+    def null_drops(
+        self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
+    ) -> list[float | None]:
+        keys = [(frozenset(effects) - self.forced, added, number) for number in numbers]
+        if not set(keys) <= self.simulations.keys():
+            raise InputError(
+                f'No simulations are recorded for {added}. Use test = "auto" or "chisq".'
+            )
+        return [self.simulations[key] for key in keys]
 
     def versions(self) -> Mapping[str, str]:
         return {}
@@ -104,9 +116,15 @@ def covstep_prepare(study: Study) -> Problem:
     if settings.predictions:
         path = study.folder / settings.predictions
         predictions = read_predictions(Table.read(path, DataSection(), may_be_empty=True))
+    simulations = {}
+    if settings.simulations:
+        simulations = read_simulations(
+            Table.read(study.folder / settings.simulations, DataSection())
+        )
     return Problem(
         effects=effects,
-        spec=RecordedFitter(table.source, fits, predictions, forced),
+        spec=RecordedFitter(table.source, fits, predictions, simulations, forced),
+        knows_strata=any(fit.strata for fit in fits.values()),
         base_model=f"recorded in {Path(table.source).name}",
         estimation="another program, and their likelihoods recorded",
         identity={"table": digest([(sorted(m), f.loglik, f.parameters) for m, f in fits.items()])},

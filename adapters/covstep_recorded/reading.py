@@ -8,6 +8,7 @@ from covstep.adapter import (
     Fit,
     InputError,
     Prediction,
+    Stratum,
     Table,
     read_numbers,
     split_names,
@@ -20,7 +21,7 @@ Model = frozenset[str]
 # Figures typed from a listing are rounded, commonly to 0.01 of OFV or better.
 DEFAULT_TOLERANCE = 0.005
 _BASIS = ("records", "likelihood", "random_effects")
-_CHECKS = ("status", "observations", "tolerance", *_BASIS)
+_CHECKS = ("status", "observations", "tolerance", "units", "residual_df", *_BASIS)
 
 
 def _texts(table: Table, name: str, required: bool = False) -> list[str]:
@@ -71,9 +72,10 @@ def read_fits(table: Table, forced: Model) -> dict[Model, Fit]:
         zip(*(_texts(table, name) for name in _BASIS), _counts(table, "observations")),
         _numbers(table, "tolerance"),
         zip(*(_texts(table, name) for name in ("status", "reason", "flags"))),
+        zip(_texts(table, "units"), _texts(table, "residual_df")),
     )
     fits: dict[Model, Fit] = {}
-    for row, effects, loglik, parameters, basis, tolerance, (status, reason, flags) in rows:
+    for row, effects, loglik, parameters, basis, tolerance, (status, reason, flags), strata in rows:
         where = f"{table.source}, row {row}"
         if status.lower() not in ("", "converged", "failed"):
             raise InputError(f"{where}: status must be converged or failed, not {status!r}.")
@@ -90,11 +92,38 @@ def read_fits(table: Table, forced: Model) -> dict[Model, Fit]:
             DEFAULT_TOLERANCE if tolerance is None else abs(tolerance),
             failure=(reason or "it is recorded as failed") if failed else "",
             flags=tuple(filter(None, flags.split("; "))),
+            strata=_strata(where, split_names(effects), strata, table.decimal),
         )
         if fits.setdefault(_model(effects) - forced, fit) != fit:
             label = effects or "the base model"
             raise InputError(f"{where} gives a second, different fit of {label}. Keep one.")
     return fits
+
+
+def _strata(
+    where: str, effects: list[str], given: tuple[str, str], decimal: str | None
+) -> dict[str, Stratum]:
+    """Each cell holds one number for all the effects, or one for each."""
+    cells = [cell.replace(decimal or ".", ".").split() for cell in given]
+    if not any(cells):
+        return {}
+    try:
+        pairs = zip(effects, *(c * len(effects) if len(c) == 1 else c for c in cells), strict=True)
+        found = {name: Stratum(float(n), float(v)) for name, n, v in pairs if n != "NA"}
+        if all(0 <= one.residual_df <= one.units > 0 for one in found.values()):
+            return found
+    except ValueError:
+        pass
+    raise InputError(
+        f"{where}: `units` and `residual_df` each need one number, or one for each effect, and the "
+        "df cannot exceed the units."
+    )
+
+
+def read_simulations(table: Table) -> dict[tuple[Model, str, int], float | None]:
+    given = map(_model, _texts(table, "given", True))
+    keys = zip(given, _texts(table, "effect", True), _counts(table, "replicate", True))
+    return dict(zip(keys, _numbers(table, "statistic", True)))
 
 
 def read_predictions(table: Table) -> dict[tuple[Model, str], Prediction]:

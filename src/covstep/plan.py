@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from covstep.errors import InputError, listing, suggestion
 from covstep.rules.effects import Effect
+from covstep.rules.reference import TestName
 from covstep.rules.walk import Criterion, Method, Rules
 
 Level = Annotated[float, Field(gt=0, le=1)]
@@ -75,6 +76,7 @@ class DataSection(Section):
 class SearchSection(Section):
     """The keys of `[search]`."""
 
+    heading = "[search]"
     method: Method = "stepwise"
     enter: Level = 0.05
     stay: Level | None = None
@@ -83,10 +85,21 @@ class SearchSection(Section):
     start: Names = []
     exclusive: list[Annotated[list[str], Field(min_length=2)]] = []
     shortcut: bool = False
+    test: TestName = "auto"
+    seed: Annotated[int, Field(ge=0)] = 1
 
     def rules(self) -> Rules:
         stay = self.stay or (0.01 if self.method == "scm" else 0.05)
-        return Rules(self.method, self.enter, stay, self.screen, self.criterion, self.shortcut)
+        return Rules(
+            self.method,
+            self.enter,
+            stay,
+            self.screen,
+            self.criterion,
+            self.shortcut,
+            self.test,
+            self.seed,
+        )
 
 
 _USED_BY: dict[str, tuple[Method, ...]] = {
@@ -94,6 +107,7 @@ _USED_BY: dict[str, tuple[Method, ...]] = {
     "stay": ("stepwise", "backward", "scm"),
     "start": ("stepwise", "forward", "scm"),
     "criterion": ("best_subset",),
+    "test": ("stepwise", "forward", "backward", "scm"),
 }
 
 
@@ -103,7 +117,11 @@ def used_keys(search: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in search.items()
-        if method in _USED_BY.get(key, [method]) or (key == "start" and search.get("screen"))
+        if (
+            method in _USED_BY.get(key, [method])
+            or (key in ("start", "test") and search.get("screen"))
+        )
+        and (key != "seed" or search.get("test") == "simulated")
     }
 
 
@@ -166,8 +184,10 @@ class Plan(Section):
     def refuse_idle_keys(self) -> None:
         """A level at its default asks for nothing: `covstep init` writes both."""
         given = self.search.model_dump(exclude_unset=True)
+        if self.search.test != "simulated":
+            self.search.refuse(f'test = "{self.search.test}"', "seed")
         for key, value in given.items():
-            if key not in used_keys(given) and value not in (None, [], 0.05):
+            if key not in used_keys(given) and key != "seed" and value not in (None, [], 0.05):
                 raise InputError(
                     f"[search]: `{key}` has no effect on {self.search.method}; it serves "
                     f"{listing(_USED_BY[key])}. Remove it, or change `method`."
@@ -206,5 +226,5 @@ def _from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
         } if all(isinstance(block, dict) for block in blocks):
             if "screen" not in search:
                 blocks = [{**block, "justified": False} for block in blocks]
-            return {**plan, "search": used_keys(search), "candidates": blocks}
+            return {**plan, "search": used_keys({"test": "chisq", **search}), "candidates": blocks}
     return plan

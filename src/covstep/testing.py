@@ -19,6 +19,7 @@ from covstep.adapter import (
     Request,
     Resampler,
     Restarter,
+    Simulator,
     Summariser,
     plugins,
 )
@@ -119,6 +120,11 @@ class AdapterContract:
         counts = [fit.parameters for fit in (opened.base, *singles, whole)]
         assert counts == [self.base_parameters + count for count in added], counts
 
+    def test_strata_are_there_if_promised(self, opened: _Opened, singles: list[Fit]) -> None:
+        for name, fit in zip(self.added_parameters, singles):
+            assert (name in fit.strata) == opened.problem.knows_strata
+            assert all(0 <= found.residual_df <= found.units for found in fit.strata.values())
+
     def test_a_larger_model_never_fits_worse(self, opened: _Opened, singles: list[Fit]) -> None:
         for fit in singles:
             assert fit.deviance <= opened.base.deviance + 2 * fit.tolerance
@@ -170,6 +176,10 @@ class AdapterContract:
             assert set(summary.files) <= set(opened.problem.exports)
             assert {estimate.effect for estimate in summary.estimates} <= {None, *effects}
             assert {contrast.effect for contrast in summary.contrasts} <= set(effects)
+        if isinstance(fitter, Simulator) and opened.problem.journalled:
+            drops = fitter.null_drops((), opened.base, effects[0], 1, range(3))
+            assert all(drop is not None and -0.1 < drop < 25 for drop in drops), drops
+            assert fitter.null_drops((), opened.base, effects[0], 1, [2]) == drops[2:]
         if not isinstance(units, str):
             twice = Sample.of(units, np.arange(units.max() + 1).repeat(2))
             (doubled,) = twice.fitter(fitter).fit([Request(effects)])

@@ -25,13 +25,17 @@ def test_it_loads_explains_reports_and_replays(stored):
     assert "Step 1" in result.explain("weight")
     assert "another sample" in covstep.report(stored / "run").read_text()
     replayed = covstep.run(stored / "run/replay.toml")
-    pd.testing.assert_frame_equal(replayed.comparisons, result.comparisons)
+    columns = pd.read_csv(stored / "run/comparisons.csv").columns
+    pd.testing.assert_frame_equal(replayed.comparisons[columns], result.comparisons[columns])
 
 
 def test_with_the_same_fitter_it_resumes_without_a_fit(stored, monkeypatch):
     before = covstep.load(stored / "run")
     for name in VERSIONS:
         monkeypatch.setitem(VERSIONS, name, before.versions[name])
+    if before.format == 1:
+        plan = (stored / "search.toml").read_text()
+        (stored / "search.toml").write_text(plan.replace("[search]", '[search]\ntest = "chisq"'))
     result = covstep.run(stored / "search.toml", stored / "run", report=False)
     assert (result.new_fits, result.reused_fits) == (0, len(result.fits))
     assert (

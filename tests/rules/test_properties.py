@@ -13,8 +13,8 @@ from scipy.stats import chi2
 
 from covstep.adapter import Basis, Effect, Fit, Prediction
 from covstep.errors import InputError, SearchError
-from covstep.rules.comparison import log_p
 from covstep.rules.effects import Space
+from covstep.rules.reference import log_p
 from covstep.rules.walk import Rules
 from covstep.running.driver import Driver
 

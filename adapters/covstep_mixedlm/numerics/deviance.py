@@ -117,13 +117,27 @@ class Profile:
         """For each grouping factor, by (random effect, level). Its predictions are Psi @ u."""
         return [np.einsum("abg,ag->bg", self.f, self._whitened_residual())]
 
-    def _traces(self) -> list[Floats]:
+    @cached_property
+    def traces(self) -> list[Floats]:
         return [self.t.sum(axis=2)]
 
     @cached_property
     def slopes(self) -> list[Floats]:
         """d deviance / d Psi for each grouping factor."""
-        return [t - u @ u.T / self.sigma2 for t, u in zip(self._traces(), self.u)]
+        return [t - u @ u.T / self.sigma2 for t, u in zip(self.traces, self.u)]
+
+    @cached_property
+    def crossed(self) -> list[Floats]:
+        """Z' inv(V) [X y] for each grouping factor, by (random effect, column, level)."""
+        return [np.einsum("abg,pag->bpg", self.f, self.d)]
+
+    def times_t(self, parts: Sequence[Floats]) -> list[Floats]:
+        """Z' inv(V) Z times several sets of columns, each laid out like `crossed`."""
+        return [np.einsum("abg,jbpg->japg", self.t, parts[0])]
+
+    def trace_products(self, changes: Sequence[Floats]) -> Floats:
+        """tr(T E T F) for each pair of changes of Psi."""
+        return _pairs(changes[0], self.t, self.t)
 
     def curvature(self) -> Floats | None:
         """The Hessian, as a form on flattened symmetric changes E and F of Psi.
@@ -142,6 +156,13 @@ class Profile:
         total = outer.sum(axis=1) / sigma2
         records = self.system.products.records
         return np.asarray(pairs - 2 / sigma2 * a @ a.T - total[:, None] * total / records)
+
+
+def _pairs(changes: Floats, first: Floats, second: Floats) -> Floats:
+    """The sum over levels of tr(E first F second), for each E and F."""
+    size, flat = len(first), changes.reshape(len(changes), -1)
+    sums = (first.reshape(size**2, -1) @ second.reshape(size**2, -1).T).reshape((size,) * 4)
+    return np.asarray(flat @ sums.transpose(0, 2, 1, 3).reshape(size**2, -1) @ flat.T)
 
 
 class JointProfile(Profile):
@@ -185,14 +206,82 @@ class JointProfile(Profile):
         rest = self._split(pull - self.z_z @ predicted)
         return [np.einsum("abg,ag->bg", self.f, residual), *(part[..., 0].T for part in rest)]
 
-    def _traces(self) -> list[Floats]:
+    @cached_property
+    def y(self) -> sparse.csr_array:
+        """Z' inv(V) Z between the first factor and the others, were V the first factor's alone."""
+        return sparse.csr_array(_by_level(self.f).T @ self.z_d)
+
+    @cached_property
+    def _rows(self) -> list[sparse.csr_array]:
         size, _, levels = self.f.shape
-        y = _by_level(self.f).T @ self.z_d
-        rows = [sparse.csr_array(y)[a * levels : (a + 1) * levels] for a in range(size)]
-        shared = [[np.vdot((one.T @ two).toarray(), self.k) for two in rows] for one in rows]
-        whole = np.eye(len(self.k)) - self.z_z @ self.k
-        rest = zip(self._split(whole), self._split(self.z_z))
-        return [self.t.sum(axis=2) - shared, *(np.einsum("lam,lbm->ab", *pair) for pair in rest)]
+        return [self.y[a * levels : (a + 1) * levels] for a in range(size)]
+
+    @cached_property
+    def _squares(self) -> Floats:
+        return np.array([[(one.T @ two).toarray() for two in self._rows] for one in self._rows])
+
+    @cached_property
+    def _kept(self) -> Floats:
+        return np.asarray(np.eye(len(self.k)) - self.z_z @ self.k)
+
+    @cached_property
+    def traces(self) -> list[Floats]:
+        rest = zip(self._split(self._kept), self._split(self.z_z))
+        first = self.t.sum(axis=2) - np.tensordot(self._squares, self.k, 2)
+        return [first, *(np.einsum("lam,lbm->ab", *pair) for pair in rest)]
+
+    def _less_the_rest(self, first: Floats, rest: Floats) -> list[Floats]:
+        """From products with the first factor's inv(V) alone, by (row, column), to the whole's."""
+        size, _, levels = self.f.shape
+        first = (first - self.y @ (self.k @ rest)).reshape(size, levels, -1)
+        return [
+            first.transpose(0, 2, 1),
+            *(p.transpose(1, 2, 0) for p in self._split(self._kept @ rest)),
+        ]
+
+    @cached_property
+    def crossed(self) -> list[Floats]:
+        first = np.einsum("abg,pag->bgp", self.f, self.d).reshape(-1, len(self.d))
+        return self._less_the_rest(first, self.z_w)
+
+    def times_t(self, parts: Sequence[Floats]) -> list[Floats]:
+        sets, columns = len(parts[0]), len(parts[0]) * parts[0].shape[2]
+        own, first = (
+            p.transpose(1, 3, 0, 2).reshape(-1, columns)
+            for p in (*super().times_t(parts), parts[0])
+        )
+        rest = np.vstack([p.transpose(3, 1, 0, 2).reshape(-1, columns) for p in parts[1:]])
+        found = self._less_the_rest(own + self.y @ rest, self.y.T @ first + self.z_z @ rest)
+        return [p.reshape(len(p), sets, -1, p.shape[2]).transpose(1, 0, 2, 3) for p in found]
+
+    def trace_products(self, changes: Sequence[Floats]) -> Floats:
+        def changed(matrix: Floats, j: int) -> Floats:
+            parts = zip(changes[1:], self._split(matrix))
+            return np.vstack([(e[j] @ part).reshape(-1, len(matrix)) for e, part in parts])
+
+        chunks = [slice(at, at + 2000) for at in range(0, self.t.shape[2], 2000)]
+        taken = np.concatenate(
+            [
+                [[(b[c] * (a[c] @ self.k)).sum(axis=1) for b in self._rows] for a in self._rows]
+                for c in chunks
+            ],
+            axis=2,
+        )
+        found = _pairs(changes[0], self.t, self.t - 2 * taken)
+        own = [j for j, change in enumerate(changes[0]) if change.any()]
+        squares, others = (
+            np.tensordot(changes[0][own], self._squares, 2),
+            range(len(own), len(found)),
+        )
+        through, among = self.k @ squares, self._kept @ self.z_z
+        found[np.ix_(own, own)] += np.einsum("iab,jba->ij", through, through)
+        turned = np.array([changed(among, j) for j in others])
+        found[len(own) :, len(own) :] = np.einsum("iab,jba->ij", turned, turned)
+        between = np.tensordot(
+            self._kept @ squares, [changed(self._kept, j) for j in others], ([1, 2], [1, 2])
+        )
+        found[: len(own), len(own) :], found[len(own) :, : len(own)] = between, between.T
+        return (found + found.T) / 2
 
     def curvature(self) -> None:
         """The exact form needs dense products between all levels; differences are cheaper."""

@@ -44,6 +44,10 @@ class Entries:
             for j in range(b.start, i + 1)
         ]
         self.i, self.j = np.array(pairs).T
+        whole = np.zeros((len(pairs), self.size, self.size))
+        whole[range(len(pairs)), self.i, self.j] = whole[range(len(pairs)), self.j, self.i] = 1
+        self.changes = [whole[:, place, place] for place in self.factors]
+        """For each grouping factor, how each free entry changes its Psi."""
         self.same_column = 2.0 * (self.j[:, None] == self.j)
 
     def join(self, matrices: Sequence[Floats]) -> Floats:

@@ -14,6 +14,7 @@ from covstep_nlmixr2.optimise.covariance import METHODS, covariance
 from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
+from covstep_nlmixr2.variances import robust
 
 # Good fits carry these, and covstep judges convergence and mu-referencing for itself.
 _ROUTINE = ("gradient", "hessian reset", "etas were reset", "nudged", "mu referenc", "mu-referenc")
@@ -53,6 +54,7 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
         covariance=matrix if known else None,
         flags=tuple(flags),
         labels=labels,
+        robust=robust(layout, point),
     )
     return _with_plain_fit(summary, spec, export, export.source(layout, x), fit, etas)
 

@@ -1,4 +1,4 @@
-"""The estimates' covariance, from the expansion at the optimum."""
+"""The estimates' covariance, from the OFV's derivatives at the optimum."""
 
 from collections.abc import Callable
 
@@ -8,9 +8,9 @@ from covstep.adapter import Floats
 from covstep_nlmixr2.optimise.fitting import Point, Surface
 
 METHODS = {
-    "r": "the observed information of a second-order expansion",
-    "s": "the subjects' scores on a second-order expansion",
-    "r,s": "the sandwich of information and scores on a second-order expansion",
+    "r": "the observed information",
+    "s": "the subjects' scores",
+    "r,s": "the sandwich of information and scores",
 }
 """By nlmixr2's `covMethod`."""
 _STEP = 1e-3
@@ -23,7 +23,7 @@ def hessian(surface: Surface, point: Point, free: Floats) -> Floats:
         for h in (_STEP, -_STEP)
     )
     found = np.subtract(up, down) @ free.T / (2 * _STEP)
-    return np.asarray(found + found.T) / 2
+    return np.asarray((found + found.T) / 2 + free @ surface.bend(point) @ free.T)
 
 
 def covariance(
@@ -32,7 +32,6 @@ def covariance(
     """Of `natural(x)`. A coordinate at its bound counts as known. None if there is no curvature."""
     layout, x = surface.layout, point.x
     free = np.eye(len(x))[(x - layout.lower > _STEP) & (layout.upper - x > _STEP)]
-    point = surface.in_full(point)
     scores = free @ point.value.scores / 2
     information = scores @ scores.T if method == "s" else hessian(surface, point, free) / 2
     if not len(free) or not np.isfinite(information).all() or (information.diagonal() <= 0).any():

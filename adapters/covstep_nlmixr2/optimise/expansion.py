@@ -102,11 +102,9 @@ class Predictor:
             found[:, :, rows] = np.broadcast_arrays(*parts)
         return observations, found
 
-    def expand(
-        self, layout: Layout, subjects: Ints, centre: Floats, full: bool = False
-    ) -> Expansion:
-        """Unless `full`, pairs of directions that are both not random get no cross term."""
-        stencil = _Stencil(layout.room(centre), len(centre) if full else layout.wiring.random)
+    def expand(self, layout: Layout, subjects: Ints, centre: Floats) -> Expansion:
+        """Pairs of directions that are both not random get no cross term: no gradient needs it."""
+        stencil = _Stencil(layout.room(centre), layout.wiring.random)
         observations, moments = self.moments(layout, subjects, centre + stencil.moves[..., None])
         mean, variance, y, limit, log_slope = moments
         # A transform's parameter moves y too, which is the same as moving the mean the other way.

@@ -26,6 +26,7 @@ ROUGH = 2.0
 REACH = 3.0
 MAX_ROUNDS = 100
 _REMEMBERED = 4
+_NUDGE = 0.005
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,10 @@ class Surface:
         self._memory, self.everyone = memory, np.arange(len(predictor.observations.starts))
         self.expansions = 0
 
-    def _expand(self, subjects: Ints, modes: Floats, prior: Prior, full: bool = False) -> Expansion:
+    def _expand(self, subjects: Ints, modes: Floats, prior: Prior) -> Expansion:
         self.expansions += 1
         centre = np.vstack([modes, prior.mean[len(modes) :, subjects]])
-        return self.predictor.expand(self.layout, subjects, centre, full)
+        return self.predictor.expand(self.layout, subjects, centre)
 
     def on(self, point: Point, x: Floats, near: Value, tolerance: float = 1e-4) -> Value:
         """The OFV at `x`, by the expansion at `point`."""
@@ -89,10 +90,17 @@ class Surface:
             del self._memory[next(iter(self._memory))]
         return self._point(x, prior, expansion, np.full(len(self.everyone), REACH))
 
-    def in_full(self, point: Point) -> Point:
-        """With every cross term, for second derivatives."""
-        expansion = self._expand(self.everyone, point.value.modes, point.value.prior, full=True)
-        return self._point(point.x, point.value.prior, expansion, point.reach)
+    def bend(self, point: Point) -> Floats:
+        """What the expansion misses of the OFV's Hessian, which rests on third derivatives."""
+        point, missed = replace(point, tilt=None), []
+        steps = np.where(self.layout.upper - point.x > _NUDGE, _NUDGE, -_NUDGE)
+        for x in (point.x, *(point.x + np.diag(steps))):
+            old = self.on(point, x, point.value, 1e-7)
+            expansion = self._expand(self.everyone, old.modes, old.prior)
+            new = evaluate(expansion, old.prior, old.modes, point.reach, self.interaction, 1e-7)
+            missed.append(new.gradient - old.gradient)
+        found = (np.array(missed[1:]) - missed[0]) / steps[:, None]
+        return np.asarray(found + found.T) / 2
 
     def at(self, x: Floats, guess: Floats | None = None, tolerance: float = SETTLED) -> Point:
         prior = self.layout.prior(x)
@@ -149,14 +157,28 @@ class Surface:
             return None
         return self.at(point.x, np.where(gains, moved.value.modes, value.modes))
 
-    def step(self, point: Point, radius: Floats | float, hessian: Floats | None = None) -> Descent:
+    def step(
+        self,
+        point: Point,
+        radius: Floats | float,
+        hessian: Floats | None = None,
+        bend: Floats | None = None,
+    ) -> Descent:
         """The best x within `radius`, by this point's expansion alone."""
+
+        def function(x: Floats, near: Value) -> Value:
+            value = self.on(point, x, near)
+            if bend is None:
+                return value
+            slope = bend @ (x - point.x) / len(value.each)
+            each = value.each + slope @ (x - point.x) / 2
+            return replace(value, each=each, scores=value.scores + slope[:, None])
+
         if hessian is None:
             hessian = positive_definite(point.value.expected_hessian())
         low = np.maximum(self.layout.lower, point.x - radius)
         high = np.minimum(self.layout.upper, point.x + radius)
-        start = Descent(point.x, point.value, hessian)
-        return descend(lambda x, near: self.on(point, x, near), start, low, high, GAIN / 20)
+        return descend(function, Descent(point.x, point.value, hessian), low, high, GAIN / 20)
 
 
 def _height(expansion: Expansion, prior: Prior) -> Floats:
@@ -232,17 +254,18 @@ def _descend_freshly(
     report: Callable[[float], None],
 ) -> tuple[Point, float]:
     """The best point, and the gain that its expansion promises but no step can find."""
-    radius = 1.0
+    radius, bend, poor = 1.0, None, 0
     for _ in range(MAX_ROUNDS):
         if not math.isfinite(here.value.total):
             raise Unsolved("its likelihood is not finite")
         report(here.value.total)
-        found = surface.step(here, radius * free, hessian)
+        found = surface.step(here, radius * free, hessian, bend)
         gain, length = here.value.total - found.value.total, np.abs(found.x - here.x).max()
         drift = np.abs(here.value.modes - here.expansion.centre[: len(here.value.modes)]).max()
         if gain < GAIN and drift <= 2 * SETTLED:
-            held = radius < 1 and length > 0.99 * radius
-            return here, here.value.total - surface.step(here, free).value.total if held else gain
+            if radius < 1 and length > 0.99 * radius:
+                gain = here.value.total - surface.step(here, free, None, bend).value.total
+            return here, gain
         there = _trial(surface, found, gain) if gain >= GAIN else None
         share = (here.value.total - there.value.total) / gain if there else -math.inf
         if there and share > 0:
@@ -250,6 +273,10 @@ def _descend_freshly(
         elif drift > 2 * SETTLED:
             here = surface.at(here.x, here.value.modes)
             continue
+        poor += (astray := share < 0.25 and gain < 10)
+        if astray and poor % 3 == 2 and not surface.layout.population.has_kinks:
+            # On a flat ridge what the expansion misses decides where the floor lies.
+            bend, hessian = np.nan_to_num(surface.bend(here)), None
         radius = length / 3 if share < 0.25 else max(radius, 2 * length) if share > 0.6 else radius
     raise Unsolved(f"the OFV was still falling after {MAX_ROUNDS} expansions")
 

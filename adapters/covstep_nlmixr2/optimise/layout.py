@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covstep.adapter import Floats, Ints
+from covstep.adapter import Floats, Ints, digest
 from covstep_nlmixr2.effects.terms import (
     SMALLEST_FACTOR,
     Slot,
@@ -102,6 +102,13 @@ class Layout:
         thetas = [self.population.thetas[index].timed for index in self.population.free]
         homes = self._linear[: len(thetas)][thetas].any(axis=0)
         return np.asarray(self.prior(self.pack(self.initial, {})).slopes[:, homes].any(axis=(1, 2)))
+
+    def places(self) -> dict[str, list[int]]:
+        """Each effect's coordinates."""
+        found: dict[str, list[int]] = {}
+        for key, term in {term.key: term for term in self.terms if term.fixed is None}.items():
+            found.setdefault(term.effect, []).append(self.size + self.free.index(key))
+        return found
 
     def _group(self, terms: Sequence[Term]) -> _Group:
         columns = np.array([term.column() for term in terms])
@@ -259,5 +266,9 @@ class Layout:
 
     def signature(self) -> list[object]:
         """Layouts with the same one have the same expansion at the same z."""
-        changing = [(t.key, t.group) for group in self._groups if group.varies for t in group.terms]
+        changing = [
+            digest(group.columns, [t.key for t in group.terms], group.terms[0].group)
+            for group in self._groups
+            if group.varies
+        ]
         return [[direction.carrier for direction in self.directions], changing]

@@ -152,18 +152,18 @@ class Value:
     def gradient(self) -> Floats:
         return np.asarray(self.scores.sum(axis=1))
 
-    def expected_hessian(self) -> Floats:
+    def expected_hessian(self, by_subject: bool = False) -> Floats:
         """Of the OFV, in the model made linear about the modes."""
         at, prior, q = self.at, self.prior, self.at.q
         whole = at.information(len(prior.mean))
         marginal = whole - whole[:, :, :q] @ np.linalg.solve(
             whole[:, :q, :q] + at.weights, whole[:, :q]
         )
-        slopes = prior.slopes.transpose(2, 0, 1)
-        hessian = 2 * np.tensordot(slopes @ marginal, slopes, axes=([0, 2], [0, 2]))
+        slopes, out = prior.slopes.transpose(2, 0, 1), "nij" if by_subject else "ij"
+        hessian = 2 * np.einsum(f"nia,nja->{out}", slopes @ marginal, slopes, optimize=True)
         moving = np.flatnonzero(prior.omega_slopes.any(axis=(1, 2)))
         turned = marginal[:, None, :q, :q] @ prior.omega_slopes[moving]
-        hessian[np.ix_(moving, moving)] += np.tensordot(turned, turned, axes=([0, 2, 3], [0, 3, 2]))
+        hessian[..., moving[:, None], moving] += np.einsum(f"niab,njba->{out}", turned, turned)
         return np.asarray(hessian)
 
 

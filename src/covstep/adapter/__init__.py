@@ -1,6 +1,15 @@
 """Everything an adapter may import. See docs/writing-an-adapter.md."""
 
-from covstep.adapter.fitter import Fitter, Predictor, Request, Resampler, Restarter, Summariser
+from covstep.adapter.fitter import (
+    Examiner,
+    Fitter,
+    Predictor,
+    Request,
+    Resampler,
+    Restarter,
+    Simulator,
+    Summariser,
+)
 from covstep.adapter.hooks import Backend, Outline, hookimpl
 from covstep.adapter.problem import Problem, Study
 from covstep.adapter.progress import progress
@@ -28,6 +37,7 @@ from covstep.errors import InputError, SearchError, listing, suggestion
 from covstep.plan import Candidates, DataSection, Section
 from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
 from covstep.rules.fit import Basis, Fit, Prediction
+from covstep.rules.reference import Stratum
 
 __all__ = [
     "Z95",
@@ -41,6 +51,7 @@ __all__ = [
     "DataSection",
     "Effect",
     "Estimate",
+    "Examiner",
     "Expression",
     "Fit",
     "Fitter",
@@ -60,6 +71,8 @@ __all__ = [
     "Restarter",
     "SearchError",
     "Section",
+    "Simulator",
+    "Stratum",
     "Study",
     "Summariser",
     "Summary",

@@ -76,3 +76,24 @@ class Resampler(Protocol):
         A unit drawn twice has two numbers. The new fitter may share this one's resources, and is
         never closed.
         """
+
+
+@runtime_checkable
+class Simulator(Protocol):
+    """Serves `test = "simulated"`."""
+
+    def null_drops(
+        self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
+    ) -> list[float | None]:
+        """The drop in -2 loglik from adding an effect to `fit`, on data in which it has none.
+
+        One for each number, which with `seed` alone decides the data. None where a fit fails.
+        """
+
+
+@runtime_checkable
+class Examiner(Protocol):
+    """Checks the base model's variances before the search."""
+
+    def examine(self, effects: tuple[str, ...], fit: Fit) -> Sequence[str]:
+        """A sentence on each fault that would break the tests' level, with what to add."""

@@ -73,6 +73,8 @@ class Problem:
     """The most requests to send to a worker at once, if they are cheaper together."""
     shares_process: bool = False
     """Whether the main process should be one of the workers. Closing its fitter must end a fit."""
+    knows_strata: bool = False
+    """Whether its fits have `strata`. If not, the default test is chi-square, with a note."""
     exports: tuple[str, ...] = ()
     """The names of the files in `Summary.files`."""
     units: Ints | str = "this backend cannot fit other records"

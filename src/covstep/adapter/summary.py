@@ -54,6 +54,8 @@ class Summary:
     labels: Mapping[str, str] = field(default_factory=dict)
     """The report's words for this backend: what a contrast's "difference" is a change in, and
     sentences on its "contrasts", "residuals" and "standard errors"."""
+    robust: Mapping[str, float] = field(default_factory=dict)
+    """By effect, the p-value of a test that does not trust the model's variances."""
     failure: str = ""
     """Why it is not whole, or not to be trusted. The search is then not complete, and a resumed
     run tries again."""

@@ -1,7 +1,7 @@
 """What a reviewer should know before trusting the selected model."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from covstep.data.findings import bases, few_subjects
 from covstep.data.records import Records
 from covstep.errors import listing
 from covstep.reporting.chapter import Chapter, Line
-from covstep.results.record import Diagnostic, Record
+from covstep.results.record import LEADING, Diagnostic, Record
 from covstep.results.searching import Search
 from covstep.rules.best_subset import criterion
-from covstep.rules.comparison import Test, log_p
+from covstep.rules.comparison import CHI_SQUARE, Test
 from covstep.rules.effects import Effect, Space
 from covstep.rules.fit import Fit
 from covstep.rules.methods import CYCLE, Trace
@@ -34,7 +34,7 @@ def _better_optimum(trace: Trace, finish: Finish) -> float:
 
 
 def _lines(record: Record) -> Iterator[Line]:
-    for found in record.diagnostics:
+    for found in (found for found in record.diagnostics if found.kind not in LEADING):
         style = "yellow" if found.severity == "attention" else None
         yield Line(f"{found.severity}: {found.message}", style)
 
@@ -49,8 +49,11 @@ class Diagnostics(Analysis):
         space, records = study.space, study.problem.records
         in_model = [space.effects[name] for name in space.whole(trace.final.model)]
         found = [
+            *(Diagnostic("variance structure", "attention", fault) for fault in search.faults),
             *_decisions(space, trace),
             *_close_calls(trace, study.rules),
+            *_against_chi_square(trace),
+            *_not_robust(space.removable(trace.final.model), study.rules, finish.final),
             *_optimum(trace, finish),
             *_unfinished(finish),
             *_fits(space, search.fits),
@@ -85,8 +88,8 @@ def _could_be(test: Test) -> tuple[float, float]:
     """The least and greatest log p, if either fit is short by as much as its tolerance."""
     statistic = test.statistic or 0.0
     return (
-        log_p(statistic + 2 * test.larger.tolerance, test.df),
-        log_p(statistic - 2 * test.smaller.tolerance, test.df),
+        test.reference.log_p(statistic + 2 * test.larger.tolerance, test.df),
+        test.reference.log_p(statistic - 2 * test.smaller.tolerance, test.df),
     )
 
 
@@ -101,6 +104,7 @@ def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
                 problem = f"p = {math.exp(test.log_p):.4g} is so close to {step.level:g}"
             elif (
                 chosen
+                and rules.test != "simulated"
                 and row.decision == "qualified"
                 and low <= ranges[chosen][1]
                 and ranges[chosen][0] <= high
@@ -116,6 +120,38 @@ def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
     if len(scores) > 1 and scores[1] - scores[0] <= 2 * trace.final.tolerance:
         text = f"The two best sizes differ in {rules.criterion.upper()} by less than the tolerance."
         yield Diagnostic("close call", "attention", text)
+
+
+def _against_chi_square(trace: Trace) -> Iterator[Diagnostic]:
+    for step in (step for step in trace.steps if step.level):
+        ours = {row.effect: row.test for row in step.comparisons if row.test and row.test.decided}
+        level, adding = step.level or 1.0, step.direction != "backward"
+        theirs = {n: test.against(CHI_SQUARE)._replace(rank=None) for n, test in ours.items()}
+        moves = [
+            _moves(tests, level, adding, step.direction == "screen") for tests in (ours, theirs)
+        ]
+        if moves[0] != moves[1]:
+            verb = {"screen": "passed", "forward": "added", "backward": "removed"}[step.direction]
+            mine, other = (listing(move, 20) or "nothing" for move in moves)
+            text = f"Step {step.number} {verb} {mine}; chi-square would have {verb} {other}."
+            yield Diagnostic("chi-square differs", "note", text)
+
+
+def _moves(tests: Mapping[str, Test], level: float, adding: bool, every: bool) -> list[str]:
+    names = [name for name, test in tests.items() if test.passes(level) == adding]
+    ranked = sorted(names, key=lambda name: tests[name].weakness)
+    return names if every else ranked[:1] if adding else ranked[-1:]
+
+
+def _not_robust(tested: Sequence[str], rules: Rules, final: Summary) -> Iterator[Diagnostic]:
+    level = rules.enter if rules.method == "forward" else rules.stay
+    for name, p in final.robust.items():
+        if name in tested and p >= level:
+            text = (
+                f"A cluster-robust test does not support {name} (p = {p:.3g}). It may rest on a "
+                "few subjects, or on variances that the base model gets wrong."
+            )
+            yield Diagnostic("robust test", "attention", text)
 
 
 def _optimum(trace: Trace, finish: Finish) -> Iterator[Diagnostic]:

@@ -22,7 +22,8 @@ from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Space, join_names
 from covstep.rules.walk import Rules
 from covstep.running.checked import Checked
-from covstep.running.job import Job, Keeping
+from covstep.running.driver import Keeping
+from covstep.running.job import Job
 from covstep.running.samples import Sample, units_of
 from covstep.running.workers import Lost
 
@@ -212,7 +213,7 @@ class Stability(Analysis):
             {"status": "failed", "selected": [], "fits": 0, "reason": found.reason}
             if isinstance(found, Lost)
             else {key: value for key, value in found.items() if key != "transient"}
-            for found in job.map("resampling", tasks, keeping)
+            for found in job.driver.map("resampling", tasks, keeping)
         ]
         within = f", within each level of {self.stratify}" if self.stratify else ""
         listed = [

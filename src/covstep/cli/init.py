@@ -109,6 +109,7 @@ def _lines(
     yield '\n[search]\nmethod = "stepwise"  # or "forward", "backward", "scm", "best_subset"'
     yield "enter = 0.05  # an effect enters when p is below this"
     yield "stay = 0.05  # and stays while p is below this"
+    yield '# test = "chisq"  # if your analysis plan prescribes drops such as 3.84 and 6.63'
     yield "\n# Keep only what is plausible: each candidate is another chance of a false find."
     yield "[[candidates]]"
     if outline.parameters:

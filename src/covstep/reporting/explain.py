@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from covstep.errors import InputError, listing, suggestion
-from covstep.reporting.numbers import format_p
+from covstep.reporting.numbers import format_number, format_p, format_test
 from covstep.results.record import Declared, Record
 from covstep.rules.effects import split_names
 
@@ -31,7 +31,9 @@ def _evidence(row: Row) -> str:
     if row["decision"] == "undecided":
         return ""
     p = format_p(row["log10_p"])
-    return f"drop in -2 loglik {row['statistic']:.2f} on {row['df']} df, p = {p}; "
+    needs = format_number(row["critical_drop"], ".2f")
+    test = format_test(row) + (f", which needs {needs}" if needs else "")
+    return f"drop in -2 loglik {row['statistic']:.2f} on {row['df']} df, p = {p} by {test}; "
 
 
 def _why(result: Record, effect: Declared, rows: Sequence[Row]) -> str:

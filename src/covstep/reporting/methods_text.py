@@ -5,6 +5,17 @@ from collections.abc import Iterator
 from covstep.errors import listing
 from covstep.results.record import Record
 
+_BY_F = (
+    "D = n log(1 + df F / v), with n the independent units at the level where the effect varies, v "
+    "the residual degrees of freedom there, and F on (df, v)."
+)
+_REFERRED = {
+    "chisq": "It was referred to chi-square.",
+    "auto": f"It was referred to an F distribution through {_BY_F}",
+    "simulated": "For the tests that decided a step, its null distribution was simulated (seed "
+    f"{{seed}}) until the decision was clear. The others were ranked through {_BY_F}",
+}
+
 
 def methods_paragraph(result: Record) -> str:
     return " ".join(_sentences(result))
@@ -38,9 +49,18 @@ def _sentences(result: Record) -> Iterator[str]:
     }[rules.method]
     if rules.method != "best_subset" or rules.screen is not None:
         yield (
-            "Each p came from a likelihood-ratio test against chi-square, with the difference in "
-            "estimated parameters as its degrees of freedom."
+            "Each p came from the likelihood-ratio statistic, with the difference in estimated "
+            f"parameters as its degrees of freedom. {_REFERRED[rules.test].format(seed=rules.seed)}"
         )
+        if len(
+            tests := result.comparisons.query("df > 0 and level > 0").dropna(subset="critical_drop")
+        ):
+            low, high = tests["critical_drop"].min(), tests["critical_drop"].max()
+            yield f"The critical drop was {low:.2f}" + (
+                f" to {high:.2f}." if high - low > 0.005 else "."
+            )
+        if len(residual := result.comparisons["residual_df"].dropna()):
+            yield f"The residual df were {residual.min():.3g} to {residual.max():.4g}."
     if any(effect.requires for effect in tested):
         yield "An effect could be in a model only together with those that it requires."
     if result.exclusive:

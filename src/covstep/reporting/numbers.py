@@ -1,6 +1,8 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 
 def format_p(log10_p: float | None) -> str:
@@ -15,3 +17,12 @@ def format_p(log10_p: float | None) -> str:
 
 def format_number(value: float | None, spec: str = ".4g") -> str:
     return "" if value is None or value != value else format(value, spec)
+
+
+def format_test(row: Mapping[Any, Any]) -> str:
+    """What a comparison was referred to."""
+    if row.get("test") == "F":
+        return f"F({row['df']}, {round(row['residual_df'], 1):g})"
+    if row.get("test") == "simulated":
+        return f"{row['replicates']} simulations"
+    return "chi-square" if format_p(row.get("log10_p")) else ""

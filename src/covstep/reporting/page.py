@@ -9,8 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from covstep.reporting.chapter import Chapter, present
 from covstep.reporting.methods_text import methods_paragraph
-from covstep.reporting.numbers import format_number, format_p
-from covstep.results.record import Record
+from covstep.reporting.numbers import format_number, format_p, format_test
+from covstep.results.record import LEADING, Record
 
 
 @cache
@@ -22,7 +22,8 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": format_number, "p": format_p}
+    environment.filters |= {"number": format_number, "p": format_p, "test": format_test}
+    environment.globals["leading"] = LEADING
     return environment
 
 

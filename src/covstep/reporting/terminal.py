@@ -16,8 +16,8 @@ from rich.text import Text
 
 from covstep.adapter.hooks import hookimpl
 from covstep.reporting.chapter import Chapter, Grid, present
-from covstep.reporting.numbers import format_number, format_p
-from covstep.results.record import Record
+from covstep.reporting.numbers import format_number, format_p, format_test
+from covstep.results.record import LEADING, Record
 from covstep.results.rows import StepTable
 from covstep.rules.fit import Fit
 
@@ -123,6 +123,11 @@ class Terminal:
             self.say(f"fit: {label}: {outcome}")
 
     @hookimpl
+    def covstep_base_examined(self, faults: Sequence[str]) -> None:
+        for fault in faults:
+            self.say(f"attention: {fault}", "yellow")
+
+    @hookimpl
     def covstep_search_restarted(self, reason: str) -> None:
         self.say(f"\nDeciding again from the top, as {reason}.", "yellow")
 
@@ -132,12 +137,14 @@ class Terminal:
         self.say(f"\nStep {step.number}: {step.direction}{level}", "bold")
         rows = sorted(step.rows, key=lambda row: row.get("log10_p", 1))
         self.table(
-            ["effect", "df", "drop in -2 loglik", "p", "decision"],
+            ["effect", "df", "drop in -2 loglik", "needs", "test", "p", "decision"],
             (
                 [
                     row["effect"],
                     format_number(row.get("df"), "d"),
                     format_number(row.get("statistic"), ".2f"),
+                    format_number(row.get("critical_drop"), ".2f"),
+                    format_test(row),
                     format_p(row.get("log10_p")),
                     row["decision"] if row.get("df") else f"{row['decision']}: {row['reason']}",
                 ]
@@ -148,6 +155,9 @@ class Terminal:
     @hookimpl
     def covstep_search_finished(self, result: Record) -> None:
         self._subsets(result)
+        for found in result.diagnostics:
+            if found.kind in LEADING:
+                self.say(f"\nattention: {found.message}", "bold yellow")
         self.say(f"\nSelected: {', '.join(result.selected) or 'no effect'}", "bold")
         if result.forced:
             self.say(f"Forced: {', '.join(result.forced)}")

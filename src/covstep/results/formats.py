@@ -52,6 +52,8 @@ def _replay_plan(record: Record) -> bytes:
     model = {"backend": "recorded", "file": "fits.csv"}
     if record.rules.shortcut:
         model["predictions"] = "predictions.csv"
+    if "simulations" in record.tables:
+        model["simulations"] = "simulations.csv"
     search = asdict(record.rules) | {"start": record.start, "exclusive": record.exclusive}
     screened = record.rules.screen is not None
     blocks = [
@@ -63,9 +65,10 @@ def _replay_plan(record: Record) -> bytes:
         }
         for e in record.effects
     ]
+    search = {key: value for key, value in used_keys(search).items() if value or key == "seed"}
     plan = {
         "model": model,
-        "search": given(used_keys(search)),
+        "search": search,
         "candidates": list(map(given, blocks)),
     }
     return tomli_w.dumps(plan).encode()

@@ -35,6 +35,10 @@ class ObserverHooks:
         """A new fit is in the journal."""
 
     @hookspec
+    def covstep_base_examined(self, faults: Sequence[str]) -> None:
+        """The base model is fitted. `faults` of its variances would break the tests' level."""
+
+    @hookspec
     def covstep_step_finished(self, step: StepTable) -> None:
         """A step has made its decision."""
 

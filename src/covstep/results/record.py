@@ -11,6 +11,8 @@ from covstep.results.tables import Tables, typed
 from covstep.rules.walk import Rules
 
 FORMAT = 2
+LEADING = ("variance structure",)
+"""The kinds of diagnostic that put every test in doubt, and so stand above the answer."""
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """A search's values as the rows of its output tables."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from covstep.results.tables import Row
 from covstep.rules.best_subset import criterion
 from covstep.rules.comparison import Comparison, Step
-from covstep.rules.effects import Space
+from covstep.rules.effects import Model, Space
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
+from covstep.rules.reference import Simulated, Stratum
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,13 @@ def _comparison_row(step: Step, comparison: Comparison, space: Space) -> Row:
         row |= {"loglik_without": test.smaller.loglik, "loglik_with": test.larger.loglik}
     if test and test.decided:
         row |= {"statistic": test.statistic, "df": test.df, "p_value": math.exp(test.log_p)}
-        row["log10_p"] = test.log_p / math.log(10)
+        row |= {"log10_p": test.log_p / math.log(10), "test": (reference := test.reference).name}
+        if step.level and test.df:
+            row["critical_drop"] = reference.critical(step.level, test.df)
+        if isinstance(reference, Stratum):
+            row |= vars(reference)
+        elif isinstance(reference, Simulated):
+            row["replicates"] = len(reference.drops)
     return row
 
 
@@ -61,7 +68,27 @@ def fit_rows(fits: Iterable[Fit], space: Space) -> Iterator[Row]:
             "flags": "; ".join(fit.flags),
             "retries": "; ".join(fit.retries),
             "route": fit.route,
+            **_strata(fit, space),
         }
+
+
+def _strata(fit: Fit, space: Space) -> Row:
+    """One number for each of `effects`, in its order."""
+    known = [fit.strata.get(name) for name in space.ordered(fit.model)] if fit.strata else []
+    return {
+        key: " ".join(repr(getattr(stratum, key)) if stratum else "NA" for stratum in known)
+        for key in ("units", "residual_df")
+    }
+
+
+def simulation_rows(
+    simulations: Mapping[tuple[Model, Model], Mapping[int, float | None]], space: Space
+) -> Iterator[Row]:
+    for (smaller, larger), drops in simulations.items():
+        pair = {"given": space.label(smaller), "effect": space.label(larger - smaller)}
+        yield from (
+            {**pair, "replicate": number, "statistic": drop} for number, drop in drops.items()
+        )
 
 
 def subset_rows(trace: Trace, space: Space) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """From a job to the record of its search."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -8,16 +9,19 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from covstep.adapter.fitter import Examiner, Fitter
 from covstep.data.records import Records
 from covstep.results import rows
 from covstep.results.record import Declared, Outcome
 from covstep.results.tables import Source
 from covstep.rules.comparison import Step
+from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
 from covstep.running.checked import Checked
 from covstep.running.finishing import Finish, finish
 from covstep.running.job import Job
+from covstep.running.workers import Lost
 from covstep.version import __version__
 
 
@@ -30,6 +34,9 @@ class Search:
     steps: list[rows.StepTable]
     fits: list[Fit]
     finish: Finish
+    faults: Sequence[str]
+    """Of the base model's variances."""
+    simulations: Mapping[tuple[Model, Model], Mapping[int, float | None]]
 
     @classmethod
     def run(cls, job: Job) -> "Search":
@@ -39,9 +46,18 @@ class Search:
             steps[step.number - 1 :] = [rows.step_table(step, job.study.space)]
             job.observers.covstep_step_finished(step=steps[-1])
 
-        trace = job.driver.run(job.study.rules, on_step)
-        fits = list(job.driver.used.values())
-        return cls(job.study, trace, steps[: len(trace.steps)], fits, finish(job, trace))
+        driver, faults = job.driver, _examined(job)
+        trace = driver.run(job.study.rules, on_step)
+        fits, simulations = list(driver.used.values()), driver.simulations
+        return cls(
+            job.study,
+            trace,
+            steps[: len(trace.steps)],
+            fits,
+            finish(job, trace),
+            faults,
+            simulations,
+        )
 
     def outcome(self) -> Outcome:
         study, trace = self.study, self.trace
@@ -91,6 +107,10 @@ class Search:
             sources["subsets"] = lambda: list(rows.subset_rows(trace, study.space))
         if study.rules.shortcut:
             sources["predictions"] = lambda: list(rows.prediction_rows(trace, study.space))
+        if self.simulations:
+            sources["simulations"] = lambda: list(
+                rows.simulation_rows(self.simulations, study.space)
+            )
         if final.estimates:
             sources["estimates"] = lambda: [
                 {"model": name, **asdict(e)}
@@ -113,6 +133,19 @@ class Search:
             names = dict.fromkeys(n for e in study.space.effects.values() for n in e.covariates)
             sources["subjects"] = partial(_subjects, study.problem.records, list(names))
         return sources
+
+
+def _examine(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Sequence[str]:
+    return fitter.examine(effects, fit) if isinstance(fitter, Examiner) else ()
+
+
+def _examined(job: Job) -> Sequence[str]:
+    if (base := job.driver.fit_alone(BASE, None)).fault:
+        return ()
+    ((_, found),) = job.driver.workers.run([(_examine, (job.study.space.whole(BASE), base))])
+    faults = () if isinstance(found, Lost) else found
+    job.observers.covstep_base_examined(faults=faults)
+    return faults
 
 
 def declared(study: Checked) -> list[Declared]:

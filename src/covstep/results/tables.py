@@ -21,13 +21,15 @@ SCHEMAS: dict[str, Schema] = {
         "step": "int64", "direction": "str", "effect": "str", "given": "str",
         "loglik_without": "float64", "loglik_with": "float64", "statistic": "float64",
         "df": "Int64", "p_value": "float64", "decision": "str", "reason": "str",
-        "level": "float64", "log10_p": "float64", "predicted": "float64",
+        "level": "float64", "log10_p": "float64", "predicted": "float64", "test": "str",
+        "units": "float64", "residual_df": "float64", "replicates": "Int64",
+        "critical_drop": "float64",
     },
     "fits": {
         "effects": "str", "loglik": "float64", "parameters": "Int64", "status": "str",
         "observations": "Int64", "tolerance": "float64", "records": "str", "likelihood": "str",
         "random_effects": "str", "reason": "str", "flags": "str", "retries": "str",
-        "route": "str",
+        "route": "str", "units": "str", "residual_df": "str",
     },
     "subsets": {
         "size": "int64", "effects": "str", "loglik": "float64", "aic": "float64", "bic": "float64",
@@ -35,6 +37,7 @@ SCHEMAS: dict[str, Schema] = {
     "predictions": {
         "given": "str", "effect": "str", "statistic": "float64", "df": "int64", "error": "float64",
     },
+    "simulations": {"given": "str", "effect": "str", "replicate": "int64", "statistic": "float64"},
     "estimates": {
         "model": "str", "name": "str", "kind": "str", "value": "float64", "se": "float64",
         "estimated": "bool", "effect": "str", "shrinkage": "float64",

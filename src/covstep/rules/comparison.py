@@ -4,33 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from scipy.special import chdtrc
-
 from covstep.rules.effects import Model, join_names
 from covstep.rules.fit import Fit, Prediction
+from covstep.rules.reference import ChiSquare, Reference
 
 Direction = Literal["screen", "forward", "backward"]
 Decision = Literal["added", "qualified", "rejected", "removed", "retained", "undecided", "skipped"]
 
 # Rounding noise must not break a tie: twin covariates go by declared order.
 _DIGITS = 7
-
-
-def log_p(statistic: float, df: int) -> float:
-    """Log of the chi-square upper tail, also where the tail itself underflows."""
-    if df <= 0 or statistic <= 0:
-        return 0.0
-    if (p := float(chdtrc(df, statistic))) > 1e-290:
-        return math.log(p)
-    # Q(a, x) = x^(a-1) e^-x / Gamma(a) * (1 + (a-1)/x + (a-1)(a-2)/x^2 + ...), and here x >> a.
-    a, x = df / 2, statistic / 2
-    term = total = 1.0
-    for k in range(1, 500):
-        term *= (a - k) / x
-        total += term
-        if abs(term) < 1e-17:
-            break
-    return (a - 1) * math.log(x) - x - math.lgamma(a) + math.log(total)
+CHI_SQUARE = ChiSquare()
+FEWEST_DF = 0.5
 
 
 class Test(NamedTuple):
@@ -44,6 +28,9 @@ class Test(NamedTuple):
     reason: str = ""
     inverted: bool = False
     """The larger model fits worse than the smaller, so it is short of its maximum."""
+    reference: Reference = CHI_SQUARE
+    rank: float | None = None
+    """The log p that orders it, where `log_p` is simulated and so too coarse for that."""
 
     @property
     def decided(self) -> bool:
@@ -56,13 +43,18 @@ class Test(NamedTuple):
     @property
     def weakness(self) -> tuple[float, float]:
         """Sorts the strongest evidence first: smallest p, then larger D."""
-        return self.log_p, -(self.statistic or 0.0)
+        return self.log_p if self.rank is None else self.rank, -(self.statistic or 0.0)
+
+    def against(self, reference: Reference) -> "Test":
+        log_p = reference.log_p(self.statistic or 0.0, self.df)
+        return self._replace(log_p=log_p, reference=reference, rank=self.weakness[0])
 
     def passes(self, level: float) -> bool:
         return self.decided and self.log_p < math.log(level)
 
 
-def compare(smaller: Fit, larger: Fit) -> Test:
+def compare(smaller: Fit, larger: Fit, effect: str | None = None) -> Test:
+    """Against chi-square, or by what the larger fit knows of the `effect` that it adds."""
     if not smaller.model < larger.model:
         raise ValueError(f"{set(smaller.model)} is not nested in {set(larger.model)}")
     for fit, side in ((smaller, "without"), (larger, "with")):
@@ -88,8 +80,15 @@ def compare(smaller: Fit, larger: Fit) -> Test:
     if df == 0:
         reason = "it adds no estimable parameter (constant, or aliased with the model)"
         return Test(smaller, larger, 0.0, reason=reason)
-    statistic = max(statistic, 0.0)
-    return Test(smaller, larger, statistic, df, log_p(statistic, df))
+    statistic, stratum = max(statistic, 0.0), larger.strata.get(effect or "")
+    if stratum and stratum.residual_df < FEWEST_DF:
+        reason = (
+            "it leaves no residual df: where it varies, the model has as many coefficients as "
+            f"there are units (about {stratum.units:.0f})"
+        )
+        return Test(smaller, larger, reason=reason)
+    reference = stratum or CHI_SQUARE
+    return Test(smaller, larger, statistic, df, reference.log_p(statistic, df), reference=reference)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from covstep.rules.effects import BASE, Model
+from covstep.rules.reference import Stratum
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Fit:
     """Set by the engine."""
     route: str = ""
     """How the maximum was found, where a fitter has several ways."""
+    strata: dict[str, Stratum] = field(default_factory=dict)
+    """By effect, if the fitter knows. Without them tests are against chi-square."""
 
     @classmethod
     def failed(cls, reason: str, **known: Any) -> "Fit":

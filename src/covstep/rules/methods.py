@@ -72,7 +72,10 @@ class Trace:
 
 
 def run_method(
-    space: Space, rules: Rules, source: Source, on_step: Callable[[Step], None] = lambda step: None
+    space: Space,
+    rules: Rules,
+    source: Source,
+    on_step: Callable[[Step], None] | None = lambda step: None,
 ) -> Trace:
     walk = Walk(space, rules, source, on_step)
     if rules.screen is not None and walk.pool:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from covstep.rules.comparison import Test, log_p
+from covstep.rules.comparison import Test
 from covstep.rules.fit import Prediction
+from covstep.rules.reference import log_p
 
 # Without its fitter's own bound, a real drop is taken to be at most FACTOR * predicted + MARGIN.
 FACTOR, MARGIN = 1.25, 2.0
@@ -28,7 +29,7 @@ def contenders(
     qualified = [test.log_p for test in tested.values() if test.passes(enter)]
     # One real drop above its bound, and none of this step's bounds is trusted.
     trusted = all(
-        test.log_p >= _at_best(predicted[name])
+        log_p(test.statistic or 0.0, test.df) >= _at_best(predicted[name])
         for name, test in tested.items()
         if name in predicted and predicted[name].error is not None
     )

@@ -1,6 +1,7 @@
 """The three moves that the stepwise methods are made of: screen, add and remove."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, Protocol
 
@@ -8,11 +9,14 @@ from covstep.errors import SearchError
 from covstep.rules.comparison import Comparison, Decision, Direction, Step, Test, compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit, Prediction
+from covstep.rules.reference import ROUND, Simulated, TestName, is_settled
 from covstep.rules.shortcut import contenders
 
 Method = Literal["stepwise", "forward", "backward", "scm", "best_subset"]
 Criterion = Literal["bic", "aic"]
 _FORMAT_1_FIELDS = 6
+DOUBT = math.log(5)
+"""Within this of the level, a log p is worth simulating though it does not lead its step."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Rules:
     screen: float | None = None
     criterion: Criterion = "bic"
     shortcut: bool = False
+    test: TestName = "chisq"
+    seed: int = 1
 
     def signature(self) -> str:
         """Stored runs are known by it, so a later field appears only where it is in use."""
@@ -43,13 +49,19 @@ class Source(Protocol):
 
     def predictions(self, parent: Fit, names: Sequence[str]) -> Mapping[str, Prediction]: ...
 
+    def null_drops(
+        self, smaller: Fit, larger: Fit, seed: int, numbers: range
+    ) -> list[float | None]:
+        """The drops on data without the effect, one for each number. None where a fit failed."""
+
 
 class Walk:
     """Where one pass of a method stands, and how it got there."""
 
     def __init__(
-        self, space: Space, rules: Rules, source: Source, on_step: Callable[[Step], None]
+        self, space: Space, rules: Rules, source: Source, on_step: Callable[[Step], None] | None
     ) -> None:
+        """Without `on_step` no steps are kept, for callers that want only the final model."""
         self.space, self.rules, self.source, self._on_step = space, rules, source, on_step
         self.pool = space.reachable()
         self.steps: list[Step] = []
@@ -77,7 +89,10 @@ class Walk:
         models = [self.space.closure([name]) for name in names]
         givens = [model - {name} for model, name in zip(models, names)]
         fits = self.source.fits(givens + models, self.base)
-        tests = dict(zip(names, map(compare, fits, fits[len(names) :])))
+        tests = dict(zip(names, map(self._test, fits, fits[len(names) :], names)))
+        for name in names if self.rules.test == "simulated" else ():
+            if abs(tests[name].log_p - math.log(level)) < DOUBT:
+                tests[name] = self._simulated(tests[name], level)
 
         why: dict[str, str] = {}
         for name, test in tests.items():
@@ -97,7 +112,7 @@ class Walk:
             decision: Decision = "qualified" if name in why else "rejected"
             return _comparison(name, test, decision, why.get(name, _short_of(test, level)))
 
-        self.record("screen", level, [judge(name, test) for name, test in tests.items()])
+        self.record("screen", level, (judge(name, test) for name, test in tests.items()))
 
     def add(self) -> bool:
         """Add the strongest effect that qualifies. False when there is none."""
@@ -109,7 +124,8 @@ class Walk:
         tests: dict[str, Test] = {}
         while batch := contenders(names, predicted, tests, level):
             fits = self.source.fits([model | {name} for name in batch], self.current)
-            tests |= {name: compare(self.current, fit) for name, fit in zip(batch, fits)}
+            tests |= {name: self._test(self.current, fit, name) for name, fit in zip(batch, fits)}
+        self._confirm(tests, level, adding=True)
         qualified = [name for name in names if name in tests and tests[name].passes(level)]
         winner = min(qualified, key=lambda name: tests[name].weakness, default=None)
 
@@ -128,7 +144,7 @@ class Walk:
                 return _comparison(name, test, "qualified", reason, guess)
             return _comparison(name, test, "rejected", _short_of(test, level), guess)
 
-        self.record("forward", level, [judge(name) for name in names])
+        self.record("forward", level, map(judge, names))
         if winner is not None:
             self._move(f"+{winner}", tests[winner].larger)
         return winner is not None
@@ -140,7 +156,8 @@ class Walk:
         if self.stuck or not names:
             return False
         fits = self.source.fits([model - {name} for name in names], self.current)
-        tests = {name: compare(fit, self.current) for name, fit in zip(names, fits)}
+        tests = {name: self._test(fit, self.current, name) for name, fit in zip(names, fits)}
+        self._confirm(tests, level, adding=False)
         failing = [name for name, test in tests.items() if test.decided and not test.passes(level)]
         self.stuck = any(test.inverted for test in tests.values())
         if self.stuck:
@@ -161,14 +178,44 @@ class Walk:
                 return _comparison(name, test, "qualified", reason)
             return _comparison(name, test, "retained", f"p < {level:g}")
 
-        self.record("backward", level, [judge(name, test) for name, test in tests.items()])
+        self.record("backward", level, (judge(name, test) for name, test in tests.items()))
         if loser is not None:
             self._move(f"-{loser}", tests[loser].smaller)
         return loser is not None
 
-    def record(self, direction: Direction, level: float | None, rows: list[Comparison]) -> None:
-        self.steps.append(Step(len(self.steps) + 1, direction, level, tuple(rows)))
-        self._on_step(self.steps[-1])
+    def _test(self, smaller: Fit, larger: Fit, name: str) -> Test:
+        return compare(smaller, larger, None if self.rules.test == "chisq" else name)
+
+    def _confirm(self, tests: dict[str, Test], level: float, adding: bool) -> None:
+        """Simulate the test that leads the step, and the next ones while the move is in doubt."""
+        if self.rules.test != "simulated":
+            return
+        names = sorted((n for n in tests if tests[n].decided), key=lambda n: tests[n].weakness)
+        for place, name in enumerate(names if adding else reversed(names)):
+            beyond = (tests[name].log_p - math.log(level)) * (1 if adding else -1)
+            if place and beyond > DOUBT:
+                return
+            test = tests[name] = self._simulated(tests[name], level)
+            if test.decided and test.passes(level) == adding:
+                return
+
+    def _simulated(self, test: Test, level: float) -> Test:
+        if test.statistic is None or not test.df or level >= 1:
+            return test
+        drops, tried = list[float](), 0
+        while not drops or not is_settled(drops, test.statistic, level):
+            numbers, tried = range(tried, tried + ROUND), tried + ROUND
+            found = self.source.null_drops(test.smaller, test.larger, self.rules.seed, numbers)
+            drops += [drop for drop in found if drop is not None]
+            if len(drops) < 0.9 * tried:
+                reason = f"{tried - len(drops)} of {tried} simulated data sets could not be fitted"
+                return Test(test.smaller, test.larger, reason=reason)
+        return test.against(Simulated(tuple(drops)))
+
+    def record(self, direction: Direction, level: float | None, rows: Iterable[Comparison]) -> None:
+        if self._on_step:
+            self.steps.append(Step(len(self.steps) + 1, direction, level, tuple(rows)))
+            self._on_step(self.steps[-1])
 
     def _move(self, change: str, fit: Fit) -> None:
         self.path.append(change)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +17,11 @@ from covstep.rules.effects import Space
 from covstep.rules.methods import check_rules
 from covstep.rules.walk import Rules
 from covstep.running.workers import one_thread
+
+_NO_STRATA = (
+    "Tests are against chi-square, since the fits do not say how many independent units they have. "
+    "In a small study it lets in too many null effects."
+)
 
 
 @dataclass(frozen=True)
@@ -77,4 +82,8 @@ def checked(
         space = Space(problem.effects, plan.search.exclusive, plan.search.start)
         rules = plan.search.rules()
         check_rules(space, rules)
+        if rules.test == "auto" and not problem.knows_strata:
+            rules = replace(rules, test="chisq")
+            if rules.method != "best_subset" or rules.screen:
+                problem = replace(problem, notes=(*problem.notes, _NO_STRATA))
         yield Checked(plan, problem, space, rules)

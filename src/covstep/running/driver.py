@@ -1,22 +1,26 @@
 """The driver: gives a method its fits, from the journal or the workers, and repairs short ones."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
 import pluggy
 from pydantic import TypeAdapter
 
-from covstep.adapter.fitter import Fitter, Predictor, Request
+from covstep.adapter.fitter import Fitter, Predictor, Request, Simulator
 from covstep.data.digest import digest
-from covstep.errors import SearchError
+from covstep.errors import InputError, SearchError
 from covstep.rules.comparison import Step, compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit, Prediction
 from covstep.rules.methods import Trace, run_method
 from covstep.rules.walk import Rules
 from covstep.running.journal import Journal
-from covstep.running.workers import Lost, Workers
+from covstep.running.workers import Lost, Task, Workers
 
+T = TypeVar("T")
+_CHUNK = 25
 _FIT = TypeAdapter(Fit)
 
 
@@ -32,6 +36,21 @@ def _predict(
     fitter: Fitter, effects: tuple[str, ...], fit: Fit, names: Sequence[str]
 ) -> Mapping[str, Prediction]:
     return fitter.predict(effects, fit, names) if isinstance(fitter, Predictor) else {}
+
+
+def _null_drops(fitter: Fitter, *arguments: Any) -> list[float | None]:
+    if not isinstance(fitter, Simulator):
+        raise InputError('This backend cannot simulate. Use test = "auto" or "chisq".')
+    return fitter.null_drops(*arguments)
+
+
+@dataclass(frozen=True)
+class Keeping(Generic[T]):
+    """How one kind of result goes into the journal. None, either way, means to do it again."""
+
+    kind: str
+    dump: Callable[[T], Any]
+    load: Callable[[Any], T | None]
 
 
 class _Revised(Exception):
@@ -58,10 +77,13 @@ class Driver:
         self.new: set[Model] = set()
         self.reused: set[Model] = set()
         self.revisions = 0
+        self.simulations: dict[tuple[Model, Model], dict[int, float | None]] = {}
+        """The null drops of the latest pass, by the two models and the replicate's number."""
+        self._simulated: dict[str, list[float | None]] = {}
 
     def run(self, rules: Rules, on_step: Callable[[Step], None] = lambda step: None) -> Trace:
         while True:
-            self.used = {}
+            self.used, self.simulations = {}, {}
             try:
                 return run_method(self.space, rules, self, on_step)
             except _Revised as revised:
@@ -88,6 +110,54 @@ class Driver:
             ((_, found),) = self.workers.run([task])
             self._predicted[key] = {} if isinstance(found, Lost) else found
         return {name: guess for name, guess in self._predicted[key].items() if name in names}
+
+    def null_drops(
+        self, smaller: Fit, larger: Fit, seed: int, numbers: range
+    ) -> list[float | None]:
+        (added,), effects = larger.model - smaller.model, self.space.whole(smaller.model)
+        stem = digest(self.key(smaller.model), self.key(larger.model), smaller.loglik, seed)
+        chunks = {f"{stem}/{first}": range(first, first + _CHUNK) for first in numbers[::_CHUNK]}
+        tasks = {
+            key: (_null_drops, (effects, smaller, added, seed, chunk))
+            for key, chunk in chunks.items()
+            if key not in self._simulated
+        }
+        keeping = Keeping[list[float | None]]("simulation", list, list)
+        for key, found in zip(tasks, self.map(f"simulating {added}", tasks, keeping)):
+            self._simulated[key] = [None] * _CHUNK if isinstance(found, Lost) else found
+        drops = [drop for key in chunks for drop in self._simulated[key]]
+        self.simulations.setdefault((smaller.model, larger.model), {}).update(zip(numbers, drops))
+        return drops
+
+    def map(
+        self, what: str, tasks: Mapping[str, Task[T]], keeping: Keeping[T] | None
+    ) -> list[T | Lost]:
+        """Each task's result: from the journal by its key, or else from the workers."""
+        journal, done = self.journal, dict[str, T | Lost]()
+        for key in tasks:
+            if journal and keeping and (kept := journal.get(keeping.kind, key, keeping.load)):
+                done[key] = kept
+        if (waiting := [key for key in tasks if key not in done]) and self._observers:
+            self._observers.covstep_work_started(what=what, count=len(waiting))
+        for index, found in self.workers.run([tasks[key] for key in waiting]):
+            done[waiting[index]] = found
+            if (
+                journal
+                and keeping
+                and not isinstance(found, Lost)
+                and (kept := keeping.dump(found))
+            ):
+                journal.put(keeping.kind, {waiting[index]: kept})
+            if self._observers:
+                self._observers.covstep_work_finished(label=f"{what}: {len(done)} of {len(tasks)}")
+        return [done[key] for key in tasks]
+
+    def fit_alone(self, model: Model, parent: Fit | None) -> Fit:
+        """Outside any method. Whoever holds a trace must look at `revisions` afterwards."""
+        self.used = {parent.model: self._known[parent.model]} if parent else {}
+        with suppress(_Revised):
+            self.fits([model], parent)
+        return self._known[model]
 
     def _recall(self, model: Model) -> bool:
         if model in self._known:

@@ -12,8 +12,8 @@ from covstep.adapter.summary import Contrast, Estimate, Summary
 from covstep.data.digest import digest
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
-from covstep.running.driver import dump_fit, load_fit
-from covstep.running.job import Job, Keeping
+from covstep.running.driver import Keeping, dump_fit, load_fit
+from covstep.running.job import Job
 from covstep.running.workers import Lost, Task
 
 SEEDS = (1, 2)
@@ -54,7 +54,7 @@ def finish(job: Job, trace: Trace) -> Finish:
         for label, function, fit, detail in parts
     }
     keeping = Keeping("finish", _dump, _load) if job.study.problem.slow else None
-    found = job.map("checking the final model", tasks, keeping)
+    found = job.driver.map("checking the final model", tasks, keeping)
     final, base = (
         Summary(failure=part.reason) if isinstance(part, Lost) else part
         for part in (found[0], found[-1 if trace.final.model else 0])
@@ -75,7 +75,7 @@ def _dump(found: Summary | Fit | None) -> Any:
         ),
         "frames": {name: f.to_dict("list") for name, f in frames.items() if f is not None},
         "files": {name: base64.b64encode(data).decode() for name, data in found.files.items()},
-        "labels": dict(found.labels),
+        "maps": {"labels": dict(found.labels), "robust": dict(found.robust)},
     }
 
 
@@ -87,7 +87,12 @@ def _load(stored: Any) -> Any:
     if "covariance" in frames:
         frames["covariance"].index = frames["covariance"].columns
     files = {name: base64.b64decode(text) for name, text in stored["files"].items()}
-    labels = stored.get("labels", {})
     return Summary(
-        equations, estimates, contrasts, flags=flags, files=files, labels=labels, **frames
+        equations,
+        estimates,
+        contrasts,
+        flags=flags,
+        files=files,
+        **stored.get("maps", {}),
+        **frames,
     )

@@ -1,10 +1,10 @@
 """A checked plan with its journal and workers, ready to be searched in one or several ways."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import pluggy
 
@@ -13,9 +13,7 @@ from covstep.errors import InputError
 from covstep.running.checked import Checked
 from covstep.running.driver import Driver
 from covstep.running.journal import Journal
-from covstep.running.workers import Host, Lost, Task, Workers
-
-T = TypeVar("T")
+from covstep.running.workers import Host, Workers
 
 
 @dataclass(frozen=True)
@@ -41,15 +39,6 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Keeping(Generic[T]):
-    """How one kind of result goes into the journal. None, either way, means to do it again."""
-
-    kind: str
-    dump: Callable[[T], Any]
-    load: Callable[[Any], T | None]
-
-
-@dataclass(frozen=True)
 class Job:
     """What a search or an analysis works with."""
 
@@ -57,29 +46,6 @@ class Job:
     driver: Driver
     observers: pluggy.HookRelay
     options: Options
-
-    def map(
-        self, what: str, tasks: Mapping[str, Task[T]], keeping: Keeping[T] | None
-    ) -> list[T | Lost]:
-        """Each task's result: from the journal by its key, or else from the workers."""
-        journal = self.driver.journal
-        done: dict[str, T | Lost] = {}
-        for key in tasks:
-            if journal and keeping and (stored := journal.get(keeping.kind, key, keeping.load)):
-                done[key] = stored
-        if waiting := [key for key in tasks if key not in done]:
-            self.observers.covstep_work_started(what=what, count=len(waiting))
-        for index, found in self.driver.workers.run([tasks[key] for key in waiting]):
-            done[waiting[index]] = found
-            kept = (
-                None
-                if isinstance(found, Lost) or not (journal and keeping)
-                else keeping.dump(found)
-            )
-            if journal and keeping and kept:
-                journal.put(keeping.kind, {waiting[index]: kept})
-            self.observers.covstep_work_finished(label=f"{what}: {len(done)} of {len(tasks)}")
-        return [done[key] for key in tasks]
 
 
 @contextmanager

@@ -1,0 +1,84 @@
+"""Whether the model's variances are right, and responses simulated from them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from covstep.adapter import Floats, Ints, listing
+from covstep_mixedlm.groupings import resampling_units
+from covstep_mixedlm.numerics.deviance import Profile
+from covstep_mixedlm.spec import Spec
+from covstep_shared.variance_checks import MANY_CLUSTERS, Within, robust_p_values
+
+MOST_RECORDS = 20_000
+"""More would find only faults too small to matter."""
+
+
+def simulate(spec: Spec, profile: Profile, rng: np.random.Generator) -> Spec:
+    """A drop depends neither on the fixed effects that both models have, nor on the scale."""
+    noise = rng.standard_normal(len(spec.w))
+    for grouping, root in zip(spec.groupings, profile.roots):
+        effects = rng.standard_normal((grouping.levels, grouping.size)) @ root.T
+        noise += (grouping.z * effects[grouping.codes]).sum(axis=1)
+    return replace(spec, w=np.column_stack([spec.w[:, :-1], noise]), response=noise)
+
+
+def examine(spec: Spec, columns: Ints, profile: Profile) -> list[str]:
+    records, subject = spec.records, spec.records.subject
+    subjects = records.subjects.codes
+    in_base = [
+        name for term in spec.formula.fixed for variable in term for name in variable.columns
+    ]
+    varying = {
+        name: records.columns[name].values
+        for name in dict.fromkeys([*in_base, *records.covariates])
+        if len(records.columns[name].levels or ()) < 3 and records.varies_within_subjects(name)
+    }
+    time = next((name for name in in_base if name in varying), None)
+    rows = np.flatnonzero(subjects <= subjects.max() * MOST_RECORDS / len(subjects))
+    rows = rows[np.lexsort((varying[time][rows] if time else rows, subjects[rows]))]
+
+    residuals, random = spec.residuals(columns, profile.contrast), list[Floats]()
+    for grouping, root, u in zip(spec.groupings, profile.roots, profile.u):
+        home = np.empty(subjects.max() + 1, dtype=np.intp)
+        home[subjects] = grouping.codes
+        if (home[subjects] == grouping.codes).all():
+            random += list(grouping.z[rows].T)
+        else:
+            residuals = residuals - (grouping.z * (root @ root.T @ u).T[grouping.codes]).sum(axis=1)
+    within = Within(subjects[rows], residuals[rows], random)
+    found = []
+    if slopes := within.omitted({name: values[rows] for name, values in varying.items()}):
+        found.append(
+            f"The slope of {listing(slopes)} differs between subjects, and the base model does not "
+            f"allow for that, so null effects enter too often. Add ({slopes[0]} | {subject})."
+        )
+        within = Within(subjects[rows], residuals[rows], [*random, varying[slopes[0]][rows]])
+    if correlation := within.serial():
+        found.append(
+            f"A subject's neighbouring residuals are correlated (by about {correlation:.2f}), so "
+            "null effects enter too often. Mend the shape of the trend, or add "
+            f"ar1(0 + factor({time or 'visit'}) | {subject}), which needs glmmTMB."
+        )
+    return found
+
+
+def robust(spec: Spec, effects: Sequence[str], columns: Ints, profile: Profile) -> dict[str, float]:
+    if isinstance(units := resampling_units(spec.groupings), str) or not effects:
+        return {}
+    residuals, x = spec.residuals(columns, profile.contrast), spec.w[:, columns]
+    clusters = units.max() + 1
+    # inv(V) X = X - Z Psi Z' inv(V) X
+    weighted = x.copy()
+    for grouping, root, crossed in zip(spec.groupings, profile.roots, profile.crossed):
+        for z, predicted in zip(grouping.z.T, np.tensordot(root @ root.T, crossed[:, :-1], 1)):
+            weighted -= z[:, None] * predicted.T[grouping.codes]
+    scores = np.column_stack([np.bincount(units, column * residuals) for column in weighted.T])
+    information = profile.s[:-1, :-1]
+    if clusters <= MANY_CLUSTERS and clusters * len(columns) ** 2 < 1e7:
+        members = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])
+        information = np.array([x[rows].T @ weighted[rows] for rows in members])
+    return robust_p_values(
+        -profile.contrast[:-1], scores, information, spec.places(effects, columns)
+    )

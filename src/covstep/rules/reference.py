@@ -1,0 +1,107 @@
+"""What a drop in -2 loglik is referred to.
+
+With n independent units at the level where an effect varies, and a residual df of v there,
+
+    D = n log(1 + df F / v),    with F on (df, v).
+
+That is exact in a balanced design, and becomes chi-square as n grows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from scipy.special import betainc, betaincc, betainccinv, betaln, chdtrc, chdtri
+
+TestName = Literal["auto", "chisq", "simulated"]
+_TINY = 1e-290
+ROUND, SURE = 100, 0.005
+"""Simulation stops after a round that puts p on one side of the level, but for this chance."""
+
+
+def log_p(statistic: float, df: int) -> float:
+    """Log of the chi-square upper tail, also where the tail itself underflows."""
+    if df <= 0 or statistic <= 0:
+        return 0.0
+    if (p := float(chdtrc(df, statistic))) > _TINY:
+        return math.log(p)
+    # Q(a, x) = x^(a-1) e^-x / Gamma(a) * (1 + (a-1)/x + (a-1)(a-2)/x^2 + ...), and here x >> a.
+    a, x = df / 2, statistic / 2
+    term = total = 1.0
+    for k in range(1, 500):
+        term *= (a - k) / x
+        total += term
+        if abs(term) < 1e-17:
+            break
+    return (a - 1) * math.log(x) - x - math.lgamma(a) + math.log(total)
+
+
+@dataclass(frozen=True)
+class ChiSquare:
+    """The large-sample distribution."""
+
+    name = "chisq"
+
+    def log_p(self, statistic: float, df: int) -> float:
+        return log_p(statistic, df)
+
+    def critical(self, level: float, df: int) -> float:
+        return float(chdtri(df, level))
+
+
+@dataclass(frozen=True)
+class Stratum:
+    """What a fit has to judge one effect by. Neither number need be whole."""
+
+    units: float
+    """Independent units at the level where the effect varies."""
+    residual_df: float
+    """Those less the coefficients at that level."""
+
+    name = "F"
+
+    def log_p(self, statistic: float, df: int) -> float:
+        if df <= 0 or statistic <= 0:
+            return 0.0
+        a, b, explained = self.residual_df / 2, df / 2, -math.expm1(-statistic / self.units)
+        if explained < 1 - 1e-9 and (p := float(betaincc(b, a, explained))) > _TINY:
+            return math.log(p)
+        # The first term of the tail's series in 1 - explained.
+        first = (b - 1) * math.log(explained) - a * statistic / self.units
+        return first - math.log(a) - float(betaln(a, b))
+
+    def critical(self, level: float, df: int) -> float:
+        explained = float(betainccinv(df / 2, self.residual_df / 2, level))
+        return -self.units * math.log1p(-explained) if explained < 1 else math.inf
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """The drops that data without the effect gave."""
+
+    drops: tuple[float, ...]
+
+    name = "simulated"
+
+    def log_p(self, statistic: float, df: int) -> float:
+        return math.log((1 + _reaching(self.drops, statistic)) / (1 + len(self.drops)))
+
+    def critical(self, level: float, df: int) -> float:
+        allowed = math.ceil(level * (1 + len(self.drops)) - 1e-9) - 2
+        return sorted(self.drops, reverse=True)[allowed] if allowed >= 0 else math.inf
+
+
+Reference = ChiSquare | Stratum | Simulated
+
+
+def _reaching(drops: Sequence[float], statistic: float) -> int:
+    return sum(drop >= statistic for drop in drops)
+
+
+def is_settled(drops: Sequence[float], statistic: float, level: float) -> bool:
+    """Whether more simulation is unlikely to change the decision, or the most has been done."""
+    count, reaching = len(drops), _reaching(drops, statistic)
+    too_few = 1 - betainc(reaching + 1, count - reaching, level) if reaching < count else 1
+    too_many = betainc(reaching, count - reaching + 1, level) if reaching else 1
+    return bool(min(too_few, too_many) < SURE or count >= 50 / level)
