@@ -2,12 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import lapack
 
-from covstep.adapter import Basis, Fit, Floats, Ints, Prediction, Request, Summary, digest
+from covstep.adapter import (
+    Basis,
+    Fit,
+    Fitter,
+    Floats,
+    Ints,
+    Prediction,
+    Quadratic,
+    Request,
+    Summary,
+    digest,
+)
+from covstep_mixedlm.building import build, variables
 from covstep_mixedlm.numerics.deviance import PerfectFit, Profile, System
+from covstep_mixedlm.numerics.held_out import log_likelihoods
 from covstep_mixedlm.numerics.newton import Entries, Frame, Stalled, minimise
 from covstep_mixedlm.numerics.products import Products
 from covstep_mixedlm.numerics.strata import strata
@@ -57,6 +71,20 @@ class MixedFitter:
 
     def resample(self, rows: Ints, units: Ints) -> "MixedFitter":
         return MixedFitter(self._spec.take(rows, units))
+
+    def learnt_from(self, rows: Ints) -> "MixedFitter":
+        formula, candidates = self._spec.formula, list(self._spec.candidates.values())
+        records = self._spec.records.learnt_from(rows)
+        values = variables(formula, candidates, records)
+        return MixedFitter(build(formula, candidates, records, values))
+
+    def held_out(self, effects: tuple[str, ...], fit: Fit, other: Fitter, units: Ints) -> Floats:
+        assert isinstance(other, MixedFitter)
+        columns, theirs = self._columns(effects), other._spec
+        profile = self._system(columns).at(_roots(fit))
+        values, _ = coefficients(self._spec, self._products.gram, columns, profile)
+        residuals = theirs.w @ (theirs.a[:, -1] - theirs.a[:, columns] @ values)
+        return log_likelihoods(theirs.groupings, residuals, profile, units)
 
     def _independent(self, columns: Ints) -> Ints:
         """The columns that earlier ones do not span."""
@@ -203,7 +231,23 @@ class MixedFitter:
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         columns = self._columns(effects)
         profile = self._system(columns).at(_roots(fit))
-        return summarise(self._spec, self._products.gram, effects, columns, profile, final)
+        summary = summarise(self._spec, self._products.gram, effects, columns, profile, final)
+        return replace(summary, quadratic=self._quadratic(columns, profile)) if final else summary
+
+    def _quadratic(self, columns: Ints, profile: Profile) -> Quadratic:
+        """With the variances held where they are."""
+        spec = self._spec
+        s = self._system(np.arange(self._response)).at(profile.roots).s / profile.sigma2
+        weights = np.zeros((len(columns), self._response))
+        weights[:, columns] = np.linalg.inv(
+            coefficients(spec, self._products.gram, columns, profile)[1]
+        )
+        return Quadratic.profiled(
+            s[:-1, :-1],
+            s[-1, :-1],
+            spec.columns,
+            {spec.names[column]: row for column, row in zip(columns, weights)},
+        )
 
 
 def _roots(fit: Fit) -> list[Floats]:

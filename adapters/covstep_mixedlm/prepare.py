@@ -1,10 +1,7 @@
 """From a formula, its candidates and the data to a problem."""
 
 from collections.abc import Sequence
-from graphlib import TopologicalSorter
 from typing import Any
-
-import numpy as np
 
 from covstep.adapter import (
     Column,
@@ -12,7 +9,6 @@ from covstep.adapter import (
     InputError,
     Outline,
     Problem,
-    Records,
     Section,
     Study,
     Table,
@@ -22,14 +18,14 @@ from covstep.adapter import (
     select_records,
 )
 from covstep_mixedlm import from_statsmodels
-from covstep_mixedlm.design import Design
+from covstep_mixedlm.building import base_terms, build, variables
 from covstep_mixedlm.fitter import VERSIONS
-from covstep_mixedlm.groupings import build_groupings, resampling_units
+from covstep_mixedlm.groupings import resampling_units
 from covstep_mixedlm.spec import Spec
 from covstep_shared.formula.candidates import Candidate, read_candidates
 from covstep_shared.formula.model import Formula, parse_formula
 from covstep_shared.formula.terms import Term
-from covstep_shared.formula.values import Values, evaluate, one_column
+from covstep_shared.formula.values import Values
 
 # Past either size a fit takes long enough to be worth a worker process.
 SLOW_OUTSIDE, SLOW_INSIDE = 600, 200_000
@@ -72,15 +68,11 @@ def prepare(study: Study) -> Problem:
         strata=study.strata,
         subject=settings.subject,
     )
-    base_terms = [(formula.response, *formula.offsets), *formula.terms()]
-    variables = dict.fromkeys(
-        v for term in (*base_terms, *(c.term for c in candidates)) for v in term
-    )
-    values = {variable: evaluate(variable, records) for variable in variables}
+    values = variables(formula, candidates, records)
     for variable in (v for c in candidates if not c.block.forced for v in c.term):
         if isinstance(found := values[variable], Column):
             records.refuse_copy(variable.text, found)
-    spec = _spec(formula, candidates, records, values)
+    spec = build(formula, candidates, records, values)
     if settings.statsmodels is not None:
         from_statsmodels.refuse_other_design(settings.statsmodels, spec)
     outside = sum(g.levels * g.size for g in spec.groupings[1:])
@@ -90,7 +82,7 @@ def prepare(study: Study) -> Problem:
         base_model=formula.text,
         estimation="maximum likelihood (not REML) as linear mixed models",
         records=records,
-        identity={"base model": digest(_canonical(formula), _kinds(base_terms, values))},
+        identity={"base model": digest(_canonical(formula), _kinds(base_terms(formula), values))},
         versions=VERSIONS,
         knows_strata=True,
         slow=outside > SLOW_OUTSIDE or spec.groupings[0].levels > SLOW_INSIDE,
@@ -110,48 +102,6 @@ def _canonical(formula: Formula) -> list[object]:
 
 def _kinds(terms: Sequence[Term], values: Values) -> list[bool]:
     return [isinstance(values[variable], Column) for term in terms for variable in term]
-
-
-def _spec(
-    formula: Formula, declared: Sequence[Candidate], records: Records, values: Values
-) -> Spec:
-    groupings = build_groupings(formula, records, values)
-    candidates = {candidate.name: candidate for candidate in declared}
-    terms = [*formula.fixed, *(candidate.term for candidate in candidates.values())]
-    design = Design(terms, values, len(records), spare=1)
-    base = [index for columns in design.add_all(formula.fixed, values) for index in columns]
-    response = one_column(formula.response, records, "the response")
-    offsets = [one_column(variable, records, "an offset") for variable in formula.offsets]
-    columns: dict[str, list[int]] = {}
-    for name in TopologicalSorter({c.name: c.lower for c in declared}).static_order():
-        candidate = candidates[name]
-        if (size := candidate.block.fixed) is None:
-            context = {*base, *(index for other in candidate.lower for index in columns[other])}
-            columns[name] = design.add(candidate.term, values, sorted(context))
-        else:
-            parts = [one_column(variable, records, "`fixed`") for variable in candidate.term]
-            columns[name], offsets = [], [*offsets, size * np.prod(parts, axis=0)]
-    last = len(design.names)
-    design.finish(response - sum(offsets), len(base))
-    return Spec(
-        formula=formula,
-        records=records,
-        w=design.w[:, : last + 1],
-        a=design.a[: last + 1, : last + 1],
-        response=response,
-        names=tuple(design.names),
-        ranges=tuple(design.ranges),
-        base=tuple(base),
-        columns={name: tuple(indices) for name, indices in columns.items()},
-        candidates=candidates,
-        references={name: _reference(c.term, values) for name, c in candidates.items()},
-        groupings=groupings,
-    )
-
-
-def _reference(term: Term, values: Values) -> str:
-    levels = (getattr(values[variable], "levels", None) for variable in term)
-    return ", ".join(found[0] for found in levels if found)
 
 
 def _effect(candidate: Candidate, spec: Spec, values: Values) -> Effect:

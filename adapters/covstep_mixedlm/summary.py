@@ -129,7 +129,8 @@ def _contrasts(
             weights[label] = span * (columns == index)
     for label, weight in weights.items():
         change, margin = float(weight @ values), Z95 * float(np.linalg.norm(weight @ spread))
-        yield Contrast(name, label, change, change - margin, change + margin, "difference")
+        slopes = {spec.names[c]: w for c, w in zip(columns, weight.tolist()) if w}
+        yield Contrast(name, label, change, change - margin, change + margin, "difference", slopes)
 
 
 def _random_effects(spec: Spec, natural: Sequence[Floats]) -> pd.DataFrame:

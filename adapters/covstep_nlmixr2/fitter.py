@@ -8,7 +8,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from covstep.adapter import Fit, Floats, InputError, Ints, Prediction, Request, Summary, progress
+from covstep.adapter import (
+    Fit,
+    Fitter,
+    Floats,
+    InputError,
+    Ints,
+    Prediction,
+    Request,
+    Summary,
+    progress,
+)
 from covstep_nlmixr2 import variances
 from covstep_nlmixr2.engine import Incompatible, Score
 from covstep_nlmixr2.export.summary import summarise
@@ -76,6 +86,24 @@ class Nlmixr2Fitter:
 
     def resample(self, rows: Ints, units: Ints) -> "Nlmixr2Fitter":
         return Nlmixr2Fitter(self._spec.take(rows, units))
+
+    def learnt_from(self, rows: Ints) -> "Nlmixr2Fitter":
+        return Nlmixr2Fitter(self._spec.learnt_from(rows))
+
+    def held_out(self, effects: tuple[str, ...], fit: Fit, other: Fitter, units: Ints) -> Floats:
+        assert isinstance(other, Nlmixr2Fitter)
+        spec, own = other._spec, self._spec.layout(effects)
+        kept = {term.key for term in own.terms}
+        terms = [term for name in effects for term in spec.terms[name] if term.key in kept]
+        layout = Layout(spec.wiring, spec.engine.subjects, terms)
+        surface = Surface(layout, spec.predictor, spec.engine.estimation.interaction, {})
+        try:
+            with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
+                point = surface.at(layout.adopt(own, own.resume(fit.warm)[0]))
+                (score,) = other._score([(layout, point.x, point.value)])
+        except _FAILURES:
+            return np.full(units.max() + 1, np.nan)
+        return -(score.each + np.bincount(units[spec.observed]) * LOG_2PI) / 2
 
     def _surface(self, effects: Sequence[str]) -> Surface:
         spec = self._spec

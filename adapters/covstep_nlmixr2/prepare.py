@@ -156,6 +156,7 @@ def prepare(study: Study) -> Problem:
         endpoint_of,
         terms,
         spanned,
+        dataset.readers(model),
         warnings,
     )
     return Problem(

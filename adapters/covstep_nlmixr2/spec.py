@@ -1,12 +1,12 @@
 """All that a fitter needs, on whatever machine it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from covstep.adapter import Floats, Ints, Records
+from covstep.adapter import Column, Floats, Ints, Records
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable
 from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.optimise.expansion import Predictor
@@ -33,6 +33,7 @@ class Spec:
     terms: Mapping[str, tuple[Term, ...]]
     spanned: Mapping[Slot, Sequence[Floats]]
     """Columns that the base model's own thetas already estimate."""
+    readers: Mapping[str, Callable[[Records], Column]]
     warnings: tuple[str, ...] = ()
     """rxode2's, about the data."""
 
@@ -53,6 +54,16 @@ class Spec:
         )
         seen = Observations(self.engine.subjects[rows], self.endpoint_of[rows], y, censored, limit)
         return Predictor(self.engine, self.endpoints, seen)
+
+    def learnt_from(self, rows: Ints) -> "Spec":
+        records = self.records.learnt_from(rows)
+        data = {**self.engine.data, **{name: read(records) for name, read in self.readers.items()}}
+        return replace(
+            self,
+            records=records,
+            engine=replace(self.engine, data=data),
+            terms={name: tuple(t.on(records) for t in terms) for name, terms in self.terms.items()},
+        )
 
     def take(self, rows: Ints, subjects: Ints) -> "Spec":
         estimation = replace(self.engine.estimation, start_with_saem=False)

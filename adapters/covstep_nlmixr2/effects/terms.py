@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from covstep.adapter import Floats, Ints
+from covstep.adapter import Floats, Ints, Records
 from covstep_nlmixr2.effects.forms import Form
 
 SMALLEST_FACTOR = 1e-4
@@ -53,6 +53,8 @@ class Term:
     """The covariate, by record."""
     level: str | None = None
     fixed: float | None = None
+    centred: bool = False
+    """Whether `reference` is the median of the data."""
 
     @property
     def key(self) -> str:
@@ -70,6 +72,10 @@ class Term:
 
     def column(self, values: Floats | None = None) -> Floats:
         return self.form.column(self.values if values is None else values, self.reference)
+
+    def on(self, records: Records) -> "Term":
+        reference = records.typical(self.covariate) if self.centred else self.reference
+        return replace(self, values=records.columns[self.covariate].values, reference=reference)
 
     def take(self, rows: Ints) -> "Term":
         return replace(self, values=self.values[rows])

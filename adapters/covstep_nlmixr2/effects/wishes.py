@@ -144,7 +144,7 @@ def _terms(like: Term, wish: Wish, records: Records) -> Iterator[Term]:
     column = records.columns[wish.covariate]
     term = replace(like, values=column.values, fixed=wish.block.fixed)
     if column.levels is None:
-        yield term
+        yield replace(term, centred=wish.block.reference is None)
     for index, level in enumerate(column.levels or ()):
         if index != term.reference:
             yield replace(term, reference=index, level=level)

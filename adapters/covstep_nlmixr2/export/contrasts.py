@@ -38,10 +38,13 @@ def contrasts(
             margin = Z95 * np.sqrt(np.einsum("ak,ab,bk->k", slopes, block, slopes))
         offsets = np.array([centre, centre - margin, centre + margin])
         scale, moved = _as_ratios(spec, first.slot, thetas, offsets)
-        for label, (value, *ends) in zip(labels, moved.T.tolist()):
+        for label, (value, *ends), slope in zip(labels, moved.T.tolist(), slopes.T):
+            weights = dict(zip(names, (slope * np.sign(ends[1] - ends[0])).tolist()))
             low, high = sorted(ends) if np.isfinite(ends).all() else (None, None)
             text = f"{first.slot.parameter}: {first.covariate} = {label}"
-            yield Contrast(first.effect, text, value, low, high, scale)
+            yield Contrast(
+                first.effect, text, value, low, high, scale, {} if low is None else weights
+            )
 
 
 def _as_ratios(

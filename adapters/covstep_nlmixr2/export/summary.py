@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Estimate, Fit, Floats, Summary
+from covstep.adapter import Estimate, Fit, Floats, Quadratic, Summary
+from covstep_nlmixr2.effects.terms import estimable
 from covstep_nlmixr2.export.contrasts import contrasts
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.optimise.covariance import METHODS, covariance
@@ -21,6 +22,16 @@ _ROUTINE = ("gradient", "hessian reset", "etas were reset", "nudged", "mu refere
 
 
 def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
+    summary, export, x, etas = own_summary(spec, surface, fit, final)
+    if not final:
+        return summary
+    return _with_plain_fit(summary, spec, export, export.source(surface.layout, x), fit, etas)
+
+
+def own_summary(
+    spec: Spec, surface: Surface, fit: Fit, final: bool
+) -> tuple[Summary, Export, Floats, Floats]:
+    """All that needs no fit by nlmixr2, and then the model's names, x and etas."""
     layout, method = surface.layout, spec.engine.estimation.covariance
     x, modes = layout.resume(fit.warm)
     export, point = Export(spec, layout.terms, fit.warm["coefficients"]), surface.around(x, modes)
@@ -36,27 +47,61 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
     errors = np.sqrt(np.diag(matrix)).tolist()
     known = [name for name, error in zip(names, errors) if error]
     matrix = matrix.loc[known, known]
-    summary = Summary(
-        estimates=tuple(replace(e, se=error or None) for e, error in zip(estimates, errors)),
-        random_effects=_random_effects(spec, layout, etas),
-    )
-    if not final:
-        return summary
     flags = [f"rxode2 warned about the data: {warning}" for warning in spec.warnings]
     if method and found is None:
         flags.append("the likelihood is flat in some direction, so there are no standard errors")
     labels = {"difference": "the parameter", "residuals": "Standardised residuals are CWRES."}
     if known:
         labels["standard errors"] = f"Standard errors come from {METHODS[method]}."
-    summary = replace(
-        summary,
+    summary = Summary(
+        estimates=tuple(replace(e, se=error or None) for e, error in zip(estimates, errors)),
         contrasts=tuple(contrasts(spec, layout, x, export, matrix)),
+        random_effects=_random_effects(spec, layout, etas),
         covariance=matrix if known else None,
         flags=tuple(flags),
         labels=labels,
-        robust=robust(layout, point),
     )
-    return _with_plain_fit(summary, spec, export, export.source(layout, x), fit, etas)
+    if final:
+        quadratic = _quadratic(spec, layout, fit, export)
+        summary = replace(summary, quadratic=quadratic, robust=robust(layout, point))
+    return summary, export, x, etas
+
+
+def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic | None:
+    """From one expansion at the final model, with every other effect in it at zero."""
+    chosen = {term.effect for term in final.terms}
+    others = (
+        estimable(own, spec.spanned) for name, own in spec.terms.items() if name not in chosen
+    )
+    terms = [*final.terms, *(term for own in others for term in own if term.fixed is None)]
+    layout = Layout(spec.wiring, spec.engine.subjects, terms)
+    x, modes = layout.resume(fit.warm)
+    value = (
+        Surface(layout, spec.predictor, spec.engine.estimation.interaction, {})
+        .around(x, modes)
+        .value
+    )
+    if not np.isfinite(value.total):
+        return None
+    # In the coefficients themselves: a hinge's coordinate also moves its line's slope.
+    free, turn = [layout.keys.index(key) for key in layout.free], np.eye(len(x))
+    own = slice(layout.size, None)
+    slopes = np.array([layout.coefficients(x + row) - layout.coefficients(x) for row in turn[own]])
+    turn[own, own] = np.linalg.inv(slopes.reshape(len(free), len(layout.keys))[:, free])
+    information = turn @ value.expected_hessian() @ turn.T / 2
+    slope = (
+        -turn
+        @ np.where((x > layout.lower + 1e-6) & (x < layout.upper - 1e-6), value.gradient, 0)
+        / 2
+    )
+    score = slope + information[:, own] @ layout.coefficients(x)[free]
+    units = dict(zip(layout.free, np.eye(len(x))[own]))
+    return Quadratic.profiled(
+        information,
+        score,
+        {name: [] for name in spec.terms} | layout.places(),
+        {export.thetas[key]: units[key] for key in final.free},
+    )
 
 
 def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Iterator[Estimate]:

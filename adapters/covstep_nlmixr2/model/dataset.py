@@ -1,7 +1,8 @@
 """The analysis set, and the columns of it that the model reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,20 @@ from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import Session
 
 
+def _in_base(model: Mapping[str, Any]) -> list[str]:
+    names = (*model["covariates"], *model["occasions"])
+    return [name for name in names if name.upper() not in events.RESERVED]
+
+
+def readers(model: Mapping[str, Any]) -> dict[str, Callable[[Records], Column]]:
+    """How each covariate column of the base model is made."""
+    used = (name for name in _in_base(model) if name in (*model["symbols"], *model["occasions"]))
+    return {
+        **{name: partial(_indicator, **how) for name, how in dict(model["indicators"]).items()},
+        **{name: partial(_numbers, name, only_groups=name in model["occasions"]) for name in used},
+    }
+
+
 def read_records(
     study: Study,
     table: Table,
@@ -34,10 +49,7 @@ def read_records(
     session: Session,
 ) -> tuple[Records, dict[str, Column]]:
     """The analysis set, and those of its columns that the model reads."""
-    in_base = [
-        n for n in (*model["covariates"], *model["occasions"]) if n.upper() not in events.RESERVED
-    ]
-    candidates = [wish.covariate for wish in wanted]
+    in_base, candidates = _in_base(model), [wish.covariate for wish in wanted]
     given = events.read_events(table, [*in_base, *candidates], study.data)
     records = select_records(
         table,
@@ -57,15 +69,7 @@ def read_records(
                 f"{table.source}: RATE is {code} in rows {listing(rows)}, which asks for the "
                 f"model's {function}(), and it has none."
             )
-    data |= {
-        name: _indicator(records, **wanted) for name, wanted in dict(model["indicators"]).items()
-    }
-    used = (*model["symbols"], *model["occasions"])
-    data |= {
-        name: _numbers(name, records, name in model["occasions"])
-        for name in in_base
-        if name in used
-    }
+    data |= {name: read(records) for name, read in readers(model).items()}
     if found := session.call("outside_domain", source=model["source"], data=r_columns(data)):
         rows = records.row_numbers[np.array(found["rows"]) - 1]
         raise InputError(

@@ -151,6 +151,16 @@ class Layout:
         """x and the modes, from a fit of this model or a nearby one."""
         return self.pack(np.array(warm["u"]), warm["coefficients"]), np.array(warm["modes"])
 
+    def adopt(self, other: "Layout", x: Floats) -> Floats:
+        """The same estimates as `x` of `other`, which has these terms on other records."""
+        free = [self.keys.index(key) for key in self.free]
+        own = np.linalg.solve(self._to_coefficients[free], other.coefficients(x)[free])
+        new = np.concatenate([x[: self.size], own])
+        moved = self._effects(new)[0].mean(axis=-1)[list(self._anchors)]
+        moved -= other._effects(x)[0].mean(axis=-1)[list(self._anchors)]
+        new[list(self._anchors.values())] += moved
+        return new
+
     def etas(self, modes: Floats, prior: Prior) -> Floats:
         """In the model's own units."""
         return np.asarray((modes - prior.mean[: len(modes)]) * self.units[:, None])

@@ -27,7 +27,7 @@ def evaluate(variable: Expression, records: Records, as_number: bool = False) ->
     """As in R, a logical value is a factor, unless it is asked for `as_number`."""
     if _is_declared_factor(variable, records):
         return records.columns[variable.columns[0]]
-    found = variable.evaluate(records.columns)
+    found = variable.evaluate(records.columns, records.training)
     matrix = found.values.reshape(len(records), -1)
     if len(rows := records.row_numbers[~np.isfinite(matrix).all(axis=1)]):
         problem = "NaN or infinite" if found.kind == "number" else "NA"

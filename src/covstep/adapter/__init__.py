@@ -9,6 +9,7 @@ from covstep.adapter.fitter import (
     Restarter,
     Simulator,
     Summariser,
+    Validator,
 )
 from covstep.adapter.hooks import Backend, Outline, hookimpl
 from covstep.adapter.problem import Problem, Study
@@ -37,6 +38,7 @@ from covstep.errors import InputError, SearchError, listing, suggestion
 from covstep.plan import Candidates, DataSection, Section
 from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
 from covstep.rules.fit import Basis, Fit, Prediction
+from covstep.rules.quadratic import Quadratic
 from covstep.rules.reference import Stratum
 
 __all__ = [
@@ -65,6 +67,7 @@ __all__ = [
     "Prediction",
     "Predictor",
     "Problem",
+    "Quadratic",
     "Records",
     "Request",
     "Resampler",
@@ -77,6 +80,7 @@ __all__ = [
     "Summariser",
     "Summary",
     "Table",
+    "Validator",
     "deparse",
     "digest",
     "hookimpl",

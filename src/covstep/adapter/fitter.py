@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from covstep.adapter.summary import Summary
-from covstep.data.columns import Ints
+from covstep.data.columns import Floats, Ints
 from covstep.rules.fit import Fit, Prediction
 
 
@@ -45,7 +45,7 @@ class Summariser(Protocol):
     """Gives users estimates, plots and exported files."""
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
-        """Standard errors and the rest, for the base and final models. Files only if `final`."""
+        """Standard errors and the rest, for one model. Files and `quadratic` only if `final`."""
 
 
 @runtime_checkable
@@ -76,6 +76,17 @@ class Resampler(Protocol):
         A unit drawn twice has two numbers. The new fitter may share this one's resources, and is
         never closed.
         """
+
+
+@runtime_checkable
+class Validator(Resampler, Protocol):
+    """Serves `validate`."""
+
+    def learnt_from(self, rows: Ints) -> Fitter:
+        """A fitter for the same records, with centres, knots and imputed values from `rows`."""
+
+    def held_out(self, effects: tuple[str, ...], fit: Fit, other: Fitter, units: Ints) -> Floats:
+        """The log likelihood of each of the `units` of `other`, at the estimates of `fit`."""
 
 
 @runtime_checkable

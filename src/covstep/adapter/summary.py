@@ -7,6 +7,8 @@ from typing import Literal
 import pandas as pd
 from scipy.special import ndtri
 
+from covstep.rules.quadratic import Quadratic
+
 Z95 = float(ndtri(0.975))
 
 
@@ -34,6 +36,8 @@ class Contrast:
     low: float | None
     high: float | None
     scale: Literal["ratio", "difference"]
+    weights: dict[str, float] = field(default_factory=dict)
+    """By estimate, the slope of the value, or of anything that rises with it."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Summary:
     sentences on its "contrasts", "residuals" and "standard errors"."""
     robust: Mapping[str, float] = field(default_factory=dict)
     """By effect, the p-value of a test that does not trust the model's variances."""
+    quadratic: Quadratic | None = None
+    """About the final model. Without it, intervals are not adjusted for the search."""
     failure: str = ""
     """Why it is not whole, or not to be trusted. The search is then not complete, and a resumed
     run tries again."""

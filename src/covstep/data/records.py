@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -36,6 +36,10 @@ class Records:
     row_numbers: NDArray[np.int64]
     notes: tuple[str, ...] = ()
     strata: Column | None = None
+    borrowed: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    """By column, the row numbers whose value was imputed from other subjects."""
+    training: NDArray[np.bool_] | None = None
+    """The records that centres and knots come from, if not all."""
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -65,6 +69,19 @@ class Records:
             )
         columns = {name: replace(c, values=c.values[rows]) for name, c in self.columns.items()}
         return Records(columns, groups, self.covariates, self.subject, self.row_numbers[rows])
+
+    def learnt_from(self, rows: Ints) -> "Records":
+        """The same records, where nothing that is worked out from them rests on any but `rows`."""
+        records = replace(self, training=np.isin(np.arange(len(self)), rows))
+        columns = dict(self.columns)
+        for name, numbers in self.borrowed.items():
+            column, gap = columns[name], np.isin(self.row_numbers, numbers)
+            if gap[rows].all():
+                raise InputError(f"No training subject has a value of {name}.")
+            known = replace(column, values=np.where(gap, np.nan, column.values))
+            typical = replace(records, columns={name: known}).typical(name)
+            columns[name] = replace(column, values=np.where(gap, typical, column.values))
+        return replace(records, columns=columns)
 
     def varies_within_subjects(self, name: str) -> bool:
         values, subjects = self.columns[name].values, self.subjects.codes
@@ -100,7 +117,10 @@ class Records:
 
     def typical(self, name: str) -> float:
         """The median of the subjects' medians, or the index of the level most subjects have."""
-        return _typical(self.columns[name], self.subjects.codes)
+        column = self.columns[name]
+        if self.training is not None:
+            column = replace(column, values=np.where(self.training, column.values, np.nan))
+        return _typical(column, self.subjects.codes)
 
 
 def _by_subject(column: Column, subjects: Ints) -> Floats:
@@ -279,19 +299,21 @@ def _settle(
     fatal = {name: gap for name, gap in gaps.items() if policy == "drop" or name in essential}
     if fatal:
         records = _drop(source, records, fatal)
-    columns, notes = dict(records.columns), list(records.notes)
+    columns, notes, borrowed = dict(records.columns), list(records.notes), {}
     for name, gap in _gaps(records, records.covariates).items():
         column, subjects = columns[name], records.subjects.codes
         typical = _typical(column, subjects)
-        own = np.nan_to_num(_by_subject(column, subjects), nan=typical)
-        columns[name] = replace(column, values=np.where(gap, own[subjects], column.values))
+        own = _by_subject(column, subjects)[subjects]
+        borrowed[name] = records.row_numbers[np.isnan(own)]
+        filled = np.where(gap, np.nan_to_num(own, nan=typical), column.values)
+        columns[name] = replace(column, values=filled)
         kind = "commonest level" if column.levels else "median"
         shown = column.levels[int(typical)] if column.levels else f"{typical:g}"
         notes.append(
             f"{name}: {gap.sum()} missing values were imputed with the subject's own {kind} or, "
             f"where it has none, that of all subjects ({shown})."
         )
-    return replace(records, columns=columns, notes=tuple(notes))
+    return replace(records, columns=columns, notes=tuple(notes), borrowed=borrowed)
 
 
 def _drop(source: str, records: Records, gaps: Mapping[str, NDArray[np.bool_]]) -> Records:

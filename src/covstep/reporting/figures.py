@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from covstep.reporting import model_figures, search_figures
+from covstep.reporting import forest, model_figures, search_figures
 from covstep.reporting.chapter import Chapter, present
 from covstep.reporting.style import SETTINGS
 from covstep.results.record import Record
@@ -18,7 +18,7 @@ _DRAWERS = (
     search_figures.support,
     search_figures.criterion,
     search_figures.predictions,
-    model_figures.forest,
+    forest.forest,
     model_figures.random_effects,
     model_figures.residuals,
 )

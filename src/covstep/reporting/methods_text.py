@@ -21,6 +21,24 @@ def methods_paragraph(result: Record) -> str:
     return " ".join(_sentences(result))
 
 
+def intervals_text(result: Record) -> str:
+    """Which intervals allow for the search, and which do not."""
+    own = result.estimates[result.estimates["effect"].isin(result.selected)]
+    adjusted = own["interval"] == "adjusted"
+    sentences = []
+    if adjusted.any():
+        sentences.append(
+            "The 95% intervals and p-values of selected effects are adjusted for the search: they "
+            "are conditional on its choosing this model. Those of other parameters are plain."
+        )
+    if names := list(own["effect"][~adjusted & own["se"].notna()].unique()):
+        sentences.append(
+            f"The intervals of {listing(names)} are unadjusted, since the search could not be "
+            "replayed for them, and so are optimistic."
+        )
+    return " ".join(sentences)
+
+
 def _sentences(result: Record) -> Iterator[str]:
     rules = result.rules
     tested = [effect for effect in result.effects if not effect.forced]
@@ -74,4 +92,5 @@ def _sentences(result: Record) -> Iterator[str]:
             "from it."
         )
     yield "A comparison that involved a failed fit was left undecided, not counted as negative."
+    yield from filter(None, [intervals_text(result)])
     yield f"The search used covstep {result.versions['covstep']}."

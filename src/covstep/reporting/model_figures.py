@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
 from covstep.reporting.style import BLUE, GREY, ORANGE, WIDTH, label
@@ -12,44 +12,6 @@ from covstep.results.record import Record
 
 MOST_POINTS = 4000
 MOST_PANELS = 12
-
-
-def forest(result: Record) -> Figure | None:
-    groups = [(str(scale), rows) for scale, rows in result.table("contrasts").groupby("scale")]
-    if not groups:
-        return None
-    heights = [0.8 + 0.26 * len(rows) for _, rows in groups]
-    figure = Figure((WIDTH, sum(heights)), layout="constrained")
-    panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (scale, rows) in zip(panels, groups):
-        place = np.arange(len(rows))
-        if scale == "ratio":
-            axes.axvspan(0.8, 1.25, color="#e8eef6", zorder=0)
-            axes.set_xscale("log")
-            low, high = rows[["low", "value"]].min().min(), rows[["high", "value"]].max().max()
-            wide = max(high, 1.25) / min(low, 0.8) > 30
-            ticks = (1, 3) if wide else (1, 1.25, 1.5, 2, 3, 4, 5, 6, 8)
-            axes.xaxis.set_major_locator(LogLocator(subs=ticks))
-            axes.xaxis.set_major_formatter("{x:g}")
-            axes.xaxis.set_minor_formatter(NullFormatter())
-            axes.set_xlabel("Ratio to the reference subject (band: 0.8 to 1.25)")
-        else:
-            what = result.labels.get("difference")
-            axes.set_xlabel(f"Change in {what}" if what else "Change from the reference")
-        axes.axvline(float(scale == "ratio"), color=GREY, lw=0.8)
-        axes.hlines(place, rows["low"], rows["high"], color=BLUE)
-        axes.plot(rows["value"], place, "o", color=BLUE)
-        axes.set_yticks(place, list(map(label, rows["label"])))
-        axes.set_ylim(len(rows) - 0.5, -0.5)
-        figures = axes.secondary_yaxis("right")
-        figures.set_ticks(place, list(map(_interval, rows["value"], rows["low"], rows["high"])))
-        figures.tick_params(length=0)
-        figures.spines[:].set_visible(False)
-    return figure
-
-
-def _interval(value: float, low: float, high: float) -> str:
-    return f"{value:.3g}" + ("" if np.isnan(low) else f" ({low:.3g} to {high:.3g})")
 
 
 def _thinned(frame: pd.DataFrame) -> pd.DataFrame:

@@ -26,3 +26,13 @@ def format_test(row: Mapping[Any, Any]) -> str:
     if row.get("test") == "simulated":
         return f"{row['replicates']} simulations"
     return "chi-square" if format_p(row.get("log10_p")) else ""
+
+
+def format_interval(value: float | None, low: float | None, high: float | None) -> str:
+    ends = f" ({text})" if (text := format_ends(low, high)) else ""
+    return format_number(value, ".3g") + ends
+
+
+def format_ends(low: float | None, high: float | None) -> str:
+    ends = [format_number(end, ".3g").replace("inf", "infinity") for end in (low, high)]
+    return " to ".join(ends) if all(ends) else ""

@@ -8,8 +8,14 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from covstep.reporting.chapter import Chapter, present
-from covstep.reporting.methods_text import methods_paragraph
-from covstep.reporting.numbers import format_number, format_p, format_test
+from covstep.reporting.methods_text import intervals_text, methods_paragraph
+from covstep.reporting.numbers import (
+    format_ends,
+    format_interval,
+    format_number,
+    format_p,
+    format_test,
+)
 from covstep.results.record import LEADING, Record
 
 
@@ -23,7 +29,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": format_number, "p": format_p, "test": format_test}
-    environment.globals["leading"] = LEADING
+    environment.globals |= {"leading": LEADING, "interval": format_interval, "ends": format_ends}
     return environment
 
 
@@ -64,5 +70,6 @@ def page(result: Record, chapters: Sequence[Chapter]) -> str:
                 chapter.template for chapter in present(chapters, result) if chapter.template
             ],
             paragraph=methods_paragraph(result),
+            intervals=intervals_text(result),
         )
     )

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from covstep.adapter.hooks import hookimpl
 from covstep.reporting.chapter import Chapter, Grid, present
-from covstep.reporting.numbers import format_number, format_p, format_test
+from covstep.reporting.numbers import format_ends, format_number, format_p, format_test
 from covstep.results.record import LEADING, Record
 from covstep.results.rows import StepTable
 from covstep.rules.fit import Fit
@@ -169,10 +169,19 @@ class Terminal:
         if result.equations:
             self.say("\n" + "\n".join(f"  {line}" for line in result.equations) + "\n")
         if len(estimates := result.estimates):
-            rows = zip(estimates["name"], estimates["kind"], estimates["value"], estimates["se"])
             self.table(
-                ["parameter", "kind", "estimate", "SE"],
-                ([n, kind, format_number(v), format_number(se, ".3g")] for n, kind, v, se in rows),
+                ["parameter", "kind", "estimate", "SE", "95% interval", ""],
+                (
+                    [
+                        row["name"],
+                        row["kind"],
+                        format_number(row["value"]),
+                        format_number(row["se"], ".3g"),
+                        format_ends(row["low"], row["high"]),
+                        row["interval"],
+                    ]
+                    for row in estimates.to_dict("records")
+                ),
             )
         if method := result.labels.get("standard errors"):
             self.say(f"  {method}")

@@ -1,8 +1,8 @@
 """From a job to the record of its search."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,14 @@ import scipy
 from covstep.adapter.fitter import Examiner, Fitter
 from covstep.data.records import Records
 from covstep.results import rows
+from covstep.results.intervals import Adjuster, plain_estimate
 from covstep.results.record import Declared, Outcome
 from covstep.results.tables import Source
 from covstep.rules.comparison import Step
 from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
+from covstep.rules.selection import Selection
 from covstep.running.checked import Checked
 from covstep.running.finishing import Finish, finish
 from covstep.running.job import Job
@@ -58,6 +60,15 @@ class Search:
             faults,
             simulations,
         )
+
+    @cached_property
+    def adjuster(self) -> Adjuster:
+        study, final, fits = self.study, self.finish.final, {fit.model: fit for fit in self.fits}
+        selection = None
+        if final.quadratic:
+            quadratic = final.quadratic.given(study.space.forced)
+            selection = Selection(study.space, study.rules, self.trace, fits, quadratic)
+        return Adjuster(final, self.trace.final, selection)
 
     def outcome(self) -> Outcome:
         study, trace = self.study, self.trace
@@ -113,12 +124,11 @@ class Search:
             )
         if final.estimates:
             sources["estimates"] = lambda: [
-                {"model": name, **asdict(e)}
-                for name, model in models.items()
-                for e in model.estimates
+                *({"model": "base"} | plain_estimate(e) for e in self.finish.base.estimates),
+                *({"model": "final"} | row for row in self.adjuster.estimates()),
             ]
         if final.contrasts:
-            sources["contrasts"] = lambda: list(map(asdict, final.contrasts))
+            sources["contrasts"] = self.adjuster.contrasts
         if (covariance := final.covariance) is not None:
             sources["covariance"] = lambda: covariance.reset_index(names="of estimate")
         if final.residuals is not None:

@@ -40,11 +40,13 @@ SCHEMAS: dict[str, Schema] = {
     "simulations": {"given": "str", "effect": "str", "replicate": "int64", "statistic": "float64"},
     "estimates": {
         "model": "str", "name": "str", "kind": "str", "value": "float64", "se": "float64",
-        "estimated": "bool", "effect": "str", "shrinkage": "float64",
+        "estimated": "bool", "effect": "str", "shrinkage": "float64", "low": "float64",
+        "high": "float64", "p_value": "float64", "interval": "str", "plain_low": "float64",
+        "plain_high": "float64", "plain_p_value": "float64",
     },
     "contrasts": {
         "effect": "str", "label": "str", "value": "float64", "low": "float64", "high": "float64",
-        "scale": "str",
+        "scale": "str", "interval": "str", "plain_low": "float64", "plain_high": "float64",
     },
     "random_effects": {
         "model": "str", "group": "str", "level": "str", "term": "str", "value": "float64",

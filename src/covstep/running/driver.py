@@ -82,10 +82,14 @@ class Driver:
         self._simulated: dict[str, list[float | None]] = {}
 
     def run(self, rules: Rules, on_step: Callable[[Step], None] = lambda step: None) -> Trace:
+        return self.settled(lambda: run_method(self.space, rules, self, on_step))
+
+    def settled(self, one_pass: Callable[[], T]) -> T:
+        """Begin again whenever a fit that the pass has seen is revised."""
         while True:
             self.used, self.simulations = {}, {}
             try:
-                return run_method(self.space, rules, self, on_step)
+                return one_pass()
             except _Revised as revised:
                 if self._observers:
                     self._observers.covstep_search_restarted(reason=str(revised))

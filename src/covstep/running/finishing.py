@@ -1,6 +1,7 @@
 """After the last step: the base and final models in full, and refits from scattered starts."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from covstep.adapter.summary import Contrast, Estimate, Summary
 from covstep.data.digest import digest
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
+from covstep.rules.quadratic import Quadratic
 from covstep.running.driver import Keeping, dump_fit, load_fit
 from covstep.running.job import Job
 from covstep.running.workers import Lost, Task
@@ -40,12 +42,7 @@ def _scatter(fitter: Fitter, effects: tuple[str, ...], fit: Fit, seed: int) -> F
     return fitter.fit_scattered(effects, fit, seed) if isinstance(fitter, Restarter) else None
 
 
-def finish(job: Job, trace: Trace) -> Finish:
-    # The longest goes first, so that other workers can do the rest meanwhile.
-    parts: list[tuple[str, Any, Fit, object]] = [("final model", _summarise, trace.final, True)]
-    parts += [(f"scattered start {seed}", _scatter, trace.final, seed) for seed in SEEDS]
-    if trace.final.model:
-        parts.append(("base model", _summarise, trace.base, False))
+def _each(job: Job, what: str, parts: Sequence[tuple[str, Any, Fit, object]]) -> list[Any]:
     tasks: dict[str, Task[Any]] = {
         digest(label, job.driver.key(fit.model), fit.loglik): (
             function,
@@ -54,13 +51,29 @@ def finish(job: Job, trace: Trace) -> Finish:
         for label, function, fit, detail in parts
     }
     keeping = Keeping("finish", _dump, _load) if job.study.problem.slow else None
-    found = job.driver.map("checking the final model", tasks, keeping)
-    final, base = (
-        Summary(failure=part.reason) if isinstance(part, Lost) else part
-        for part in (found[0], found[-1 if trace.final.model else 0])
-    )
+    return job.driver.map(what, tasks, keeping)
+
+
+def _or_failure(found: Summary | Lost) -> Summary:
+    return Summary(failure=found.reason) if isinstance(found, Lost) else found
+
+
+def summary_of(job: Job, fit: Fit) -> Summary:
+    return _or_failure(*_each(job, "estimating", [("other model", _summarise, fit, False)]))
+
+
+def finish(job: Job, trace: Trace) -> Finish:
+    # The longest goes first, so that other workers can do the rest meanwhile. Its quadratic
+    # covers every candidate, so it is kept by the plan.
+    label = f"final model of {job.study.fingerprint}"
+    parts: list[tuple[str, Any, Fit, object]] = [(label, _summarise, trace.final, True)]
+    parts += [(f"scattered start {seed}", _scatter, trace.final, seed) for seed in SEEDS]
+    if trace.final.model:
+        parts.append(("base model", _summarise, trace.base, False))
+    found = _each(job, "checking the final model", parts)
     refits = (Fit.failed(f.reason) if isinstance(f, Lost) else f for f in found[1 : 1 + len(SEEDS)])
-    return Finish(base, final, tuple(filter(None, refits)))
+    base = found[-1 if trace.final.model else 0]
+    return Finish(_or_failure(base), _or_failure(found[0]), tuple(filter(None, refits)))
 
 
 def _dump(found: Summary | Fit | None) -> Any:
@@ -75,6 +88,7 @@ def _dump(found: Summary | Fit | None) -> Any:
         ),
         "frames": {name: f.to_dict("list") for name, f in frames.items() if f is not None},
         "files": {name: base64.b64encode(data).decode() for name, data in found.files.items()},
+        "quadratic": found.quadratic and found.quadratic.as_lists(),
         "maps": {"labels": dict(found.labels), "robust": dict(found.robust)},
     }
 
@@ -93,6 +107,7 @@ def _load(stored: Any) -> Any:
         contrasts,
         flags=flags,
         files=files,
+        quadratic=Quadratic.from_lists(*lists) if (lists := stored.get("quadratic")) else None,
         **stored.get("maps", {}),
         **frames,
     )

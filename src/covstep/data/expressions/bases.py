@@ -11,6 +11,7 @@ from covstep.data.expressions.vectors import (
     Vector,
     count,
     flag,
+    learnt,
     number,
     plain,
 )
@@ -50,6 +51,7 @@ def _knots(
     x: Floats, df: Vector | None, knots: Vector | None, ends: Vector | None, spent: int, degree: int
 ) -> Floats:
     """All knots, the outer ones repeated. `spent` is the df of a spline with no inner knot."""
+    x = learnt(x)
     outer = np.array([x.min(), x.max()]) if ends is None else np.sort(plain(ends))
     if len(outer) != 2 or not outer[0] < outer[1]:
         raise Invalid("Boundary.knots must be two different numbers")

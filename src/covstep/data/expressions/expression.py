@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from covstep.data.columns import Column
 from covstep.data.expressions.dialect import REWRITES, in_r
@@ -22,6 +24,7 @@ from covstep.data.expressions.syntax import (
     walk,
 )
 from covstep.data.expressions.vectors import (
+    TRAINING,
     Invalid,
     Vector,
     called,
@@ -75,11 +78,15 @@ class Expression:
             _refuse_unknown(tree)
             return cls(bound(tree), text, tuple(columns))
 
-    def evaluate(self, columns: Mapping[str, Column]) -> Vector:
+    def evaluate(
+        self, columns: Mapping[str, Column], training: NDArray[np.bool_] | None = None
+    ) -> Vector:
         """One value for each record."""
         values = _CONSTANTS | {name: of_column(columns[name]) for name in self.columns}
         with _explained(self.text), np.errstate(all="ignore"):
-            found = _value(self.tree, values)
+            context = copy_context()
+            context.run(TRAINING.set, training)
+            found = context.run(_value, self.tree, values)
             if not self.columns or len(found) != len(columns[self.columns[0]].values):
                 raise Invalid("it does not give one value for each record")
         return found

@@ -10,6 +10,7 @@ from covstep.data.expressions.vectors import (
     as_text,
     count,
     flag,
+    learnt,
     no_level,
     number,
     plain,
@@ -61,14 +62,16 @@ def cut(
     right: Vector = TRUE,
 ) -> Vector:
     values, closed_right = plain(x), flag(right, "right")
+    low, high = np.nanmin(learnt(values)), np.nanmax(learnt(values))
     if len(breaks) == 1:
-        low, high = np.nanmin(values), np.nanmax(values)
         edges = np.linspace(low, high, count(breaks, "the number of intervals", 2) + 1)
         edges[[0, -1]] += np.array([-1, 1]) * (high - low) / 1000
     else:
         edges = np.sort(plain(breaks))
     if not (np.diff(edges) > 0).all():
         raise Invalid("its breaks are not all different")
+    # Breaks that come from the training records need not span the others.
+    values = np.where((values < edges[0]) | (values > edges[-1]), values.clip(low, high), values)
     last = len(edges) - 2
     codes = np.searchsorted(edges, values, "left" if closed_right else "right").astype(float) - 1
     for digits in range(3, 13):

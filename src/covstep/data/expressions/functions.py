@@ -19,6 +19,7 @@ from covstep.data.expressions.vectors import (
     as_text,
     count,
     flag,
+    learnt,
     logical,
     number,
     numbers,
@@ -37,6 +38,7 @@ def _elementwise(operation: Operation) -> Function:
 
 
 def _known(x: Floats, na_rm: Vector) -> Floats:
+    x = learnt(x)
     known = x[~np.isnan(x)] if flag(na_rm, "na.rm") else x
     return known if len(known) else np.array([np.nan])
 
@@ -103,9 +105,10 @@ def _scale(x: Vector, center: Vector = TRUE, scale: Vector = TRUE) -> Vector:
         return usual() if flag(given, what) else neutral
 
     values = plain(x)
-    moved = values - setting(center, "center", lambda: float(np.nanmean(values)), 0)
-    spare = np.count_nonzero(~np.isnan(moved)) - 1
-    return number(moved / setting(scale, "scale", lambda: np.sqrt(np.nansum(moved**2) / spare), 1))
+    moved = values - setting(center, "center", lambda: float(np.nanmean(learnt(values))), 0)
+    seen = learnt(moved)
+    spare = np.count_nonzero(~np.isnan(seen)) - 1
+    return number(moved / setting(scale, "scale", lambda: np.sqrt(np.nansum(seen**2) / spare), 1))
 
 
 def _quantile(x: Vector, probs: Vector | None = None, na_rm: Vector = FALSE) -> Vector:
@@ -129,8 +132,8 @@ def _seq(from_: Vector, to: Vector, by: Vector = _ONE) -> Vector:
 def _rank(x: Vector) -> Vector:
     if np.isnan(values := plain(x)).any():
         raise Invalid("NA has no rank")
-    _, which, ties = np.unique(values, return_inverse=True, return_counts=True)
-    return number((np.cumsum(ties) - (ties - 1) / 2)[which])
+    seen = np.sort(learnt(values))
+    return number((seen.searchsorted(values) + seen.searchsorted(values, "right") + 1) / 2)
 
 
 _SAME = "abs sqrt exp expm1 log2 log10 log1p sin cos tan sinh cosh tanh floor trunc sign".split()

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from covstep.data.columns import Column, Floats
 from covstep.data.table import fold
@@ -17,6 +18,8 @@ _TRUTH = {
     **dict.fromkeys(("TRUE", "True", "true", "T"), 1.0),
     **dict.fromkeys(("FALSE", "False", "false", "F"), 0.0),
 }
+
+TRAINING: ContextVar[NDArray[np.bool_] | None] = ContextVar("training", default=None)
 
 
 class Invalid(Exception):
@@ -91,6 +94,12 @@ def plain(x: Vector) -> Floats:
     if x.values.ndim > 1:
         raise Invalid("it needs one column where it is given several")
     return numbers(x)
+
+
+def learnt(values: Floats) -> Floats:
+    """What a centre, a knot or a break may rest on: in cross-validation, the training records."""
+    training = TRAINING.get()
+    return values if training is None or len(training) != len(values) else values[training]
 
 
 def truth(x: Vector) -> Floats:

@@ -1,0 +1,180 @@
+"""Was an effect left out, or shown to be negligible? Every candidate in one model."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import Field
+
+from covstep.adapter.summary import Contrast
+from covstep.analyses.analysis import Analysis, Findings
+from covstep.errors import InputError, SearchError, listing
+from covstep.reporting.chapter import Chapter, Grid, Line
+from covstep.reporting.numbers import format_interval
+from covstep.results.intervals import plain_contrast, plain_estimate
+from covstep.results.record import Record
+from covstep.results.searching import Search
+from covstep.results.tables import Schema
+from covstep.rules.comparison import compare
+from covstep.rules.effects import BASE, Model, Space, join_names
+from covstep.rules.fit import Fit
+from covstep.running.finishing import summary_of
+from covstep.running.job import Job
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _growing(space: Space) -> Iterator[Model]:
+    """Each candidate added in turn, unless an earlier one excludes it."""
+    model = BASE
+    for name in space.candidates:
+        if name not in model and not space.conflict(larger := model | space.closure([name])):
+            yield (model := larger)
+
+
+def _fault(job: Job, smaller: Fit, model: Model) -> tuple[Fit, str]:
+    fit = job.driver.fit_alone(model, smaller)
+    if fit.fault or model == smaller.model:
+        return fit, fit.fault
+    tests = (compare(smaller, fit, name) for name in sorted(model - smaller.model))
+    return fit, next((test.reason for test in tests if not test.decided), "")
+
+
+def _causes(job: Job, base: Fit) -> Iterator[str]:
+    space, good, earlier = job.study.space, base, BASE
+    for model in _growing(space):
+        added, earlier = space.without(model, earlier - good.model) - good.model, model
+        fit, fault = _fault(job, good, good.model | added)
+        if fault:
+            yield f"{space.label(added)} ({fault})"
+        else:
+            good = fit
+
+
+def full(record: Record) -> "Figure | None":
+    from covstep.reporting.forest import draw
+
+    rows = record.table("full_contrasts")
+    beside = rows[["selected_value", "selected_low", "selected_high"]].to_numpy()
+    band = record.table("full_model")["ratio"][0]
+    return draw(record, rows, beside, ("the full model", "the selected model"), band)
+
+
+def _lines(record: Record) -> Iterator[Line | Grid]:
+    (model,) = record.table("full_model").to_dict("records")
+    yield Line(f"\nThe full model: -2 loglik {-2 * model['loglik']:.3f}", "bold")
+    yield Grid(
+        ["contrast", "full model (95%)", "selected model (95%)", "size"],
+        (
+            [
+                row["label"],
+                format_interval(row["value"], row["low"], row["high"]),
+                format_interval(row["selected_value"], row["selected_low"], row["selected_high"]),
+                row["verdict"],
+            ]
+            for row in record.table("full_contrasts").to_dict("records")
+        ),
+    )
+    if model["left_out"]:
+        yield Line(f"Left out, since an earlier effect excludes it: {model['left_out']}")
+
+
+class Full(Analysis):
+    """Run the plan, and fit every candidate at once. See `result.table("full_contrasts")`."""
+
+    ratio: float = Field(1.25, gt=1, description="A ratio within this of 1 is negligible.")
+    difference: float | None = Field(
+        None, gt=0, description="A difference within this of 0 is negligible."
+    )
+
+    tables: ClassVar[dict[str, Schema]] = {
+        "full_model": {
+            "effects": "str", "left_out": "str", "loglik": "float64", "parameters": "int64",
+            "ratio": "float64", "difference": "float64", "flags": "str",
+        },
+        "full_estimates": {
+            "name": "str", "kind": "str", "value": "float64", "se": "float64", "low": "float64",
+            "high": "float64", "p_value": "float64", "effect": "str", "selected_value": "float64",
+        },
+        "full_contrasts": {
+            "effect": "str", "label": "str", "value": "float64", "low": "float64",
+            "high": "float64", "scale": "str", "verdict": "str", "selected_value": "float64",
+            "selected_low": "float64", "selected_high": "float64",
+        },
+    }  # fmt: skip
+    chapter = Chapter("full_model", _lines, "full.html", [full])
+
+    def _verdict(self, contrast: Contrast) -> str:
+        if contrast.low is None or contrast.high is None:
+            return ""
+        if contrast.scale == "ratio":
+            least, most = 1 / self.ratio, self.ratio
+        elif self.difference:
+            least, most = -self.difference, self.difference
+        else:
+            return ""
+        if least <= contrast.low and contrast.high <= most:
+            return "negligible"
+        return "relevant" if contrast.low > most or contrast.high < least else "uncertain"
+
+    def _fit(self, job: Job, search: Search) -> Fit:
+        space, trace, quadratic = job.study.space, search.trace, search.finish.final.quadratic
+        *_, model = BASE, *_growing(space)
+        if quadratic and (aliased := space.ordered(quadratic.given(space.forced).aliased(model))):
+            raise InputError(
+                f"The full model cannot be estimated: the data cannot tell {listing(aliased, 30)} "
+                "apart from each other or from the base model. Leave one out, or list them as "
+                "`exclusive`."
+            )
+        fit, fault = _fault(job, trace.final if trace.final.model <= model else trace.base, model)
+        if fault:
+            causes = "; ".join(_causes(job, trace.base)) or f"no one effect ({fault})"
+            raise SearchError(
+                f"The full model cannot be estimated. Added in turn, these fail: {causes}. "
+                "Leave them out of the plan."
+            )
+        return fit
+
+    def run(self, job: Job, search: Search) -> Findings:
+        space, fit = job.study.space, self._fit(job, search)
+        summary = summary_of(job, fit)
+        if not summary.estimates:
+            cause = summary.failure or f"the backend {job.study.backend} gives none"
+            raise SearchError(f"The full model has no estimates: {cause}.")
+        given = {"ratio": self.ratio != 1.25, "difference": self.difference}
+        for scale in {s for s in given if given[s]} - {c.scale for c in summary.contrasts}:
+            raise InputError(f"`{scale}` has no use here: no contrast is a {scale}.")
+        model = {
+            "effects": space.label(fit.model),
+            "left_out": join_names(n for n in space.candidates if n not in fit.model),
+            "loglik": fit.loglik,
+            "parameters": fit.parameters,
+            **self.model_dump(),
+            "flags": "; ".join((*fit.flags, *summary.flags)),
+        }
+        values = {estimate.name: estimate.value for estimate in search.finish.final.estimates}
+        chosen = {
+            (row["effect"], row["label"]): {
+                f"selected_{key}": row[key] for key in ("value", "low", "high")
+            }
+            for row in search.adjuster.contrasts()
+        }
+        rows = {
+            "full_model": [model],
+            "full_estimates": [
+                plain_estimate(e) | {"selected_value": values.get(e.name)}
+                for e in summary.estimates
+            ],
+            "full_contrasts": [
+                plain_contrast(c)
+                | {"verdict": self._verdict(c)}
+                | chosen.get((c.effect, c.label), {})
+                for c in summary.contrasts
+            ],
+        }
+        return Findings(
+            {
+                name: [{key: row.get(key) for key in self.tables[name]} for row in own].copy
+                for name, own in rows.items()
+            }
+        )

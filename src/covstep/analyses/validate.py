@@ -1,0 +1,221 @@
+"""Does the search overfit? All of it again on part of the subjects, judged on the rest."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from covstep.adapter.fitter import Fitter, Validator
+from covstep.analyses.analysis import Analysis, Findings
+from covstep.data.columns import Ints
+from covstep.data.digest import digest
+from covstep.errors import InputError, SearchError
+from covstep.reporting.chapter import Chapter, Grid, Line
+from covstep.reporting.numbers import format_number
+from covstep.results.record import Record
+from covstep.results.searching import Search
+from covstep.results.tables import Row, Schema
+from covstep.rules.effects import Space
+from covstep.rules.fit import Fit
+from covstep.rules.walk import Rules, Walk
+from covstep.running.checked import Checked
+from covstep.running.driver import Driver, Keeping
+from covstep.running.job import Job
+from covstep.running.samples import Sample, units_of
+from covstep.running.workers import Borrowed, Lost
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BEYOND = 3
+"""Sizes are followed this far past the selected one, so that overfitting can show."""
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Units dealt at random into parts of equal size."""
+
+    units: Ints
+    count: int
+    seed: int
+
+    def split(self, fold: int) -> tuple[Sample, Sample]:
+        parts = np.random.default_rng(self.seed).permutation(self.units.max() + 1) % self.count
+        inside = parts == fold - 1
+        return (
+            Sample.of(self.units, np.flatnonzero(~inside)),
+            Sample.of(self.units, np.flatnonzero(inside)),
+        )
+
+
+def _by_size(driver: Driver, rules: Rules, largest: int) -> tuple[Fit, ...]:
+    """Forward selection that takes the strongest effect, whatever its p."""
+    walk = Walk(driver.space, replace(rules, enter=1.0), driver, None)
+    while len(walk.visited) <= largest and walk.add():
+        pass
+    return tuple(walk.visited)
+
+
+def _fold(fitter: Fitter, space: Space, rules: Rules, folds: Folds, fold: int, largest: int) -> Row:
+    if not isinstance(fitter, Validator):
+        raise InputError("This backend cannot judge a fit on other records.")
+    training, rest = folds.split(fold)
+    try:
+        whole = fitter.learnt_from(training.rows)
+        trained, held = training.fitter(whole), rest.fitter(whole)
+        assert isinstance(trained, Validator)
+        driver = Driver(space, Borrowed(trained))
+        trace = driver.run(rules)
+        sizes = trace.subsets or driver.settled(lambda: _by_size(driver, rules, largest))
+        fits = {str(len(fit.model)): fit for fit in sizes if len(fit.model) <= largest}
+        fits |= {"0": trace.base, "selected": trace.final}
+        judged = {
+            model: trained.held_out(space.whole(model), fit, held, rest.units).tolist()
+            for model, fit in {fit.model: fit for fit in fits.values()}.items()
+        }
+    except (InputError, SearchError) as error:
+        return {"status": "failed", "reason": str(error)}
+    if not np.isfinite([judged[trace.base.model], judged[trace.final.model]]).all():
+        return {"status": "failed", "reason": "a held-out subject has no finite likelihood"}
+    share = (rest.units.max() + 1) / (training.units.max() + 1)
+    return {
+        "status": "complete" if trace.complete else "incomplete",
+        "reason": "" if trace.complete else "some comparisons are undecided",
+        "transient": any(fit.transient for fit in driver.used.values()),
+        "models": {
+            name: {
+                "effects": space.label(fit.model),
+                "size": len(fit.model),
+                "held_out": judged[fit.model],
+                "fitted": share * (trace.base.deviance - fit.deviance),
+            }
+            for name, fit in fits.items()
+            if np.isfinite(judged[fit.model]).all()
+        },
+    }
+
+
+def _pooled(folds: Sequence[Row]) -> Iterator[Row]:
+    """The models that every fold has. The error is that of a sum over independent units."""
+    base = np.concatenate([fold["0"]["held_out"] for fold in folds])
+    for name in (name for name in folds[0] if all(name in fold for fold in folds)):
+        each = np.concatenate([fold[name]["held_out"] for fold in folds])
+        drops = 2 * (each - base)
+        yield {
+            "model": {"0": "base", "selected": name}.get(name, f"size {name}"),
+            "size": np.mean([fold[name]["size"] for fold in folds]),
+            "loglik": each.sum(),
+            "drop": drops.sum(),
+            "se": np.sqrt(len(drops) * drops.var(ddof=1)) if len(drops) > 1 else None,
+            "training_drop": sum(fold[name]["fitted"] for fold in folds),
+        }
+
+
+def validation(record: Record) -> "Figure":
+    from matplotlib.ticker import MaxNLocator
+
+    from covstep.reporting.style import BLUE, GREY, ORANGE, canvas
+
+    table, (figure, axes) = record.table("validation"), canvas(3.0)
+    sizes, chosen = table[table["model"] != "selected"], table[table["model"] == "selected"]
+    axes.plot(sizes["size"], sizes["training_drop"], "--", color=GREY, label="training subjects")
+    for rows, colour, name in ((sizes, BLUE, "held out"), (chosen, ORANGE, "selected, held out")):
+        axes.errorbar(rows["size"], rows["drop"], rows["se"], fmt="o-", color=colour, label=name)
+    axes.set(xlabel="Effects in the model", ylabel="Drop in -2 loglik from the base model")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(frameon=False)
+    return figure
+
+
+def _lines(record: Record) -> Iterator[Line | Grid]:
+    folds = record.table("validation_folds")
+    yield Line(f"\nCross-validation in {len(folds)} folds", "bold")
+    table = record.table("validation")[["model", "loglik", "drop", "se", "training_drop"]]
+    yield Grid(
+        ["model", "held-out loglik", "drop in -2 loglik", "SE", "drop in training"],
+        ([name, *(format_number(x, ".2f") for x in rest)] for name, *rest in table.to_numpy()),
+    )
+    for row in folds.query("status != 'complete'").to_dict("records"):
+        state = "failed, and is left out" if row["status"] == "failed" else "is incomplete"
+        yield Line(f"Fold {row['fold']} {state}: {row['reason']}")
+
+
+class Validate(Analysis):
+    """Run the plan, and cross-validate the whole search. See `result.table("validation")`."""
+
+    folds: int = Field(5, ge=2, description="Into how many parts the subjects are dealt.")
+    seed: int = Field(1, ge=0, description="The same seed deals the same parts.")
+
+    tables: ClassVar[dict[str, Schema]] = {
+        "validation": {
+            "model": "str", "size": "float64", "loglik": "float64", "drop": "float64",
+            "se": "float64", "training_drop": "float64",
+        },
+        "validation_folds": {
+            "fold": "int64", "status": "str", "selected": "str", "reason": "str", "seed": "int64",
+            "held_out": "str",
+        },
+        "validation_models": {
+            "fold": "int64", "model": "str", "effects": "str", "loglik": "float64",
+        },
+    }  # fmt: skip
+    chapter = Chapter("validation", _lines, "validate.html", [validation])
+
+    def check(self, study: Checked) -> None:
+        count = int(units_of(study).max()) + 1
+        if self.folds > count:
+            raise InputError(
+                f"There are {count} units to hold out, too few for {self.folds} folds."
+            )
+
+    def width(self, study: Checked) -> int:
+        return self.folds if study.problem.slow else self.folds // 20
+
+    def run(self, job: Job, search: Search) -> Findings:
+        study, numbers = job.study, range(1, self.folds + 1)
+        folds = Folds(units_of(study), self.folds, self.seed)
+        largest = len(search.trace.final.model) + BEYOND
+        stem = digest(study.fingerprint, self.folds, self.seed, largest)
+        tasks = {
+            f"{stem}/{n}": (_fold, (study.space, study.rules, folds, n, largest)) for n in numbers
+        }
+        keeping = Keeping[Row](
+            "fold",
+            lambda row: None if row.get("transient", True) else row,
+            lambda row: None if row["status"] != "complete" and job.options.retry_failed else row,
+        )
+        rows: list[Row] = [
+            {"status": "failed", "reason": found.reason} if isinstance(found, Lost) else found
+            for found in job.driver.map("cross-validating", tasks, keeping)
+        ]
+        done = {number: row["models"] for number, row in zip(numbers, rows) if "models" in row}
+        if not done:
+            raise SearchError(f"No fold could be searched. The first: {rows[0]['reason']}")
+        records = study.problem.records
+        labels = np.array(records.subjects.labels()) if records else folds.units.astype(str)
+        listed = [
+            {
+                "fold": number,
+                "status": row["status"],
+                "selected": done[number]["selected"]["effects"] if number in done else "",
+                "reason": row["reason"],
+                "seed": self.seed,
+                "held_out": ", ".join(dict.fromkeys(labels[folds.split(number)[1].rows])),
+            }
+            for number, row in zip(numbers, rows)
+        ]
+        models = [
+            {"fold": n, "model": name, "effects": m["effects"], "loglik": sum(m["held_out"])}
+            for n, fold in done.items()
+            for name, m in fold.items()
+        ]
+        pooled = list(_pooled(list(done.values())))
+        return Findings(
+            {
+                "validation": pooled.copy,
+                "validation_folds": listed.copy,
+                "validation_models": models.copy,
+            }
+        )
