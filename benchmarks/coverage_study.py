@@ -75,7 +75,7 @@ def nlmixr2(studies, method):
     data = pharmacokinetics(rng, len(frame), False, shifts := 0.25 * shifts).join(frame, on="ID")
     plan = {
         "model": {"backend": "nlmixr2", "file": "one_compartment.R"},
-        "candidates": [{"parameters": ["cl"], "covariates": list(frame), "forms": ["exp"]}],
+        "candidates": [{"parameters": ["cl"], "covariates": list(frame), "forms": ["exponential"]}],
         "search": {"method": method},
     }
     with (

@@ -18,11 +18,33 @@ from covstep.adapter import Floats, Stratum
 from covstep_mixedlm.numerics.deviance import Profile
 from covstep_mixedlm.numerics.newton import Entries
 
+_SPENT = 1.3
+
 
 def strata(
     profile: Profile, entries: Entries, places: Mapping[str, Sequence[int]]
 ) -> dict[str, Stratum]:
-    """`places` are each effect's columns among the model's."""
+    """`places` are each effect's columns among the model's.
+
+    Where coefficients use up much of a stratum, ML shrinks its variance, most of all when D is
+    large. Unequal group sizes would then cost too many df, so the shrinkage is undone first.
+    """
+    found = _at(profile, entries, places)
+    ratio = max(
+        (s.units / max(s.residual_df, s.units / 3) for s in found.values() if s.units), default=1
+    )
+    if ratio < _SPENT:
+        return found
+    system, roots = profile.system, []
+    for grouping, root in zip(system.groupings, profile.roots):
+        noise = np.eye(len(root)) * grouping.levels / system.products.records
+        roots.append(np.linalg.cholesky(ratio**2 * (root @ root.T + noise) - noise))
+    return _at(system.at(roots), entries, places)
+
+
+def _at(
+    profile: Profile, entries: Entries, places: Mapping[str, Sequence[int]]
+) -> dict[str, Stratum]:
     inverse, records = profile.inverse[:-1, :-1], profile.system.products.records
     count, changes = len(inverse), entries.changes
     b = [inverse.T @ part[:, :-1] for part in profile.crossed]
