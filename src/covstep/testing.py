@@ -21,6 +21,7 @@ from covstep.adapter import (
     Restarter,
     Simulator,
     Summariser,
+    Validator,
     plugins,
 )
 from covstep.plan import Plan
@@ -176,6 +177,13 @@ class AdapterContract:
             assert set(summary.files) <= set(opened.problem.exports)
             assert {estimate.effect for estimate in summary.estimates} <= {None, *effects}
             assert {contrast.effect for contrast in summary.contrasts} <= set(effects)
+            if summary.quadratic:
+                assert set(summary.quadratic.columns) == {e.name for e in opened.problem.effects}
+        if isinstance(fitter, Validator) and not isinstance(units, str):
+            everyone = Sample.of(units, np.arange(units.max() + 1))
+            same = everyone.fitter(fitter.learnt_from(everyone.rows))
+            each = fitter.held_out(effects, fit, same, everyone.units)
+            assert -2 * each.sum() == pytest.approx(fit.deviance, abs=2 * fit.tolerance + 1e-6)
         if isinstance(fitter, Simulator) and opened.problem.journalled:
             drops = fitter.null_drops((), opened.base, effects[0], 1, range(3))
             assert all(drop is not None and -0.1 < drop < 25 for drop in drops), drops

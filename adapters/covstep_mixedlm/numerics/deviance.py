@@ -12,6 +12,7 @@ eliminated level by level, through L L' = I + R Psi R'; arrays keep the level as
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -169,14 +170,11 @@ class JointProfile(Profile):
     """With more grouping factors. Their random effects are eliminated together, as one system."""
 
     def _eliminate_rest(self, s: Floats) -> Floats:
-        products, others = self.system.products, self.system.groupings[1:]
-        self.z_d = _by_level(self.whiten) @ products.z_c
-        self.z_z = products.z_within + (self.z_d.T @ self.z_d).toarray()
+        products = self.system.products
+        self.z_d = _by_level(self.whiten, products.z_c)
+        self.z_z = products.z_within + _dense(self.z_d.T @ self.z_d)
         self.z_w = self.system.z_within_w + self.z_d.T @ self.d.reshape(len(self.d), -1).T
-        self.root = sparse.block_diag(
-            [sparse.kron(sparse.eye_array(g.levels), r) for g, r in zip(others, self.roots[1:])],
-            format="csr",
-        )
+        self.root = products.spread(self.roots[1:])
         inner = self.root.T @ (self.root.T @ self.z_z).T + np.eye(len(self.z_z))
         self.upper, failed = lapack.dpotrf(inner)
         if failed:
@@ -207,18 +205,18 @@ class JointProfile(Profile):
         return [np.einsum("abg,ag->bg", self.f, residual), *(part[..., 0].T for part in rest)]
 
     @cached_property
-    def y(self) -> sparse.csr_array:
+    def y(self) -> Any:
         """Z' inv(V) Z between the first factor and the others, were V the first factor's alone."""
-        return sparse.csr_array(_by_level(self.f).T @ self.z_d)
+        return _by_level(self.f.transpose(1, 0, 2), self.z_d)
 
     @cached_property
-    def _rows(self) -> list[sparse.csr_array]:
+    def _rows(self) -> list[Any]:
         size, _, levels = self.f.shape
         return [self.y[a * levels : (a + 1) * levels] for a in range(size)]
 
     @cached_property
     def _squares(self) -> Floats:
-        return np.array([[(one.T @ two).toarray() for two in self._rows] for one in self._rows])
+        return np.array([[_dense(one.T @ two) for two in self._rows] for one in self._rows])
 
     @cached_property
     def _kept(self) -> Floats:
@@ -287,15 +285,17 @@ class JointProfile(Profile):
         """The exact form needs dense products between all levels; differences are cheaper."""
 
 
-def _by_level(blocks: Floats) -> sparse.csr_array:
-    """The block-diagonal matrix, with rows and columns in (random effect, level) order."""
+def _dense(matrix: Any) -> Floats:
+    return np.asarray(matrix if isinstance(matrix, np.ndarray) else matrix.toarray())
+
+
+def _by_level(blocks: Floats, matrix: Any) -> Any:
+    """Each level's block times its rows, which are in (random effect, level) order."""
     size, _, levels = blocks.shape
+    if isinstance(matrix, np.ndarray):
+        found = np.einsum("abg,bgm->agm", blocks, matrix.reshape(size, levels, -1))
+        return found.reshape(matrix.shape)
     columns = np.arange(size) * levels + np.arange(levels)[:, None]
-    return sparse.csr_array(
-        (
-            blocks.transpose(0, 2, 1).ravel(),
-            np.tile(columns.ravel(), size),
-            np.arange(0, size * size * levels + 1, size),
-        ),
-        shape=(size * levels, size * levels),
-    )
+    starts = np.arange(0, size * size * levels + 1, size)
+    cells = blocks.transpose(0, 2, 1).ravel(), np.tile(columns.ravel(), size), starts
+    return sparse.csr_array(cells, shape=(size * levels,) * 2) @ matrix

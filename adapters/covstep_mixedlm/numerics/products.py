@@ -5,13 +5,19 @@ C_g = Q_g' w_g, which the random effects can explain, and a remainder that they 
 the likelihood as sums of squares, so nothing cancels however large the variances are.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from scipy import sparse
+from scipy.linalg import block_diag
 
 from covstep.adapter import Floats
 from covstep_mixedlm.spec import Grouping, Spec
 
 _CHUNK = 50_000
+_SMALL = 20_000_000
+"""Up to so many multiplications, dense products cost less than setting up sparse ones."""
 
 
 def indicator(grouping: Grouping, columns: Floats, by_level: bool) -> sparse.csr_array:
@@ -71,5 +77,15 @@ class Products:
         self.gram = (self.within + c.T @ c) / self.records
         if z is not None:
             # The other factors' columns, split in the same way.
-            self.z_c = sparse.csr_array(q.T @ z)
-            self.z_within = (z.T @ z - self.z_c.T @ self.z_c).toarray()
+            z_c = sparse.csr_array(q.T @ z)
+            self.z_within = (z.T @ z - z_c.T @ z_c).toarray()
+            self._small = z_c.shape[0] * z_c.shape[1] ** 2 <= _SMALL
+            self.z_c: Any = z_c.toarray() if self._small else z_c
+
+    def spread(self, roots: Sequence[Floats]) -> Any:
+        """The block-diagonal matrix that has each other factor's root once for each level."""
+        pairs = zip((grouping.levels for grouping in self.groupings[1:]), roots)
+        if not self._small:
+            return sparse.block_diag([sparse.kron(sparse.eye_array(n), r) for n, r in pairs], "csr")
+        blocks = [np.kron(np.eye(levels), root) for levels, root in pairs]
+        return block_diag(*blocks) if blocks[1:] else blocks[0]

@@ -1,0 +1,146 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import multivariate_normal, norm
+
+import covstep
+from support import overlap, overlap_plan, write_plan
+
+FORMULA = "y ~ t + (1 | id)"
+
+
+def study(seed, sizes, subjects=400, visits=3):
+    rng, ids = np.random.default_rng(seed), np.arange(subjects).repeat(visits)
+    x = rng.normal(size=(subjects, len(sizes)))
+    y = (x @ sizes + rng.normal(size=subjects))[ids] + rng.normal(size=len(ids))
+    frame = pd.DataFrame(x[ids], columns=list("abcdefgh"[: len(sizes)]))
+    return frame.assign(id=ids, t=np.tile(range(visits), subjects), y=y)
+
+
+def marginal():
+    frame = study(3, [0.0])
+    return frame.assign(
+        y=frame["y"] + (0.17 - np.polyfit(frame["a"], frame["y"], 1)[0]) * frame["a"]
+    )
+
+
+def plan(folder, frame, candidates, formula=FORMULA, **tables):
+    model = {"backend": "mixedlm", "formula": formula}
+    return write_plan(folder, frame, model=model, candidates=[{"effects": candidates}], **tables)
+
+
+@pytest.mark.parametrize(
+    ("settings", "level"),
+    [
+        ({"method": "stepwise"}, 0.05),
+        ({"method": "forward"}, 0.05),
+        ({"method": "backward"}, 0.05),
+        ({"method": "scm", "stay": 0.02}, 0.02),
+        ({"method": "best_subset", "criterion": "aic"}, 2 * norm.sf(2**0.5)),
+    ],
+)
+def test_a_lone_effects_p_is_its_plain_p_given_that_it_passed(settings, level):
+    estimates = covstep.search(FORMULA, marginal(), ["a"], **settings).estimates
+    row = estimates.set_index("name").loc["a"]
+    assert 1e-4 < row["plain_p_value"] < level
+    assert row["p_value"] == pytest.approx(row["plain_p_value"] / level, rel=0.12)
+    assert row["interval"] == "adjusted"
+
+
+def test_a_strong_effect_keeps_its_interval_and_forced_ones_are_plain():
+    result = covstep.search(FORMULA, study(1, [1.0, 0.5, 0]), ["a", "c"], forced=["b"])
+    rows = result.estimates.set_index("name")
+    assert rows["interval"][["a", "b", "t"]].tolist() == ["adjusted", "plain", "plain"]
+    assert rows["low"]["a"] == pytest.approx(rows["value"]["a"] - 1.96 * rows["se"]["a"], abs=0.003)
+    assert rows["high"]["b"] == pytest.approx(rows["value"]["b"] + 1.959964 * rows["se"]["b"])
+
+
+def test_the_set_that_is_conditioned_on_is_where_real_searches_agree():
+    frame = study(11, [0.25, 0.1, 0], subjects=150)
+    frame["b"] = 0.8 * frame["a"] + 0.6 * frame["b"]
+    result = covstep.search(FORMULA, frame, list("abc"))
+    (name,) = result.selected
+    row, shifts = result.estimates.set_index("name").loc[name], np.arange(-9, 6, 0.1) + 0.05
+    moved = (frame.assign(y=frame["y"] + s * row["se"] * frame[name]) for s in shifts)
+    same = np.array([covstep.search(FORMULA, f, list("abc")).selected == [name] for f in moved])
+    for end, share in ((row["low"], 0.975), (row["high"], 0.025)):
+        density = norm.pdf(shifts, (end - row["value"]) / row["se"]) * same
+        assert density[shifts < 0].sum() / density.sum() == pytest.approx(share, abs=0.012)
+
+
+def test_a_contrast_is_its_coefficient_scaled():
+    result = covstep.search(FORMULA, marginal(), ["a"])
+    own = result.estimates.set_index("name").loc["a"]
+    for row in result.table("contrasts").to_dict("records"):
+        ends = sorted(row["value"] / own["value"] * own[["low", "high"]])
+        assert [row["low"], row["high"]] == pytest.approx(ends, rel=1e-4)
+
+
+def test_a_long_search_is_adjusted_too():
+    frame = study(2, [0.5, 0.3], subjects=100)
+    noise = np.random.default_rng(0).normal(size=(len(frame), 110))
+    frame = frame.join(pd.DataFrame(noise).add_prefix("x"))
+    result = covstep.search(FORMULA, frame, [name for name in frame if name[0] in "abx"])
+    assert len(result.fits) > 600
+    assert set(result.estimates.query("effect != ''")["interval"]) == {"adjusted"}
+
+
+def test_the_full_model_is_the_balanced_designs_least_squares(tmp_path):
+    frame = study(1, [1.0, 0.0, 0.1, 0.0])
+    path = plan(tmp_path, frame, list("abcd"), search={"exclusive": [["b", "d"]]})
+    result = covstep.full(path, tmp_path / "out", difference=0.4)
+    design = frame[list("tabc")].assign(one=1)
+    expected = np.linalg.lstsq(design, frame["y"])[0][:4]
+    values = result.table("full_estimates").set_index("name")["value"]
+    assert values[list("tabc")].tolist() == pytest.approx(expected, abs=1e-6)
+    assert result.table("full_model")["left_out"][0] == "d"
+    verdicts = result.table("full_contrasts").groupby("effect")["verdict"].first()
+    assert (verdicts["a"], verdicts["b"]) == ("relevant", "negligible")
+    assert "The full model" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_full_model_that_cannot_be_estimated_names_its_causes(tmp_path):
+    frame = study(1, [1.0, 0, 0], subjects=50).eval("d = a - 2 * c")
+    with pytest.raises(covstep.InputError, match="cannot tell a, c, d apart"):
+        covstep.full(plan(tmp_path, frame, list("abcd")))
+    with pytest.raises(covstep.SearchError, match=r"these fail: e \(it leaves no residual df"):
+        covstep.full(plan(tmp_path, study(1, [0.0] * 5, subjects=6), list("abcde")))
+
+
+def test_held_out_likelihoods_use_nothing_of_the_held_out_subjects(tmp_path):
+    frame = study(5, [1.0], subjects=30, visits=4).assign(occ=lambda f: f["t"] // 2)
+    frame["y"] += np.random.default_rng(0).normal(size=60).repeat(2)
+    frame.loc[frame["id"] % 4 == 0, "a"] = np.nan
+    formula, term = "y ~ t + (1 | id/occ)", "pmax(a, mean(a))"
+    path = plan(tmp_path, frame, [term], formula, data={"missing": "impute"})
+    result = covstep.validate(path, folds=3)
+    inside = (
+        frame["id"].astype(str).isin(result.table("validation_folds")["held_out"][0].split(", "))
+    )
+    frame["a"] = frame["a"].fillna(frame["a"][~inside].median())
+    frame["x"] = np.maximum(frame["a"], frame["a"][~inside].mean())
+    fit = covstep.search(formula, frame[~inside], ["x"], method="forward", enter=1).estimates
+    one, slope, size, *variances, residual = fit["value"]
+    by_name = dict(zip(fit["name"][3:], variances))
+    occasion, subject = (by_name[k] for k in sorted(by_name, key=len, reverse=True))
+    v = subject + occasion * np.kron(np.eye(2), np.ones((2, 2))) + residual * np.eye(4)
+    rest = (frame["y"] - one - slope * frame["t"] - size * frame["x"])[inside]
+    expected = multivariate_normal(cov=v).logpdf(rest.to_numpy().reshape(-1, 4)).sum()
+    found = result.table("validation_models").query("fold == 1 and model == '1'")["loglik"]
+    assert found.item() == pytest.approx(expected, abs=2e-3)
+
+
+def test_validation_shows_overfitting_and_shares_its_folder(tmp_path):
+    path = plan(tmp_path, study(1, [1.0] + [0.0] * 7, subjects=40), list("abcdefgh"))
+    first = covstep.validate(path, tmp_path / "out", seed=2)
+    table = first.table("validation").set_index("model")
+    assert table["drop"]["size 4"] < table["drop"]["size 1"] > table["se"]["size 1"]
+    assert table["training_drop"]["size 4"] > table["training_drop"]["size 1"]
+    later = covstep.run(path, tmp_path / "out")
+    pd.testing.assert_frame_equal(later.table("validation"), first.table("validation"))
+    assert "Does it predict other subjects?" in later.html()
+
+
+def test_more_folds_than_subjects_are_refused(tmp_path):
+    with pytest.raises(covstep.InputError, match="too few for 9999 folds"):
+        covstep.validate(overlap_plan(tmp_path, overlap()), folds=9999)
