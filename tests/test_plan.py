@@ -12,7 +12,6 @@ FORMULA = "response ~ week + (1 | subject)"
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"criterion": "bic"}, "`criterion` has no effect on stepwise"),
         ({"method": "forward", "stay": 0.01}, "`stay` has no effect on forward"),
         ({"method": "backward", "enter": 0.1}, "`enter` has no effect on backward"),
         ({"method": "best_subset", "start": ["age"]}, "`start` has no effect"),

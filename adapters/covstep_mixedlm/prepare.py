@@ -53,7 +53,11 @@ def _read(study: Study) -> tuple[Settings, Formula, Table]:
 def outline(study: Study) -> Outline:
     _, formula, _ = _read(study)
     groups = [name for block in formula.random for name in block.group]
-    return Outline([*formula.response.columns, *formula.covariates(), *groups], groups[-1])
+    return Outline(
+        [*formula.response.columns, *formula.covariates(), *groups],
+        groups[-1],
+        response=next(iter(formula.response.columns), None),
+    )
 
 
 def prepare(study: Study) -> Problem:

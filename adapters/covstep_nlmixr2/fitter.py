@@ -135,6 +135,8 @@ class Nlmixr2Fitter:
 
     def _starts(self, request: Request) -> dict[str, Start]:
         starts: dict[str, Start] = {}
+        if request.parent and self._is_new_form(request):
+            starts["its form's starts"] = _from_parent(request.parent, with_starts=True)
         if request.parent:
             starts["the parent's optimum"] = _from_parent(request.parent)
         elif self._spec.engine.estimation.start_with_saem:
@@ -145,13 +147,19 @@ class Nlmixr2Fitter:
             starts["the best of many points around them"] = _from_survey
         return starts | {f"scattered start {seed}": _scattered(centre, seed) for seed in (1, 2)}
 
+    def _is_new_form(self, request: Request) -> bool:
+        """A user's form may have no slope at its null, and a worse optimum near its starts."""
+        known = request.parent.warm["coefficients"] if request.parent else None
+        terms = (term for name in request.effects for term in self._spec.terms[name])
+        return known is not None and any(term.form.own and term.key not in known for term in terms)
+
     def _timeout(self, parent: Fit | None) -> float:
         if self._spec.timeout:
             return self._spec.timeout
         return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else BASE_TIMEOUT
 
     def _optimise(self, request: Request, starts: Mapping[str, Start]) -> _Attempts:
-        """Try the starts in order until one converges; when thorough, until two do."""
+        """Try the starts in order until one converges; if in doubt, until two do."""
         attempts, began = _Attempts(request, self._surface(request.effects)), time.monotonic()
         surface, found = attempts.surface, list[Point]()
         constant = len(self._spec.observed) * LOG_2PI
@@ -174,7 +182,7 @@ class Nlmixr2Fitter:
                 found.append(point)
             except _FAILURES as error:
                 attempts.note(f"from {name}", error)
-            if len(found) > request.thorough:
+            if len(found) > (request.thorough or self._is_new_form(request)):
                 break
         attempts.best = min(found, key=lambda point: point.value.total, default=None)
         attempts.seconds = time.monotonic() - began
@@ -279,7 +287,7 @@ class Nlmixr2Fitter:
     ) -> dict[str, Prediction]:
         """The drop on the parent's expansion. Most candidates need no new solve for it."""
         predictions = {}
-        for name in candidates:
+        for name in (n for n in candidates if not any(t.form.own for t in self._spec.terms[n])):
             with (
                 suppress(*_FAILURES),
                 self._session.limit(self._timeout(fit)),
@@ -338,8 +346,14 @@ def _is_large(gaps: Floats, tolerances: float) -> bool:
     return bool(abs(gaps.sum()) > allowed or np.abs(gaps).max() > 4 * TOLERANCE * tolerances)
 
 
-def _from_parent(parent: Fit) -> Start:
-    return lambda surface: surface.layout.resume(parent.warm)
+def _from_parent(parent: Fit, with_starts: bool = False) -> Start:
+    def start(surface: Surface) -> tuple[Floats, Floats]:
+        starts = surface.layout.starts if with_starts else {}
+        return surface.layout.resume(
+            parent.warm | {"coefficients": starts | parent.warm["coefficients"]}
+        )
+
+    return start
 
 
 def _from_initial_values(surface: Surface) -> tuple[Floats, None]:

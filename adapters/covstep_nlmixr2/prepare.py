@@ -27,7 +27,7 @@ from covstep_nlmixr2.effects import wishes
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.engine import Compiler, Engine
 from covstep_nlmixr2.fitter import REVISION
-from covstep_nlmixr2.model import dataset, events
+from covstep_nlmixr2.model import dataset, events, times
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import Endpoint
 from covstep_nlmixr2.optimise.wiring import Unsolved, Wiring, find_wiring
@@ -75,21 +75,22 @@ def _describe(study: Study) -> tuple[Settings, Session, dict[str, Any], Table]:
         raise InputError(f"{settings.file or 'The R object'} cannot be used: {error}.") from None
     model["parameters"] = model["parameters"] or {}
     own = from_r_columns(model["fit"]["data"]) if model["fit"] else None
-    return settings, session, model, study.table(own)
+    return settings, session, model, times.elapsed(study.table(own))
 
 
 def outline(study: Study) -> Outline:
     _, _, model, _ = _describe(study)
     with_eta = [name for name, has_eta in model["parameters"].items() if has_eta]
-    taken = [*events.RESERVED, *model["covariates"], *model["occasions"]]
-    return Outline(taken, "ID", with_eta or list(model["parameters"]), carries=True)
+    taken = [*events.RESERVED, *times.DATES, *model["covariates"], *model["occasions"]]
+    return Outline(taken, "ID", with_eta or list(model["parameters"]), True, "DV")
 
 
 def prepare(study: Study) -> Problem:
-    wanted = wishes.read(study.candidates)
+    wanted = wishes.read(study.candidates, study.forms)
     settings, session, model, table = _describe(study)
     method = estimation.choose(settings.estimation, settings.control, model, session)
-    for name in (wish.parameter for wish in wanted if wish.parameter not in model["parameters"]):
+    targets = dict.fromkeys(name for wish in wanted for name in wish.parameters)
+    for name in (name for name in targets if name not in model["parameters"]):
         raise InputError(
             f"The model has no parameter {name!r}. {suggestion(name, model['parameters'])}"
         )
@@ -97,11 +98,9 @@ def prepare(study: Study) -> Problem:
     estimation.check_interpolation(method, records, [wish.covariate for wish in wanted])
 
     source, for_r = method.source, r_columns(data)
-    parameters = {
-        n: _parameter(session, source, n, for_r) for n in dict.fromkeys(w.parameter for w in wanted)
-    }
+    parameters = {n: _parameter(session, source, n, for_r) for n in targets}
     resolved = wishes.resolve(wanted, records, parameters)
-    terms = {name: own for _, name, _, _, own in resolved}
+    terms = {one.name: one.terms for one in resolved}
     # In a fixed order, so that the compiled model does not depend on how the plan is arranged.
     slots = sorted(
         {term.slot for own in terms.values() for term in own}, key=lambda s: (s.parameter, s.way)
@@ -160,7 +159,7 @@ def prepare(study: Study) -> Problem:
         warnings,
     )
     return Problem(
-        effects=tuple(wishes.declare(*one, spanned) for one in resolved),
+        effects=tuple(one.declare(spanned) for one in resolved),
         spec=spec,
         base_model="\n".join(model["code"]),
         estimation=method.description,
@@ -173,7 +172,11 @@ def prepare(study: Study) -> Problem:
             "set of dosing columns": digest([name for name in data if name in events.RESERVED]),
         },
         versions={**model["versions"], "covstep nlmixr2 fitter": REVISION},
-        notes=(*method.notes, *(f"rxode2 warns: {text}" for text in warnings)),
+        notes=(
+            *method.notes,
+            *dict.fromkeys(doubt for one in resolved for doubt in one.doubts),
+            *(f"rxode2 warns: {text}" for text in warnings),
+        ),
         slow=True,
         batch=8,
         knows_strata=True,

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from covstep.adapter import Column, Floats, Ints, Records
-from covstep_nlmixr2.effects.terms import Slot, Term, estimable
+from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
 from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.optimise.expansion import Predictor
 from covstep_nlmixr2.optimise.layout import Layout
@@ -38,7 +38,7 @@ class Spec:
     """rxode2's, about the data."""
 
     def layout(self, effects: Sequence[str]) -> Layout:
-        terms = estimable((term for name in effects for term in self.terms[name]), self.spanned)
+        terms = estimable(unfixed([t for name in effects for t in self.terms[name]]), self.spanned)
         return Layout(self.wiring, self.engine.subjects, terms)
 
     @cached_property

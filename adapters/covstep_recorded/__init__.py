@@ -99,7 +99,19 @@ def covstep_accepts(model: object) -> Mapping[str, Any] | None:
 @hookimpl
 def covstep_prepare(study: Study) -> Problem:
     settings = Settings.parse(study.model, "[model]")
-    study.data.refuse("recorded", "path", "categorical", "missing", "missing_codes", "real_values")
+    study.data.refuse(
+        "recorded",
+        "path",
+        "categorical",
+        "missing",
+        "missing_codes",
+        "real_values",
+        "names",
+        "comment",
+        "rename",
+        "derive",
+        "ignore",
+    )
     if study.frame is not None:
         raise InputError("A table of likelihoods needs no data. Give its effects as candidates=.")
     if settings.table is not None:
@@ -141,7 +153,9 @@ def covstep_open(problem: Problem) -> Fitter:
 
 def _effects(study: Study) -> tuple[Effect, ...]:
     for block in study.candidates:
-        block.refuse("recorded", "parameters", "covariates", "forms", "reference", "fixed")
+        block.refuse(
+            "recorded", "parameters", "covariates", "forms", "reference", "fixed", "shared"
+        )
     parts = {n: set(split_names(n, ":")) for block in study.candidates for n in block.effects}
     # With no formula to consult, an interaction requires those lower terms that are candidates.
     return tuple(

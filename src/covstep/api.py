@@ -54,6 +54,7 @@ def search(
 
     options = Options(**take(RunOptions.__annotations__))
     tables = {"search": take(SearchSection.model_fields), "data": take(DataSection.model_fields)}
+    tables["forms"] = settings.pop("forms", {})
     known = [*RunOptions.__annotations__, *SearchSection.model_fields, *DataSection.model_fields]
     for key in settings:
         if (hint := suggestion(key, known, cutoff=0.8)).startswith("Did"):
@@ -64,7 +65,9 @@ def search(
         raise InputError(f"data must be a pandas DataFrame or a path, not a {type(data).__name__}.")
     blocks = [{"effects": [c]} if isinstance(c, str) else c for c in names(candidates)]
     blocks += [{"effects": [name], "forced": True} for name in names(forced)]
-    blocks += [{"effects": [name], "justified": True} for name in names(justified)]
+    # An effect that is declared twice takes the earlier stage.
+    stage = max((block.get("stage", 1) for block in blocks), default=1)
+    blocks += [{"effects": [name], "justified": True, "stage": stage} for name in names(justified)]
     section = {**plugins.model_section(model, backend), **settings}
     plan = Plan.parse({"model": section, "candidates": blocks, **tables}, "")
     return conduct(plan, Path(), data, out, options)

@@ -1,5 +1,6 @@
 """The plan: what to search, read from TOML or from keyword arguments."""
 
+import math
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -64,6 +65,11 @@ class DataSection(Section):
 
     heading = "[data]"
     path: Path | None = None
+    names: list[str] = []
+    comment: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    rename: dict[str, str] = {}
+    derive: dict[str, str] = {}
+    ignore: Names = []
     categorical: Names = []
     missing: Literal["stop", "drop", "impute"] = "stop"
     missing_codes: Annotated[Codes, _ONE_OR_MORE] = [-99]
@@ -88,6 +94,10 @@ class SearchSection(Section):
     test: TestName = "auto"
     seed: Annotated[int, Field(ge=0)] = 1
 
+    @property
+    def steered(self) -> bool:
+        return "criterion" in self.model_fields_set and self.method != "best_subset"
+
     def rules(self) -> Rules:
         stay = self.stay or (0.01 if self.method == "scm" else 0.05)
         return Rules(
@@ -99,6 +109,7 @@ class SearchSection(Section):
             self.shortcut,
             self.test,
             self.seed,
+            self.steered,
         )
 
 
@@ -106,7 +117,6 @@ _USED_BY: dict[str, tuple[Method, ...]] = {
     "enter": ("stepwise", "forward", "scm"),
     "stay": ("stepwise", "backward", "scm"),
     "start": ("stepwise", "forward", "scm"),
-    "criterion": ("best_subset",),
     "test": ("stepwise", "forward", "backward", "scm"),
 }
 
@@ -114,6 +124,7 @@ _USED_BY: dict[str, tuple[Method, ...]] = {
 def used_keys(search: Mapping[str, Any]) -> dict[str, Any]:
     """A `[search]` table without the keys that its method has no use for."""
     method = search.get("method", "stepwise")
+    idle = ("enter", "stay") if "criterion" in search else ()
     return {
         key: value
         for key, value in search.items()
@@ -121,6 +132,7 @@ def used_keys(search: Mapping[str, Any]) -> dict[str, Any]:
             method in _USED_BY.get(key, [method])
             or (key in ("start", "test") and search.get("screen"))
         )
+        and key not in idle
         and (key != "seed" or search.get("test") == "simulated")
     }
 
@@ -138,6 +150,9 @@ class Candidates(Section):
     forced: bool = False
     justified: bool = False
     requires: Names = []
+    shared: bool = False
+    stage: Annotated[int, Field(ge=1)] = 1
+    subjects: Annotated[int, Field(ge=1)] | None = None
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -145,6 +160,10 @@ class Candidates(Section):
             raise ValueError("only a forced effect may be `fixed`. Add forced = true.")
         if self.effects and self.forms and not self.covariates:
             raise ValueError("`forms` applies to `covariates`. An effect's name gives its form.")
+        if self.shared and len(set(self.parameters)) < 2:
+            raise ValueError("`shared` needs two or more `parameters`.")
+        if self.forced and self.stage > 1:
+            raise ValueError("a forced effect is in every model, so it has no `stage`.")
         if not self.effects and not self.covariates:
             raise ValueError("this block declares nothing. Give `covariates` or `effects`.")
         return self
@@ -159,8 +178,34 @@ class Candidates(Section):
             frozenset([*self.requires, *requires]),
             forced=self.forced,
             justified=self.justified,
+            stage=self.stage,
+            subjects=self.subjects,
             **described,
         )
+
+
+class Coefficient(Section):
+    """One coefficient of a user's form."""
+
+    start: Number
+    lower: float = -math.inf
+    upper: float = math.inf
+    null: Number | None = None
+    """Its value where the factor is 1. None if any will do."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        values = [self.start, self.start if self.null is None else self.null]
+        if not self.lower <= min(values) <= max(values) <= self.upper or self.lower == self.upper:
+            raise ValueError("`start` and `null` must lie between `lower` and `upper`.")
+        return self
+
+
+class OwnForm(Section):
+    """One `[forms.NAME]` table."""
+
+    factor: str
+    coefficients: Annotated[dict[str, Coefficient], Field(min_length=1)]
 
 
 class Plan(Section):
@@ -170,6 +215,7 @@ class Plan(Section):
     model: dict[str, Any]
     search: SearchSection = SearchSection()
     candidates: list[Candidates] = []
+    forms: dict[str, OwnForm] = {}
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -179,6 +225,14 @@ class Plan(Section):
             raise ValueError("there is nothing to search. Add a [[candidates]] block.")
         if self.search.screen is None and any(block.justified for block in self.candidates):
             raise ValueError("`justified` passes the screen, and [search] sets no `screen`.")
+        for name in self.forms:
+            if not any(
+                name in b.forms or f"~{name}(" in "".join(b.effects).replace(" ", "")
+                for b in self.candidates
+            ):
+                raise ValueError(
+                    f"no candidate uses [forms.{name}]. List it under `forms`, or remove it."
+                )
         return self
 
     def refuse_idle_keys(self) -> None:
@@ -186,6 +240,16 @@ class Plan(Section):
         given = self.search.model_dump(exclude_unset=True)
         if self.search.test != "simulated":
             self.search.refuse(f'test = "{self.search.test}"', "seed")
+        if (
+            self.search.method == "best_subset"
+            and len({b.stage for b in self.candidates if not b.forced}) > 1
+        ):
+            raise InputError("Best subset takes no steps, so it has no use for `stage`. Remove it.")
+        for key in ("enter", "stay") if self.search.steered else ():
+            if given.get(key) not in (None, 0.05):
+                raise InputError(
+                    f"[search]: `criterion` takes the place of `{key}`. Remove one of them."
+                )
         for key, value in given.items():
             if key not in used_keys(given) and key != "seed" and value not in (None, [], 0.05):
                 raise InputError(
@@ -226,5 +290,8 @@ def _from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
         } if all(isinstance(block, dict) for block in blocks):
             if "screen" not in search:
                 blocks = [{**block, "justified": False} for block in blocks]
-            return {**plan, "search": used_keys({"test": "chisq", **search}), "candidates": blocks}
+            search = {"test": "chisq", **search}
+            if search["method"] != "best_subset":
+                del search["criterion"]
+            return {**plan, "search": used_keys(search), "candidates": blocks}
     return plan

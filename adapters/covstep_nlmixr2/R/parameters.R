@@ -2,6 +2,8 @@
 
 LINKS <- c("expit", "probitInv", "pnorm", "phi", "plogis")
 
+ERROR_SIZES <- c("add", "prop", "propT", "propF", "pow", "powT", "powF", "lnorm", "logitNorm", "probitNorm")
+
 theta_rows <- function(ini) !is.na(ini$ntheta) & is.na(ini$err)
 
 is_exponential <- function(x) is_call_to(x, "exp") || (is_call_to(x, c("^", "**")) && is.numeric(x[[2]]))
@@ -41,6 +43,7 @@ promote <- function(ui, names) {
   code <- ui$lstExpr
   ini <- ui$iniDf
   for (name in intersect(names, ini$name)) {
+    ini[ini$name == name, c("err", "condition")] <- NA_character_
     ini$name[ini$name == name] <- typical_name(name)
     code <- c(call("<-", as.name(name), as.name(typical_name(name))), code)
   }
@@ -59,13 +62,14 @@ expansion_of <- function(name, code) {
 # Whatever can carry an effect, and whether an eta stands in its own line.
 parameter_names <- function(ui) {
   thetas <- ui$iniDf$name[theta_rows(ui$iniDf)]
+  sizes <- ui$iniDf$name[ui$iniDf$err %in% ERROR_SIZES]
   known <- definitions(ui$lstExpr)
   static <- Filter(function(name) {
     expanded <- expansion_of(name, ui$lstExpr)
     mentions(expanded, thetas) && !mentions(expanded, ui$state) && !"linCmt" %in% all.names(expanded)
   }, names(known))
   has_eta <- lapply(known[static], mentions, eta_rows(ui$iniDf)$name)
-  c(has_eta, sapply(setdiff(thetas, static), function(name) FALSE, simplify = FALSE))
+  c(has_eta, sapply(setdiff(c(thetas, sizes), static), function(name) FALSE, simplify = FALSE))
 }
 
 # The ways in which a factor, and any other effect, enter a parameter.

@@ -1,11 +1,12 @@
 """The forms in which a covariate can act on a parameter. A new one is one entry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from covstep.adapter import Floats
+from covstep.adapter import Floats, InputError, OwnForm
+from covstep_nlmixr2.effects.own import Factor
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,12 @@ class Form:
     """Its factor is 1 + terms, and is kept positive. Otherwise it is exp(terms)."""
     always_multiplies: bool = False
     """It is a factor even on a parameter whose random effect is added."""
-    is_shape: bool = True
-    """A parameter and covariate have one shape at a time."""
     extends: str | None = None
-    """The form that it requires, and whose slope it changes above the reference."""
+    """The form whose slope it changes above the reference. All others exclude each other."""
     needs_positive: bool = False
     has_levels: bool = False
+    own: Factor | None = None
+    """The user's factor. Each of its coefficients is a term, whose column is x itself."""
 
 
 def _log_ratio(x: Floats, m: float) -> Floats:
@@ -45,6 +46,10 @@ def _above(x: Floats, m: float) -> Floats:
 
 def _at(x: Floats, m: float) -> Floats:
     return np.equal(x, m).astype(float)
+
+
+def _itself(x: Floats, m: float) -> Floats:
+    return x
 
 
 _LINE = "t * (x - m)"
@@ -67,10 +72,18 @@ FORMS = {
             f"{_LINE} * (x > m)",
             "(1 + terms)",
             one_plus=True,
-            is_shape=False,
             extends="linear",
         ),
-        Form("factor", _at, "t * (x == m)", is_shape=False, has_levels=True),
+        Form("factor", _at, "t * (x == m)", has_levels=True),
     )
 }
 """The first that suits a covariate is its default."""
+
+
+def with_own(given: Mapping[str, OwnForm]) -> dict[str, Form]:
+    for name in given.keys() & {*FORMS, "free"}:
+        raise InputError(f"[forms.{name}]: that name is taken by a built-in form. Choose another.")
+    return FORMS | {
+        name: Form(name, _itself, "0", always_multiplies=True, own=Factor.read(name, form))
+        for name, form in given.items()
+    }

@@ -53,13 +53,24 @@ class Term:
     """The covariate, by record."""
     level: str | None = None
     fixed: float | None = None
+    null: float = 0.0
+    """The coefficient's value in the model without it. If it `frees` a fixed one, that one's."""
+    frees: bool = False
+    coefficient: str | None = None
+    """Its name in a user's form."""
     centred: bool = False
     """Whether `reference` is the median of the data."""
 
     @property
     def key(self) -> str:
         """The coefficient's name."""
-        return self.effect if self.level is None else f"{self.effect}[{self.level}]"
+        part = self.level if self.coefficient is None else self.coefficient
+        return self.effect if part is None else f"{self.effect}[{part}]"
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """The same for a fixed coefficient and for the free one that takes its place."""
+        return self.slot, self.form.name, self.covariate.casefold(), self.level
 
     @property
     def group(self) -> str:
@@ -99,6 +110,8 @@ def positive_range(column: Floats, floor: float = 0.0) -> tuple[float, float]:
 
 def offset(group: Sequence[Term], columns: Floats, coefficients: Floats) -> tuple[Floats, Floats]:
     """What one group gives its slot, and the derivative by each of its coefficients."""
+    if own := group[0].form.own:
+        return own.log(columns[0], group[0].reference, coefficients)
     total = coefficients @ columns
     if not group[0].one_plus:
         return total, columns
@@ -106,18 +119,51 @@ def offset(group: Sequence[Term], columns: Floats, coefficients: Floats) -> tupl
     return np.log(factor), columns / factor
 
 
-def estimable(terms: Iterable[Term], spanned: Mapping[Slot, Sequence[Floats]]) -> list[Term]:
-    """Drop each term that earlier ones span, with the columns that the base model estimates."""
-    bases: dict[Slot, list[Floats]] = {}
-    kept = []
-    for term in terms:
-        if term.slot not in bases:
-            bases[term.slot] = []
-            for column in (np.ones(len(term.values)), *spanned[term.slot]):
-                _extend(bases[term.slot], column)
-        if term.fixed is not None or _extend(bases[term.slot], term.column()):
-            kept.append(term)
-    return kept
+def slope(term: Term) -> Floats:
+    """What a small change of its coefficient does to its slot, by record."""
+    if not (own := term.form.own):
+        return term.column()
+    place = list(own.given.coefficients).index(term.coefficient or "")
+    return np.asarray(own.log(term.values, term.reference, own.probe)[1][place])
+
+
+def unfixed(terms: Sequence[Term]) -> list[Term]:
+    """Without the fixed terms that free ones replace."""
+    freed = {term.place for term in terms if term.frees}
+    return [term for term in terms if term.fixed is None or term.place not in freed]
+
+
+def estimable(
+    terms: Iterable[Term], spanned: Mapping[Slot, Sequence[Floats]], strict: bool = False
+) -> list[Term]:
+    """Drop each coefficient that earlier ones span, with the columns that the base model estimates.
+
+    A user's form cannot do without one of its own, so it keeps them unless `strict`.
+    """
+    terms, bases, dropped = list(terms), dict[frozenset[Slot], list[Floats]](), set[str]()
+    free = [term for term in terms if term.fixed is None]
+    by_key = {key: [t for t in free if t.key == key] for key in dict.fromkeys(t.key for t in free)}
+    # A shared coefficient's column runs through all the slots that sharing links.
+    linked = frozenset(t.slot for own in by_key.values() if len(own) > 1 for t in own)
+    for key, own in by_key.items():
+        slots, zero = (
+            linked if own[0].slot in linked else frozenset([own[0].slot]),
+            0 * own[0].values,
+        )
+
+        def stacked(
+            parts: Mapping[Slot, Floats], slots: frozenset[Slot] = slots, zero: Floats = zero
+        ) -> Floats:
+            return np.concatenate([parts.get(slot, zero) for slot in slots])
+
+        if slots not in bases:
+            bases[slots] = []
+            for slot in slots:
+                for column in (zero + 1, *spanned[slot]):
+                    _extend(bases[slots], stacked({slot: column}))
+        if not _extend(bases[slots], stacked({t.slot: slope(t) for t in own})):
+            dropped |= {key} if strict or not own[0].form.own else set()
+    return [term for term in terms if term.key not in dropped]
 
 
 def _extend(basis: list[Floats], column: Floats) -> bool:

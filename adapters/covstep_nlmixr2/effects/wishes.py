@@ -13,45 +13,63 @@ from covstep.adapter import (
     Effect,
     Floats,
     InputError,
+    OwnForm,
     Records,
     limit_candidates,
     listing,
     suggestion,
 )
-from covstep_nlmixr2.effects.forms import FORMS, Form
+from covstep_nlmixr2.effects.forms import FORMS, Form, with_own
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, positive_range
 
-_NAME = re.compile(r"\s*([^~\s]+)\s*~\s*(\w+)\((.+)\)\s*")
+_NAME = re.compile(r"\s*([^~]+?)\s*~\s*(\w+)\((.+)\)\s*")
 
 
 @dataclass(frozen=True)
 class Wish:
-    """A parameter and covariate from a block, before the data says which forms apply."""
+    """A covariate from a block, before the data says which forms apply."""
 
     block: Candidates
-    parameter: str
+    parameters: tuple[str, ...]
+    """Several, if they share its coefficients."""
     covariate: str
-    forms: tuple[str, ...]
+    forms: tuple[Form, ...]
     by_name: bool = False
 
+    def name(self, form: str) -> str:
+        return f"{'+'.join(self.parameters)}~{form}({self.covariate})"
 
-def read(blocks: Sequence[Candidates]) -> list[Wish]:
+
+def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Wish]:
     limit_candidates(sum(len(b.parameters) * len(b.covariates) + len(b.effects) for b in blocks))
-    found = []
+    found, known = [], with_own(own)
+
+    def forms(names: Sequence[str]) -> tuple[Form, ...]:
+        for name in (name for name in names if name not in known):
+            raise InputError(
+                f"[[candidates]]: there is no form {name!r}. {suggestion(name, known)}"
+            )
+        return tuple(known[name] for name in names)
+
     for block in blocks:
         if bool(block.covariates) != bool(block.parameters):
             raise InputError(
                 "[[candidates]]: nlmixr2 needs `parameters` and `covariates` together, such as "
                 'parameters = ["cl"] with covariates = ["WT"].'
             )
-        pairs = product(block.parameters, block.covariates)
-        found += [Wish(block, parameter, name, tuple(block.forms)) for parameter, name in pairs]
+        owners = (
+            [tuple(dict.fromkeys(block.parameters))]
+            if block.shared
+            else list(zip(block.parameters))
+        )
+        pairs = product(owners, block.covariates)
+        found += [Wish(block, names, covariate, forms(block.forms)) for names, covariate in pairs]
         for name in block.effects:
-            if not (match := _NAME.fullmatch(name)):
+            inner = name[5:-1] if name.startswith("free(") and name.endswith(")") else name
+            if not (match := _NAME.fullmatch(inner)):
                 raise InputError(f"{name!r} is not an effect. Write it like 'cl~power(WT)'.")
-            found.append(Wish(block, match[1], match[3], (match[2],), by_name=True))
-    for form in (form for wish in found for form in wish.forms if form not in FORMS):
-        raise InputError(f"[[candidates]]: there is no form {form!r}. {suggestion(form, FORMS)}")
+            names = tuple(dict.fromkeys(map(str.strip, match[1].split("+"))))
+            found.append(Wish(block, names, match[3], forms([match[2]]), by_name=True))
     return found
 
 
@@ -63,63 +81,109 @@ class Parameter:
     other: Slot
 
 
+@dataclass(frozen=True)
+class Resolved:
+    """One effect."""
+
+    wish: Wish
+    form: Form
+    name: str
+    reference: str
+    """As it is shown."""
+    terms: tuple[Term, ...]
+    doubts: tuple[str, ...] = ()
+
+    def declare(self, spanned: Mapping[Slot, Sequence[Floats]]) -> Effect:
+        wish, form, own = self.wish, self.form, self.form.own
+        kept = {term.key for term in estimable(self.terms, spanned, strict=True)}
+        if own and (idle := {term.coefficient for term in self.terms if term.key not in kept}):
+            raise InputError(
+                f"{self.name}: {listing(sorted(map(str, idle)))} cannot be estimated beside the "
+                "form's other coefficients and the typical value. Write a number in its place."
+            )
+        frees = any(term.frees for term in self.terms)
+        more: list[object] = (
+            [own.given.model_dump()] if own else [self.terms[0].null] if frees else []
+        )
+        references = [term.reference for term in self.terms]
+        groups = (
+            f"{'free ' * frees}{name}~{wish.covariate.casefold()}" for name in wish.parameters
+        )
+        return wish.block.effect(
+            self.name,
+            repr((self.name, self.reference, references, wish.block.fixed, *more)),
+            requires=[wish.name(form.extends)] if form.extends else [],
+            group=None if form.extends else tuple(groups),
+            covariates=(wish.covariate,),
+            target="+".join(wish.parameters),
+            df=len(kept) if wish.block.fixed is None else 0,
+            reference=self.reference,
+        )
+
+
 def resolve(
     wanted: Sequence[Wish], records: Records, parameters: Mapping[str, Parameter]
-) -> list[tuple[Wish, str, Form, str, tuple[Term, ...]]]:
-    """Each effect's wish, name, form, reference as it is shown, and terms."""
+) -> list[Resolved]:
     found = []
     for wish in wanted:
-        parameter = parameters[wish.parameter]
         if not wish.block.forced:
             records.refuse_copy(wish.covariate, records.columns[wish.covariate])
         for form in _forms(wish, records):
-            name = f"{wish.parameter}~{form.name}({wish.covariate})"
+            name, owners = wish.name(form.name), [parameters[name] for name in wish.parameters]
             reference, shown = _reference(wish, records, name)
-            slot = parameter.factor if form.always_multiplies else parameter.other
-            terms = tuple(
-                _terms(
-                    Term(name, slot, form, wish.covariate, reference, np.empty(0)), wish, records
+            slots = [owner.factor if form.always_multiplies else owner.other for owner in owners]
+            if len({slot.multiplies for slot in slots}) > 1:
+                raise InputError(
+                    f"{name} would multiply one parameter and add to another, so they cannot "
+                    "share a coefficient."
                 )
+            like = (
+                Term(name, slot, form, wish.covariate, reference, np.empty(0)) for slot in slots
             )
+            terms = tuple(term for one in like for term in _terms(one, wish, records))
             _check(terms, wish, records)
-            found.append((wish, name, form, shown, terms))
-    return found
+            doubts = tuple(form.own.check(name, terms[0].values, reference)) if form.own else ()
+            found.append(
+                Resolved(wish, form, name, shown, terms, () if wish.block.forced else doubts)
+            )
+    fixed = {t.place: (one, t) for one in found for t in one.terms if t.fixed is not None}
+    return [one if one.wish.block.forced else _freeing(one, fixed) for one in found]
 
 
-def declare(
-    wish: Wish,
-    name: str,
-    form: Form,
-    shown: str,
-    terms: Sequence[Term],
-    spanned: Mapping[Slot, Sequence[Floats]],
-) -> Effect:
-    return wish.block.effect(
-        name,
-        repr((name, shown, [term.reference for term in terms], wish.block.fixed)),
-        requires=[f"{wish.parameter}~{form.extends}({wish.covariate})"] if form.extends else [],
-        group=f"{wish.parameter}~{wish.covariate.casefold()}" if form.is_shape else None,
-        covariates=(wish.covariate,),
-        target=wish.parameter,
-        df=sum(term.fixed is None for term in estimable(terms, spanned)),
-        reference=shown,
+def _freeing(one: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, Term]]) -> Resolved:
+    """A candidate in the place of a fixed coefficient is tested against that value."""
+    pairs = [fixed[term.place] for term in one.terms if term.place in fixed]
+    if not pairs:
+        return one
+    (forced, first), name = pairs[0], f"free({one.name})"
+    settings = {(term.fixed, other.reference) for other, term in pairs}
+    if len(pairs) < len(one.terms) or len(settings) > 1:
+        raise InputError(
+            f"{name} needs all its parameters fixed at one value, with one `reference`."
+        )
+    if one.wish.block.reference is not None and one.reference != forced.reference:
+        raise InputError(f"{name} needs the `reference` of {forced.name}, {forced.reference}.")
+    terms = (
+        replace(first, effect=name, slot=term.slot, fixed=None, null=first.fixed or 0.0, frees=True)
+        for term in one.terms
     )
+    return replace(one, name=name, reference=forced.reference, terms=tuple(terms))
 
 
 def _forms(wish: Wish, records: Records) -> list[Form]:
     column, block = records.columns[wish.covariate], wish.block
     has_levels = column.levels is not None
     suited = [form for form in FORMS.values() if form.has_levels == has_levels]
-    asked = [FORMS[name] for name in wish.forms if FORMS[name] in suited]
+    asked = [form for form in wish.forms if form.has_levels == has_levels]
     # In a block of both kinds of covariate, the forms are meant for the continuous ones.
     mixed = not wish.by_name and any(records.columns[n].levels is None for n in block.covariates)
     if wish.forms and not asked and not (has_levels and mixed):
         if has_levels:
             raise InputError(f"{wish.covariate} is categorical, so its only form is factor.")
         raise InputError(f"To use {wish.covariate} as a factor, list it under `categorical`.")
-    needed = (part for form in asked for part in (FORMS.get(form.extends or ""), form) if part)
+    needed = {p.name: p for form in asked for p in (FORMS.get(form.extends or ""), form) if p}
     usable = (form for form in suited if not form.needs_positive or (column.values > 0).all())
-    return list(dict.fromkeys(needed)) or [next(usable)]
+    return list(needed.values()) or [next(usable)]
 
 
 def _reference(wish: Wish, records: Records, name: str) -> tuple[float, str]:
@@ -143,8 +207,14 @@ def _reference(wish: Wish, records: Records, name: str) -> tuple[float, str]:
 def _terms(like: Term, wish: Wish, records: Records) -> Iterator[Term]:
     column = records.columns[wish.covariate]
     term = replace(like, values=column.values, fixed=wish.block.fixed)
-    if column.levels is None:
-        yield replace(term, centred=wish.block.reference is None)
+    centred = replace(term, centred=wish.block.reference is None)
+    if own := term.form.own:
+        for name, given in own.given.coefficients.items():
+            yield replace(
+                centred, coefficient=name, null=given.start if given.null is None else given.null
+            )
+    elif column.levels is None:
+        yield centred
     for index, level in enumerate(column.levels or ()):
         if index != term.reference:
             yield replace(term, reference=index, level=level)
@@ -164,7 +234,9 @@ def _check(terms: Sequence[Term], wish: Wish, records: Records) -> None:
             raise InputError(f"{term.effect} needs a `reference` above 0.")
     if term.fixed is None:
         return
-    if len(terms) > 1 or term.form.extends:
+    if term.form.own:
+        raise InputError(f"{term.effect}: to fix a coefficient, write its number in the factor.")
+    if len({other.key for other in terms}) > 1 or term.form.extends:
         raise InputError(f"{term.effect} has several coefficients, so it cannot be `fixed`.")
     low, high = positive_range(term.column()) if term.one_plus else (-math.inf, np.inf)
     if not low < term.fixed < high:

@@ -29,8 +29,11 @@ def contrasts(
         else:
             at = np.percentile(spec.records.by_subject(first.covariate), [5, 95])
             labels = [f"{x:.4g} ({p}th percentile)" for x, p in zip(at, (5, 95))]
-        columns = np.array([term.column(at) for term in terms])
-        centre, slopes = offset(terms, columns, np.array([values[term.key] for term in terms]))
+        # Against the reference, where a user's factor need not be 1.
+        reference = -1.0 if first.form.has_levels else first.reference
+        columns = np.array([term.column(np.append(at, reference)) for term in terms])
+        found = offset(terms, columns, np.array([values[term.key] for term in terms]))
+        centre, slopes = (part[..., :-1] - part[..., -1:] for part in found)
         # The delta method on the slot's scale, so that a ratio's interval stays positive.
         names, margin = [export.thetas[term.key] for term in terms], np.full(len(at), np.nan)
         if set(names) <= set(covariance.index):

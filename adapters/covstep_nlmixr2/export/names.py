@@ -49,6 +49,15 @@ class Export:
         self.thetas: dict[str, str] = {}
         """By each coefficient's key, its name in the model."""
         self.terms = [self._for_r(term, terms, coefficients[term.key]) for term in terms]
+        for term, entry in zip(terms, self.terms):
+            if own := term.form.own:
+                thetas = {
+                    t.coefficient or "": self.thetas[t.key]
+                    for t in terms
+                    if t.effect == term.effect
+                }
+                given = own.given.coefficients[term.coefficient or ""]
+                entry |= {"factor": own.in_r(thetas), "lower": given.lower, "upper": given.upper}
 
     def _fresh(self, wish: str) -> str:
         plain = unicodedata.normalize("NFKD", wish).encode("ascii", "ignore").decode()
@@ -86,14 +95,10 @@ class Export:
         if term.one_plus and alone:
             lower, upper = positive_range(term.column())
         if term.key not in self.thetas:
-            suffix = (
-                f"_{term.form.name}"
-                if term.form.extends
-                else ""
-                if level is None
-                else f"_{term.level}"
-            )
-            self.thetas[term.key] = self._fresh(f"{term.slot.parameter}_{column}{suffix}")
+            part = term.form.name if term.form.extends else None if level is None else term.level
+            owners = (other.slot.parameter for other in all_terms if other.key == term.key)
+            words = filter(None, [*owners, column, term.coefficient or part])
+            self.thetas[term.key] = self._fresh("_".join(words))
         return {
             "slot": term.slot.for_r(),
             # A text level has become a column of 0 and 1.

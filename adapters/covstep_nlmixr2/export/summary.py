@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from covstep.adapter import Estimate, Fit, Floats, Quadratic, Summary
-from covstep_nlmixr2.effects.terms import estimable
+from covstep_nlmixr2.effects.terms import estimable, unfixed
 from covstep_nlmixr2.export.contrasts import contrasts
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.optimise.covariance import METHODS, covariance
@@ -73,7 +73,7 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
     others = (
         estimable(own, spec.spanned) for name, own in spec.terms.items() if name not in chosen
     )
-    terms = [*final.terms, *(term for own in others for term in own if term.fixed is None)]
+    terms = unfixed([*final.terms, *(term for own in others for term in own if term.fixed is None)])
     layout = Layout(spec.wiring, spec.engine.subjects, terms)
     x, modes = layout.resume(fit.warm)
     value = (
@@ -94,7 +94,9 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
         @ np.where((x > layout.lower + 1e-6) & (x < layout.upper - 1e-6), value.gradient, 0)
         / 2
     )
-    score = slope + information[:, own] @ layout.coefficients(x)[free]
+    score = (
+        slope + information[:, own] @ (layout.coefficients(x) - layout.coefficients(0 * x))[free]
+    )
     units = dict(zip(layout.free, np.eye(len(x))[own]))
     return Quadratic.profiled(
         information,
@@ -110,13 +112,21 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
         kind: Literal["residual", "fixed"] = "residual" if theta.residual else "fixed"
         yield Estimate(theta.name, values[theta.name], kind, estimated=not theta.fixed)
     for key, term in {term.key: term for term in layout.terms}.items():
+        own = term.form.own and term.form.own.given.coefficients[term.coefficient or ""]
+        null = own.null if own else term.null
         yield Estimate(
-            export.thetas[key], values[key], estimated=term.fixed is None, effect=term.effect
+            export.thetas[key],
+            values[key],
+            estimated=term.fixed is None,
+            effect=term.effect,
+            null=null,
         )
-    for eta, own in zip(
+    for eta, found in zip(
         population.etas, np.split(etas, np.cumsum([e.copies for e in population.etas]))
     ):
-        shrinkage = None if eta.occasion else float(1 - own.std(ddof=1) / np.sqrt(values[eta.name]))
+        shrinkage = (
+            None if eta.occasion else float(1 - found.std(ddof=1) / np.sqrt(values[eta.name]))
+        )
         yield Estimate(
             eta.name, values[eta.name], "variance", None, not eta.fixed, shrinkage=shrinkage
         )

@@ -57,7 +57,7 @@ def read_records(
         groups=["ID"],
         covariates=[*in_base, *candidates],
         events=given,
-        categorical=[w.covariate for w in wanted if w.by_name and w.forms == ("factor",)],
+        categorical=[w.covariate for w in wanted if w.by_name and w.forms[0].has_levels],
         strata=study.strata,
     )
     records = events.checked_events(table, records)

@@ -23,7 +23,6 @@ NUMERIC = ("TIME", "DV", "AMT", "EVID", "MDV", "RATE", "DUR", "II", "ADDL", "SS"
 LABELLED = ("CMT", "DVID")
 RESERVED = ("ID", *NUMERIC, *LABELLED)
 _ZERO_IF_EMPTY = ("AMT", "RATE", "DUR", "II", "ADDL", "SS", "CENS")
-_DATES = ("DATE", "DAT1", "DAT2", "DAT3")
 _BELOW_LIMIT = (
     "For a value below the limit of quantification put the limit in DV and 1 in a CENS column; to "
     "leave the record out, empty the cell"
@@ -119,13 +118,6 @@ def checked_events(table: Table, records: Records) -> Records:
         )
     if unusual := [name for name in ("RATE", "DUR", "CMT", "CENS", "LIMIT") if name in columns]:
         notes.append(f"nlmixr2 reads {listing(unusual)} as dosing or observation data.")
-    dates = [name for name in _DATES if table.matches(name)]
-    if dates and np.nanmax(columns["TIME"].values) <= 24:
-        raise InputError(
-            f"{table.source} has a {dates[0]} column, so TIME may be the hour of the day. Give "
-            f"TIME as elapsed time; if it is that already, rename or remove {dates[0]}."
-        )
-    notes += [f"{name} is not used: TIME goes past 24, so it is elapsed time." for name in dates]
     order = np.arange(len(records))
     if _doses(columns).any():
         _refuse_bad_times(table.source, records)

@@ -21,6 +21,7 @@ from covstep_nlmixr2.effects.terms import (
     grouped,
     offset,
     positive_range,
+    slope,
 )
 from covstep_nlmixr2.optimise.wiring import Wiring
 
@@ -64,7 +65,13 @@ class Layout:
         self.keys = list(by_key)
         self.free = [key for key, term in by_key.items() if term.fixed is None]
         self.names = [c.name for c in self.population.coordinates] + self.free
-        self._fixed = np.array([term.fixed or 0.0 for term in by_key.values()])
+        self._fixed = np.array([t.null if t.fixed is None else t.fixed for t in by_key.values()])
+        self.starts = {
+            key: term.form.own.given.coefficients[term.coefficient or ""].start
+            for key, term in by_key.items()
+            if term.form.own
+        }
+        """Of the coefficients that may have no slope at their null."""
         self._groups = [self._group(group) for group in grouped(terms)]
         self._scale_coefficients()
 
@@ -124,27 +131,39 @@ class Layout:
             np.ones(len(self.free)),
             np.full((2, len(self.free)), [[-math.inf], [math.inf]]),
         )
+        origins = self._fixed @ to
         for group in self._groups:
             free = {t: c for t, c in zip(group.terms, group.columns) if t.fixed is None}
             for hinge in (term for term in free if term.form.extends):
                 for line in (term for term in free if not term.form.extends):
                     to[self.keys.index(hinge.key), self.free.index(line.key)] = -1
                     free[line] = free[line] - free[hinge]
+                    origins[self.free.index(hinge.key)] = line.null
             for term, column in free.items():
                 index = self.free.index(term.key)
+                if own := term.form.own:
+                    given, column = own.given.coefficients[term.coefficient or ""], slope(term)
+                    lower[index], upper[index] = given.lower, given.upper
+                    # A weak start must not make a step huge against the coefficient itself.
+                    size = 3 * (abs(given.start) or math.inf) if given.null is None else math.inf
+                    units[index] = min(1 / (column.std() or 1), size)
+                    continue
                 units[index] = term.slot.size / (column.std() or 1)
                 if term.one_plus:
                     low, high = positive_range(column, SMALLEST_FACTOR)
                     lower[index], upper[index] = max(low, lower[index]), min(high, upper[index])
         self._to_coefficients = to * units
-        self.lower = np.concatenate([self.population.lower, lower / units])
-        self.upper = np.concatenate([self.population.upper, upper / units])
+        self.lower = np.concatenate([self.population.lower, (lower - origins) / units])
+        self.upper = np.concatenate([self.population.upper, (upper - origins) / units])
+
+    def _coordinates(self, coefficients: Mapping[str, float]) -> Floats:
+        free = [self.keys.index(key) for key in self.free]
+        values = np.array([coefficients.get(*pair) for pair in zip(self.keys, self._fixed)])
+        return np.linalg.solve(self._to_coefficients[free], (values - self._fixed)[free])
 
     def pack(self, u: Floats, coefficients: Mapping[str, float]) -> Floats:
-        """x from the population's part of another x, and coefficients. One not given is zero."""
-        free = [self.keys.index(key) for key in self.free]
-        values = np.array([coefficients.get(key, 0.0) for key in self.free])
-        x = np.concatenate([u, np.linalg.solve(self._to_coefficients[free], values)])
+        """x from the population's part of another x, and coefficients. One not given is null."""
+        x = np.concatenate([u, self._coordinates(coefficients)])
         return np.asarray(np.clip(x, self.lower, self.upper))
 
     def resume(self, warm: Mapping[str, Any]) -> tuple[Floats, Floats]:
@@ -153,8 +172,7 @@ class Layout:
 
     def adopt(self, other: "Layout", x: Floats) -> Floats:
         """The same estimates as `x` of `other`, which has these terms on other records."""
-        free = [self.keys.index(key) for key in self.free]
-        own = np.linalg.solve(self._to_coefficients[free], other.coefficients(x)[free])
+        own = self._coordinates(dict(zip(other.keys, other.coefficients(x))))
         new = np.concatenate([x[: self.size], own])
         moved = self._effects(new)[0].mean(axis=-1)[list(self._anchors)]
         moved -= other._effects(x)[0].mean(axis=-1)[list(self._anchors)]
@@ -221,7 +239,7 @@ class Layout:
 
     def start(self, thetas: Floats, omega: Floats) -> Floats:
         """These suit the user's model, so fixed effects must not move the average subject."""
-        x = self.pack(self.population.encode(thetas, omega), {})
+        x = self.pack(self.population.encode(thetas, omega), self.starts)
         for home, average in enumerate(self._effects(x)[0].mean(axis=-1)[: len(self.directions)]):
             if home not in self._anchors and self.directions[home].thetas:
                 x[self.directions[home].thetas[0]] -= average

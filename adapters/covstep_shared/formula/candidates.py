@@ -51,7 +51,7 @@ def read_candidates(
     found: list[Candidate] = []
     first: dict[frozenset[object], Candidate] = {}
     for block in blocks:
-        block.refuse(backend, "parameters", "forms", "reference")
+        block.refuse(backend, "parameters", "forms", "reference", "shared")
         for text in (*block.covariates, *block.effects):
             for candidate in _declared(text.strip(), block, table):
                 # However it is spelt, a term that comes again is the same effect.

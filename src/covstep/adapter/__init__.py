@@ -35,7 +35,7 @@ from covstep.data.records import Records, read_outcome, select_records
 from covstep.data.safe_csv import to_csv, unescape
 from covstep.data.table import Table
 from covstep.errors import InputError, SearchError, listing, suggestion
-from covstep.plan import Candidates, DataSection, Section
+from covstep.plan import Candidates, DataSection, OwnForm, Section
 from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
 from covstep.rules.fit import Basis, Fit, Prediction
 from covstep.rules.quadratic import Quadratic
@@ -64,6 +64,7 @@ __all__ = [
     "Name",
     "Node",
     "Outline",
+    "OwnForm",
     "Prediction",
     "Predictor",
     "Problem",

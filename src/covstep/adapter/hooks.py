@@ -32,6 +32,8 @@ class Outline:
     parameters: Sequence[str] = ()
     carries: bool = False
     """Whether a missing covariate is carried within its subject, as in dosing data."""
+    response: str | None = None
+    """Its column, so that copies of it are not proposed."""
 
 
 class AdapterHooks:

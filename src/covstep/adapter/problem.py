@@ -9,11 +9,11 @@ from typing import Any
 import pandas as pd
 
 from covstep.data.columns import Ints
-from covstep.data.comments import without_comments
 from covstep.data.records import Records
+from covstep.data.shaping import shaped
 from covstep.data.table import Table
 from covstep.errors import InputError
-from covstep.plan import Candidates, DataSection
+from covstep.plan import Candidates, DataSection, OwnForm
 from covstep.rules.effects import Effect
 
 
@@ -32,19 +32,22 @@ class Study:
     """Pass on to `select_records`."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Unwound when the search is over, however it ends."""
+    forms: Mapping[str, OwnForm] = field(default_factory=dict)
 
     def table(self, own: pd.DataFrame | None = None) -> Table:
         """The user's data, or else the data that came with the model."""
         if self.frame is None and self.data.path is not None:
             table = Table.read(self.folder / self.data.path, self.data)
         elif (frame := own if self.frame is None else self.frame) is not None:
-            self.data.refuse("a data frame", "path", "encoding", "decimal", "sheet")
+            self.data.refuse("a data frame", "path", "encoding", "decimal", "sheet", "comment")
             table = Table.from_frame(
-                frame, "the data" if frame is self.frame else "the model's own data"
+                frame,
+                "the data" if frame is self.frame else "the model's own data",
+                self.data.names,
             )
         else:
             raise InputError("This model needs data. Give `path` under [data], or data= in Python.")
-        return without_comments(table, self.data)
+        return shaped(table, self.data)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class Estimate:
     effect: str | None = None
     shrinkage: float | None = None
     """For a variance: 1 - sd(predicted random effects) / sqrt(value)."""
+    null: float | None = 0.0
+    """For a fixed effect, the value that its p-value is against. None if there is none."""
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,12 @@ class Compare(Analysis):
 def _trace(job: Job, method: Method) -> Trace:
     study = job.study
     shortcut = study.rules.shortcut and method not in ("backward", "best_subset")
-    rules = replace(study.rules, method=method, shortcut=shortcut)
+    rules = replace(
+        study.rules,
+        method=method,
+        shortcut=shortcut,
+        steered=study.rules.steered and method != "best_subset",
+    )
     count = len(study.space.candidates)
     limit = AFFORDABLE_SLOW if study.problem.slow else AFFORDABLE_FAST
     if method == "best_subset" != study.rules.method and count > limit:

@@ -21,7 +21,7 @@ def preview(path: Path) -> None:
         if records := study.problem.records:
             subjects = len(records.subjects.levels or ())
             terminal.say(f"{len(records):,} records of {subjects:,} subjects ({records.subject}).")
-            if not records.notes:
+            if not any("missing value" in note for note in records.notes):
                 terminal.say("No missing values in the covariates.")
         for note in study.notes:
             terminal.say(note)
@@ -60,6 +60,7 @@ def _role(study: Checked, name: str) -> str:
     roles = {
         "forced": name in space.forced,
         "justified": effect.justified,
+        f"stage {effect.stage}": len(space.stages) > 1 and name not in space.forced,
         "start": name in space.start,
         f"requires {space.label(effect.requires)}": bool(effect.requires),
         "in an exclusive group": any(name in group for group in space.groups),
@@ -74,4 +75,5 @@ def _first_step(study: Checked) -> str:
     first = space.reachable() if rules.method == "backward" else space.start
     if first and rules.method in ("backward", "stepwise"):
         return f"the first model and {len(space.removable(first))} fits with one effect removed"
-    return f"{'at most ' if rules.shortcut else ''}{len(space.eligible(first))} fits"
+    count = sum(space.effects[name].stage == space.stages[0] for name in space.eligible(first))
+    return f"{'at most ' if rules.shortcut else ''}{count} fits"

@@ -104,19 +104,24 @@ def _add_analysis(name: str, summary: str, wanted: bool) -> None:
 
 @app.command()
 def init(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="The data file.")],
+    data: Annotated[Path | None, typer.Argument(metavar="DATA", help="The data file.")] = None,
     model: Annotated[Path | None, typer.Option(help="An nlmixr2 model: .R or .rds.")] = None,
     formula: Annotated[str | None, typer.Option(help="A linear mixed model's formula.")] = None,
     out: Annotated[Path, typer.Option(help="The plan to write.")] = Path("search.toml"),
     encoding: Annotated[str, typer.Option(help="Of a text file.")] = "utf-8",
     sheet: Annotated[str | None, typer.Option(help="Of a workbook with several.")] = None,
+    nonmem: Annotated[
+        Path | None, typer.Option(help="A control stream, for its $INPUT and $DATA.")
+    ] = None,
 ) -> None:
     """Write a commented plan for a data file and a base model."""
     from covstep.cli.init import write_plan
 
     if (model is None) == (formula is None):
         raise InputError("Give the base model with either --model or --formula.")
-    write_plan(data, model or formula, out, encoding, sheet)
+    if data is None and nonmem is None:
+        raise InputError("Give the data file, or a control stream with --nonmem.")
+    write_plan(data, model or formula, out, encoding, sheet, nonmem)
     print(f"Wrote {out}. Read it, then: covstep check {shlex.quote(str(out))}")
 
 

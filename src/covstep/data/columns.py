@@ -21,6 +21,7 @@ Ints = NDArray[np.intp]
 MISSING = frozenset({"", ".", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
 _MAYBE_MISSING = frozenset({"-", "--", "?", "na", "n.a.", "#value!", "#div/0!", "#ref!", "#num!"})
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+_FORTRAN = re.compile(r"^([-+]?\d*\.\d*|[-+]?\d+(?=.[-+]))[dD]([-+]?\d+)$")
 _QUANTITY = re.compile(r"[<>=~'(]?\s*(?:[A-Z]{3} |[$€£])?\s*[-+]?[.,]?\d")
 _MANY_QUANTITIES = 8
 _TO_POINT = str.maketrans(",.", ".,")
@@ -71,6 +72,7 @@ class _Cells:
     def __init__(self, table: Table, name: str, missing_codes: Collection[float | str]) -> None:
         self.table, self.name = table, name
         cells = table.cells(table.find(name))
+        self.decimal = table.decimal if cells.dtype == object else "."
         self.index, distinct = pd.factorize(cells, use_na_sentinel=False)
         self.texts = [_spelling(value) for value in distinct.tolist()]
         self.numbers = [self._number(i, text) for i, text in enumerate(self.texts)]
@@ -88,10 +90,11 @@ class _Cells:
 
     def _number(self, i: int, text: str) -> float | None:
         text = text.replace("\N{MINUS SIGN}", "-")
-        if self.table.decimal is None and re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
+        if self.decimal is None and re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
             self.refuse(i, 'may have a decimal mark or a thousands mark. Set decimal = "," or "."')
-        if self.table.decimal == ",":
+        if self.decimal == ",":
             text = text.translate(_TO_POINT)
+        text = _FORTRAN.sub(r"\1e\2", text)
         return float(text) if _NUMBER.fullmatch(text) and np.isfinite(float(text)) else None
 
     def row(self, i: int) -> int:
@@ -210,6 +213,19 @@ def read_covariate(
             if fold(cells.texts[i]) in _MAYBE_MISSING:
                 cells.refuse(i, f"may mean missing. Add it to `missing_codes`, {declare}")
     return cells.as_labels(verbatim=False)
+
+
+def read_as_it_is(
+    table: Table, name: str, missing_codes: Collection[float | str], rows: NDArray[np.bool_]
+) -> Column:
+    """Numbers if `rows` hold no text, and else labels, as R would read it."""
+    if column := _plain_numbers(table, name, missing_codes):
+        return column
+    cells = _Cells(table, name, missing_codes)
+    if cells.order or np.isin(cells.index[rows], cells.words).any() or cells.words == cells.present:
+        return cells.as_labels(verbatim=False)
+    cells.present = [i for i in cells.present if cells.numbers[i] is not None]
+    return cells.as_numbers()
 
 
 def read_identifier(table: Table, name: str, declared: bool = False) -> Column:

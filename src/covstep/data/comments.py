@@ -34,12 +34,7 @@ def without_comments(table: Table, options: DataSection) -> Table:
         note = (
             f"{len(rows):,} rows are marked C in the first column, and left out: {listing(rows)}."
         )
-        return replace(
-            table,
-            row_numbers=table.row_numbers[keep],
-            cells=lambda column: table.cells(column).iloc[keep],
-            notes=(*table.notes, note),
-        )
+        return replace(table.take(keep), notes=(*table.notes, note))
     among_numbers = only_marks and all(re.fullmatch(r"C ?[\d.]*", mark) for mark in marks)
     mostly_blank = (
         np.isin(index, [-1, *(i for i, t in enumerate(texts) if t in MISSING)]).mean() > 0.5
@@ -47,6 +42,7 @@ def without_comments(table: Table, options: DataSection) -> Table:
     if among_numbers or (fold(name) == "c" and mostly_blank):
         raise InputError(
             f"{table.source}: rows {listing(rows)} start with C, so they may be commented out. "
-            f"If so, remove them; if that column holds labels, list {name} under `categorical`."
+            f'If so, set comment = "C"; '
+            f"if that column holds labels, list {name} under `categorical`."
         )
     return table

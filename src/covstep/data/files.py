@@ -16,6 +16,7 @@ from covstep.plan import DataSection
 Row = tuple[int, list[str]]
 SAMPLE = 200
 WHITESPACE = " "
+_MIXED = re.compile(r"\s*,\s*|\s+")
 # Spreadsheets write this line, and obey it.
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*$')
 
@@ -38,7 +39,7 @@ def open_rows(path: Path, options: DataSection) -> Iterator[tuple[Iterator[Row],
         else:
             options.refuse("a text file", "sheet")
             with path.open(encoding=_codec(options.encoding), newline="") as file:
-                yield _text_rows(path, file)
+                yield _text_rows(path, file, len(options.names))
     except UnicodeError:
         raise InputError(
             f"{path} is not {options.encoding} text. Save it as UTF-8, or name its encoding under "
@@ -56,7 +57,7 @@ def _codec(encoding: str) -> str:
     return "utf-8-sig" if name == "utf-8" else name
 
 
-def _text_rows(path: Path, file: Iterator[str]) -> tuple[Iterator[Row], str]:
+def _text_rows(path: Path, file: Iterator[str], width: int) -> tuple[Iterator[Row], str]:
     sample = list(islice(file, SAMPLE))
     if any("\0" in line for line in sample):
         raise UnicodeError
@@ -64,7 +65,25 @@ def _text_rows(path: Path, file: Iterator[str]) -> tuple[Iterator[Row], str]:
         separator, sample[0] = hint[1], "\n"
     else:
         separator = _separator(sample)
+        if _is_mixed(sample, separator, width):
+            lines = enumerate(chain(sample, file), 1)
+            return ((number, _MIXED.split(line.strip())) for number, line in lines), ","
     return _split(path, chain(sample, file), separator), separator
+
+
+def _is_mixed(sample: list[str], separator: str, width: int) -> bool:
+    """NONMEM takes commas, tabs and spaces in any mixture. `width` is that of any `names`."""
+    lines = [line.strip() for line in sample if line.strip() and not line.startswith("#")]
+    if any('"' in line for line in lines):
+        return False
+    plain = [len(line.split(separator.strip(" ") or None)) for line in lines]
+    mixed = [len(_MIXED.split(line)) for line in lines]
+    if width:
+        return (
+            sum(n >= width for n in mixed[1:]) > sum(n >= width for n in plain[1:])
+            and separator != ";"
+        )
+    return len(set(mixed)) == 1 < len(set(plain)) and separator != ";"
 
 
 def _separator(sample: list[str]) -> str:

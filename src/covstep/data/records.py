@@ -1,7 +1,7 @@
 """The analysis set: the one set of records that every fit of a search shares."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -200,7 +200,8 @@ def select_records(
         if np.isnan(column.values).all():
             raise InputError(f"{table.source}: column {name} has no values. Leave it out.")
 
-    records = Records(columns, grouping, names, subject, table.row_numbers, table.notes)
+    notes = (*table.notes, *_ignored(table, next(k for k in keys if ":".join(k) == subject)))
+    records = Records(columns, grouping, names, subject, table.row_numbers, notes)
     if strata:
         records = replace(records, strata=read_covariate(table, strata, True, ()))
     essential = [*identifiers, *(outcomes or ())]
@@ -209,6 +210,20 @@ def select_records(
             raise InputError(f"{table.source}: {subject} is missing in rows {listing(lost)}.")
         records = _carry(records)
     return _settle(table.source, records, options.missing, essential, events)
+
+
+def _ignored(table: Table, subject: Sequence[str]) -> Iterator[str]:
+    if not table.ignored:
+        return
+    whole, conditions = table.ignored
+    cells = pd.DataFrame({name: whole.cells(whole.find(name)).to_numpy() for name in subject})
+    subjects = cells.groupby(list(subject), dropna=False).ngroup().to_numpy()
+    for text, rows in conditions.items():
+        touched = np.unique(subjects[rows])
+        yield (
+            f"ignore {text}: {rows.sum():,} rows of {len(touched):,} subjects are left out, "
+            f"{len(np.setdiff1d(touched, subjects[~rows])):,} of those subjects entirely."
+        )
 
 
 def read_outcome(

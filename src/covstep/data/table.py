@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from covstep.data.files import SAMPLE, WHITESPACE, Row, open_rows
+from covstep.data.files import SAMPLE, Row, open_rows
+from covstep.data.header import Opening
 from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
 
@@ -42,6 +43,19 @@ class Table:
     """None where the file gives no way to tell."""
     notes: tuple[str, ...] = ()
     """What was left out in reading."""
+    ignored: "tuple[Table, Mapping[str, NDArray[np.bool_]]] | None" = None
+    """The table before `ignore`, and the rows in which each condition holds."""
+
+    def take(self, rows: NDArray[np.intp]) -> "Table":
+        return replace(
+            self, row_numbers=self.row_numbers[rows], cells=lambda i: self.cells(i).iloc[rows]
+        )
+
+    def with_column(self, name: str, cells: "pd.Series[Any]") -> "Table":
+        """In place of the column of that name, if there is one."""
+        place = self.find(name) if self.matches(name) else len(self.names)
+        names = (*self.names[:place], name, *self.names[place + 1 :])
+        return replace(self, names=names, cells=lambda i: cells if i == place else self.cells(i))
 
     def matches(self, name: str) -> list[int]:
         """The columns that `name` may mean: those spelled exactly so, else in any letter case."""
@@ -59,9 +73,15 @@ class Table:
         return found[0]
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame, source: str = "the data") -> "Table":
+    def from_frame(
+        cls, frame: pd.DataFrame, source: str = "the data", given: Sequence[str] = ()
+    ) -> "Table":
         _check_size(source, len(frame))
-        names = tuple(str(name).strip() for name in frame.columns)
+        names = tuple(str(name).strip() for name in given or frame.columns)
+        if len(names) != frame.shape[1]:
+            raise InputError(
+                f"There are {len(names)} `names` for the {frame.shape[1]} columns of {source}."
+            )
         rows = np.arange(1, len(frame) + 1, dtype=np.int64)
         return cls(source, names, rows, lambda index: frame.iloc[:, index])
 
@@ -69,9 +89,22 @@ class Table:
     def read(cls, path: Path, options: DataSection, may_be_empty: bool = False) -> "Table":
         with open_rows(path, options) as (every_row, separator):
             rows = (row for row in every_row if any(row[1]))
-            sample = list(islice(rows, SAMPLE))
-            start, names = _header(path, sample, separator)
-            records = _records(path, chain(sample[start + 1 :], rows), names, separator)
+            sample, notes = list(islice(rows, SAMPLE)), list[str]()
+            opening = Opening(path, sample, separator)
+            if names := options.names:
+                start = opening.first_record()
+            else:
+                start, names = opening.header()
+                if opening.holds_units(start := start + 1):
+                    notes.append(f"Row {sample[start][0]} holds units, and is skipped.")
+                    start += 1
+            records: Iterator[Row] = chain(sample[start:], rows)
+            if mark := options.comment or (options.names and "#"):
+                records = _uncommented(records, mark, notes)
+            if options.names:
+                records = _positional(path, records, len(names), notes)
+            else:
+                records = _records(path, records, names, separator)
             # Joined chunks take about the file's size in memory; lists of cells, ten times that.
             columns: list[list[str]] = [[] for _ in names]
             numbers: list[int] = []
@@ -92,7 +125,14 @@ class Table:
 
         likeliest = marks.most_common(1)[0][0] if marks else None if separator == ";" else "."
         decimal = options.decimal or likeliest if separator else "."
-        return cls(str(path), tuple(names), np.array(numbers, dtype=np.int64), cells_of, decimal)
+        return cls(
+            str(path),
+            tuple(names),
+            np.array(numbers, dtype=np.int64),
+            cells_of,
+            decimal,
+            tuple(notes),
+        )
 
 
 def _check_size(source: str, rows: int) -> None:
@@ -102,35 +142,34 @@ def _check_size(source: str, rows: int) -> None:
         raise InputError(f"{source} has more than {MAX_ROWS:,} rows, which is the limit.")
 
 
-def _header(path: Path, sample: Sequence[Row], separator: str | None) -> tuple[int, list[str]]:
-    """Find the header: the first row that is about as full as the records. Titles are not."""
-    if not sample:
-        raise InputError(f"{path} is empty.")
-    rows = [_uncommented(cells) for _, cells in sample]
-    filled = [sum(map(bool, cells)) for cells in rows]
-    typical = Counter(filled).most_common(1)[0][0]
-    for index, cells in enumerate(rows):
-        full = filled[index] == typical if separator == WHITESPACE else filled[index] >= typical - 1
-        if not full or (filled[index] == 1 and max(filled) > 1):
-            continue
-        # A title or comment may have as many cells as the header, but then the header is next.
-        if index + 1 < len(rows) and _is_remark(sample[index][1], rows[index + 1], separator):
-            continue
-        return index, [unicodedata.normalize("NFC", cell) for cell in cells]
-    raise InputError(f"{path} has no header row that names its columns.")
+def _positional(path: Path, rows: Iterator[Row], width: int, notes: list[str]) -> Iterator[Row]:
+    """As NONMEM reads them: short rows end in missing values, and further cells are not used."""
+    short, long, widest = [], 0, 0
+    for number, cells in rows:
+        if len(cells) < width:
+            short.append(number)
+        long, widest = long + any(cells[width:]), max(widest, len(cells))
+        yield number, (cells + [""] * width)[:width]
+    if widest < width:
+        raise InputError(
+            f"[data] has {width} `names`, but no row of {path} has over {widest} cells."
+        )
+    if short:
+        notes.append(f"Rows {listing(short)} have fewer cells than `names`; the rest are missing.")
+    if long:
+        notes.append(f"{long:,} rows have more cells than the {width} `names`; those are not used.")
 
 
-def _uncommented(cells: list[str]) -> list[str]:
-    """NONMEM tables hide their header behind a comment mark: #ID, # ID or @ID."""
-    if cells[0] in ("#", "@") and len(cells) > 1 and cells[1].upper() == "ID":
-        return cells[1:]
-    return [re.sub(r"^[#@]\s*(?=[^\W\d])", "", cells[0]), *cells[1:]]
-
-
-def _is_remark(cells: list[str], following: list[str], separator: str | None) -> bool:
-    names_follow = all(re.match(r"[^\W\d]", cell) for cell in following if cell)
-    fuller = sum(map(bool, following)) > sum(map(bool, cells))
-    return names_follow and (fuller or separator == WHITESPACE)
+def _uncommented(rows: Iterator[Row], mark: str, notes: list[str]) -> Iterator[Row]:
+    """NONMEM's IGNORE=C. Its @ stands for any letter."""
+    skipped, start = [], re.compile(r"[^\W\d_]|[#@]" if mark == "@" else re.escape(mark))
+    for number, cells in rows:
+        if start.match(cells[0]):
+            skipped.append(number)
+        else:
+            yield number, cells
+    if skipped:
+        notes.append(f"{len(skipped):,} rows are comments, and left out: {listing(skipped)}.")
 
 
 def _records(
@@ -146,7 +185,8 @@ def _records(
             if len(cells) < needed or any(cells[width:]):
                 raise InputError(
                     f"{path}, row {number} has {len(cells)} cells, but the header has {width}. "
-                    "Remove the row if it is a note; else look for a lost or extra separator."
+                    "Remove the row if it is a note; else look for a lost or extra separator, "
+                    "or give `names`."
                 )
             cells = (cells + [""] * width)[:width]
         elif cells[0].startswith("#") and re.fullmatch(r"#\s*\d+|# .*", cells[0]):

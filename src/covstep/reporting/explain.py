@@ -20,7 +20,8 @@ def explain(result: Record, name: str) -> str:
     lines = [f"{name} is {state} the final model: {_why(result, effects[name], rows)}."]
     for row in rows:
         given = row["given"] or "the base model"
-        lines += ["", f"Step {row['step']} ({row['direction']}), given {given}"]
+        stage = f", stage {row['stage']}" if row["stage"] else ""
+        lines += ["", f"Step {row['step']} ({row['direction']}{stage}), given {given}"]
         lines.append(f"  {_evidence(row)}{row['decision']}: {row['reason']}")
     return "\n".join([*lines, *_in_subsets(result, name)])
 
@@ -32,7 +33,8 @@ def _evidence(row: Row) -> str:
         return ""
     p = format_p(row["log10_p"])
     needs = format_number(row["critical_drop"], ".2f")
-    test = format_test(row) + (f", which needs {needs}" if needs else "")
+    who = "which" if format_number(row["level"]) else "and the criterion"
+    test = format_test(row) + (f", {who} needs {needs}" if needs else "")
     return f"drop in -2 loglik {row['statistic']:.2f} on {row['df']} df, p = {p} by {test}; "
 
 

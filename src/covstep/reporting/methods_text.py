@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from covstep.errors import listing
 from covstep.results.record import Record
+from covstep.rules.walk import CRITERIA
 
 _BY_F = (
     "D = n log(1 + df F / v), with n the independent units at the level where the effect varies, v "
@@ -57,6 +58,10 @@ def _sentences(result: Record) -> Iterator[str]:
 
     add = f"the effect with the smallest p was added while p < {rules.enter:g}"
     drop = f"the effect with the largest p was removed while p ≥ {rules.stay:g}"
+    if rules.steered:
+        name = CRITERIA[rules.criterion]
+        add = f"the effect that lowered {name} most was added while one did"
+        drop = f"the effect that did least for {name} was removed while it did not lower it"
     yield {
         "stepwise": f"In a stepwise search, {add}; after each addition, {drop}.",
         "forward": f"In a forward search, {add}.",
@@ -65,6 +70,17 @@ def _sentences(result: Record) -> Iterator[str]:
         "best_subset": "The best model of each size was found exactly, by branch and bound, and "
         f"the one with the lowest {rules.criterion.upper()} was selected.",
     }[rules.method]
+    if rules.criterion == "bic_subjects":
+        yield (
+            "Each parameter cost the log of the number of subjects if its effect did not vary "
+            "within them, and else the log of the number of observations."
+        )
+    if len(stages := sorted({effect.stage for effect in tested})) > 1:
+        yield "Effects were settled stage by stage" + (
+            "." if rules.method == "forward" else ", and final removals covered all stages."
+        )
+        for stage in stages:
+            yield f"Stage {stage} had {listing((e.name for e in tested if e.stage == stage), 50)}."
     if rules.method != "best_subset" or rules.screen is not None:
         yield (
             "Each p came from the likelihood-ratio statistic, with the difference in estimated "

@@ -36,7 +36,7 @@ def path(result: Record) -> Figure | None:
 
 
 def support(result: Record) -> Figure | None:
-    tests = result.comparisons.dropna(subset="level")
+    tests = result.comparisons.dropna(subset="level" if not result.rules.steered else "statistic")
     if tests.empty:
         return None
     order = [move[1:] for move in result.path] + list(tests.sort_values("log10_p")["effect"])
@@ -46,6 +46,8 @@ def support(result: Record) -> Figure | None:
     grid[tests["row"], tests["step"] - 1] = -tests["log10_p"]
     levels = tests.groupby("step")["level"].first().reindex(range(1, grid.shape[1] + 1))
     passes = grid > -np.log10(levels.to_numpy())
+    steered = tests[tests["level"].isna()]
+    passes[steered["row"], steered["step"] - 1] = steered["statistic"] > steered["critical_drop"]
 
     figure, axes = canvas(1.7 + 0.24 * len(row))
     edges = np.arange(grid.shape[1] + 1) + 0.5, np.arange(len(row) + 1) - 0.5

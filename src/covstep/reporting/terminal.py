@@ -134,6 +134,7 @@ class Terminal:
     @hookimpl
     def covstep_step_finished(self, step: StepTable) -> None:
         level = f", level {step.level:g}" if step.level else ""
+        level += f", stage {stage}" if (stage := step.rows[0]["stage"]) else ""
         self.say(f"\nStep {step.number}: {step.direction}{level}", "bold")
         rows = sorted(step.rows, key=lambda row: row.get("log10_p", 1))
         self.table(

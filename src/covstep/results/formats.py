@@ -55,6 +55,8 @@ def _replay_plan(record: Record) -> bytes:
     if "simulations" in record.tables:
         model["simulations"] = "simulations.csv"
     search = asdict(record.rules) | {"start": record.start, "exclusive": record.exclusive}
+    if not search.pop("steered") and record.rules.method != "best_subset":
+        del search["criterion"]
     screened = record.rules.screen is not None
     blocks = [
         {
@@ -62,6 +64,8 @@ def _replay_plan(record: Record) -> bytes:
             "requires": e.requires,
             "forced": e.forced,
             "justified": e.justified and screened,
+            "stage": e.stage > 1 and not e.forced and e.stage,
+            "subjects": e.subjects,
         }
         for e in record.effects
     ]

@@ -18,6 +18,7 @@ from covstep.rules.truncated import Spans
 def plain_estimate(estimate: Estimate) -> Row:
     """A variance's interval is symmetric in its log, and a correlation's in Fisher's z."""
     row, value, se = asdict(estimate), estimate.value, estimate.se
+    row["null"] = null = estimate.null if estimate.kind == "fixed" else None
     if not se:
         return row
     margins = Z95 * np.array([-se, se])
@@ -28,7 +29,7 @@ def plain_estimate(estimate: Estimate) -> Row:
             low, high = np.tanh(np.arctanh(value) + margins / (1 - value**2))
         else:
             low, high = value + margins
-    p = 2 * ndtr(-abs(value / se)) if estimate.kind == "fixed" else None
+    p = None if null is None else 2 * ndtr(-abs(value - null) / se)
     return _labelled(row | {"low": low, "high": high, "p_value": p})
 
 
@@ -57,8 +58,10 @@ class Adjuster:
                 low, high = (
                     row["value"] + row["se"] * scale * end for end in truncated.interval(spans)
                 )
-                p = truncated.p_value(spans, -row["value"] / row["se"] / scale)
-                row |= {"low": low, "high": high, "p_value": p}
+                row |= {"low": low, "high": high}
+                if row["null"] is not None:
+                    mean = (row["null"] - row["value"]) / row["se"] / scale
+                    row["p_value"] = truncated.p_value(spans, mean)
             row["interval"] = "adjusted" if found else "unadjusted"
         return rows
 

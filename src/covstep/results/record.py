@@ -35,6 +35,8 @@ class Declared:
     forced: bool
     justified: bool
     covariates: list[str]
+    stage: int = 1
+    subjects: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,6 +39,7 @@ def _comparison_row(step: Step, comparison: Comparison, space: Space) -> Row:
         "decision": comparison.decision,
         "reason": comparison.reason,
         "level": step.level,
+        "stage": step.stage,
         "predicted": comparison.prediction.statistic if comparison.prediction else None,
     }
     if test:
@@ -48,6 +49,8 @@ def _comparison_row(step: Step, comparison: Comparison, space: Space) -> Row:
         row |= {"log10_p": test.log_p / math.log(10), "test": (reference := test.reference).name}
         if step.level and test.df:
             row["critical_drop"] = reference.critical(step.level, test.df)
+        elif test.penalty is not None:
+            row["critical_drop"] = test.penalty * test.df
         if isinstance(reference, Stratum):
             row |= vars(reference)
         elif isinstance(reference, Simulated):

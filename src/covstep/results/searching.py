@@ -169,6 +169,8 @@ def declared(study: Checked) -> list[Declared]:
             name in space.forced,
             effect.justified,
             list(effect.covariates),
+            effect.stage,
+            effect.subjects,
         )
         for name, effect in space.effects.items()
     ]

@@ -23,7 +23,7 @@ SCHEMAS: dict[str, Schema] = {
         "df": "Int64", "p_value": "float64", "decision": "str", "reason": "str",
         "level": "float64", "log10_p": "float64", "predicted": "float64", "test": "str",
         "units": "float64", "residual_df": "float64", "replicates": "Int64",
-        "critical_drop": "float64",
+        "critical_drop": "float64", "stage": "Int64",
     },
     "fits": {
         "effects": "str", "loglik": "float64", "parameters": "Int64", "status": "str",
@@ -42,7 +42,7 @@ SCHEMAS: dict[str, Schema] = {
         "model": "str", "name": "str", "kind": "str", "value": "float64", "se": "float64",
         "estimated": "bool", "effect": "str", "shrinkage": "float64", "low": "float64",
         "high": "float64", "p_value": "float64", "interval": "str", "plain_low": "float64",
-        "plain_high": "float64", "plain_p_value": "float64",
+        "plain_high": "float64", "plain_p_value": "float64", "null": "float64",
     },
     "contrasts": {
         "effect": "str", "label": "str", "value": "float64", "low": "float64", "high": "float64",

@@ -13,23 +13,13 @@ from covstep.errors import InputError
 from covstep.rules.comparison import Comparison, Test, compare
 from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
-from covstep.rules.walk import Criterion, Walk
+from covstep.rules.walk import Criterion, Walk, penalty
 
 MAX_POOL = 35
 
 
-def _penalty(name: Criterion, base: Fit) -> float:
-    if name == "aic":
-        return 2.0
-    if not base.basis.observations:
-        raise InputError(
-            'BIC needs the number of observations. Give `observations`, or set criterion = "aic".'
-        )
-    return math.log(base.basis.observations)
-
-
 def criterion(fit: Fit, name: Criterion, base: Fit) -> float:
-    return fit.deviance + _penalty(name, base) * (fit.parameters or 0)
+    return fit.deviance + penalty(name, base) * (fit.parameters or 0)
 
 
 def limit_subsets(pool: Model) -> None:
@@ -57,7 +47,7 @@ def best_subsets(walk: Walk) -> list[Fit]:
 class _Tree:
     def __init__(self, walk: Walk) -> None:
         self.walk, self.space = walk, walk.space
-        self.penalty = _penalty(walk.rules.criterion, walk.base)
+        self.penalty = penalty(walk.rules.criterion, walk.base)
         self.best = {0: walk.base}
         self.usable: dict[Model, Fit | None] = {BASE: walk.base}
         self.undecided: dict[Model, Test] = {}

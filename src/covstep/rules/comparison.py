@@ -31,6 +31,8 @@ class Test(NamedTuple):
     reference: Reference = CHI_SQUARE
     rank: float | None = None
     """The log p that orders it, where `log_p` is simulated and so too coarse for that."""
+    penalty: float | None = None
+    """For each parameter, where a criterion decides in place of a level."""
 
     @property
     def decided(self) -> bool:
@@ -43,6 +45,8 @@ class Test(NamedTuple):
     @property
     def weakness(self) -> tuple[float, float]:
         """Sorts the strongest evidence first: smallest p, then larger D."""
+        if self.penalty is not None:
+            return self.penalty * self.df - (self.statistic or 0.0), 0.0
         return self.log_p if self.rank is None else self.rank, -(self.statistic or 0.0)
 
     def against(self, reference: Reference) -> "Test":
@@ -50,6 +54,8 @@ class Test(NamedTuple):
         return self._replace(log_p=log_p, reference=reference, rank=self.weakness[0])
 
     def passes(self, level: float) -> bool:
+        if self.penalty is not None:
+            return self.decided and self.weakness[0] < 0
         return self.decided and self.log_p < math.log(level)
 
 
@@ -111,3 +117,4 @@ class Step:
     direction: Direction
     level: float | None
     comparisons: tuple[Comparison, ...]
+    stage: int | None = None

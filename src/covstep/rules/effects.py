@@ -21,8 +21,8 @@ class Effect:
     definition: str
     """All that decides what is fitted, given the records. Stored fits are keyed by it."""
     requires: frozenset[str] = frozenset()
-    group: str | None = None
-    """Effects with the same group are exclusive."""
+    group: str | tuple[str, ...] | None = None
+    """Effects that share a group are exclusive."""
     forced: bool = False
     justified: bool = False
     covariates: tuple[str, ...] = ()
@@ -32,6 +32,9 @@ class Effect:
     df: int | None = None
     """Its parameters, given only its prerequisites. For display: tests count df from the fits."""
     reference: str = ""
+    stage: int = 1
+    subjects: int | None = None
+    """How many there are, if it does not vary within them and the criterion counts them."""
 
 
 def join_names(names: Iterable[str]) -> str:
@@ -71,6 +74,7 @@ def merge(effects: Iterable[Effect]) -> dict[str, Effect]:
             requires=first.requires | effect.requires,
             forced=first.forced or effect.forced,
             justified=first.justified or effect.justified,
+            stage=min(first.stage, effect.stage),
         )
     return merged
 
@@ -109,7 +113,13 @@ class Space:
         self.candidates = tuple(name for name in self.effects if name not in self.forced)
         self.start = self.closure(start)
         self.refuse_conflict(self.start, "The forced and `start` effects")
+        self.stages = sorted({self.effects[name].stage for name in self.candidates})
         for name, needs in self._needs.items():
+            stage = self.effects[name].stage
+            for later in (
+                n for n in self.ordered(needs - self.forced) if self.effects[n].stage > stage
+            ):
+                raise InputError(f"{name} requires {later}, which has a later `stage`. Change one.")
             if clash := next((n for n in self.ordered(needs) if self._rivals[n] & needs), None):
                 raise InputError(
                     f"{name} can never enter: it needs {clash} and an effect that excludes it. "
@@ -147,8 +157,8 @@ class Space:
     def _implied_groups(self) -> list[tuple[str, ...]]:
         members: dict[str, list[str]] = {}
         for effect in self.effects.values():
-            if effect.group:
-                members.setdefault(effect.group, []).append(effect.name)
+            for group in [effect.group] if isinstance(effect.group, str) else effect.group or ():
+                members.setdefault(group, []).append(effect.name)
         return [tuple(names) for names in members.values() if len(names) > 1]
 
     def closure(self, names: Iterable[str]) -> Model:

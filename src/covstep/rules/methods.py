@@ -1,6 +1,6 @@
 """The search methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from covstep.errors import InputError
@@ -14,30 +14,50 @@ CYCLE = "an addition led back to an earlier model"
 STUCK = "the current model is short of its maximum, so nothing can be tested against it"
 
 
+def _stages(walk: Walk, last_first: bool = False) -> Iterator[None]:
+    """Opens each stage in turn."""
+    stages = sorted(walk.space.stages, reverse=last_first)
+    for stage in stages or [1]:
+        walk.stage = stage if len(stages) > 1 else None
+        yield
+
+
 def stepwise(walk: Walk) -> str:
     walk.begin_at(walk.space.start)
-    _remove_all(walk)
-    seen = {walk.current.model}
-    while walk.add():
+    for _ in _stages(walk):
         _remove_all(walk)
-        if walk.current.model in seen:
-            return CYCLE
-        seen.add(walk.current.model)
-    return "no effect can enter and none can leave"
+        seen = {walk.current.model}
+        while walk.add():
+            _remove_all(walk)
+            if walk.current.model in seen:
+                return CYCLE
+            seen.add(walk.current.model)
+    return _after_stages(walk) or "no effect can enter and none can leave"
 
 
 def forward(walk: Walk) -> str:
     walk.begin_at(walk.space.start)
-    while walk.add():
-        pass
-    return "no effect can enter"
+    for _ in _stages(walk):
+        while walk.add():
+            pass
+    stage, walk.stage = walk.stage, None
+    return "no effect of the last stage can enter" if stage else "no effect can enter"
 
 
 def backward(walk: Walk) -> str:
     _refuse_exclusive_start(walk.space, walk.pool)
     walk.begin_at(walk.pool)
+    for _ in _stages(walk, last_first=True):
+        _remove_all(walk)
+    return _after_stages(walk) or "no effect can leave"
+
+
+def _after_stages(walk: Walk) -> str:
+    if walk.stage is None:
+        return ""
+    walk.stage = None
     _remove_all(walk)
-    return "no effect can leave"
+    return "each stage was settled in turn, and no effect of any stage can leave"
 
 
 def scm(walk: Walk) -> str:
@@ -95,6 +115,11 @@ def run_method(
 
 def check_rules(space: Space, rules: Rules) -> None:
     """Refuse, before any fit, rules that cannot run."""
+    if rules.steered and (rules.shortcut or rules.test == "simulated"):
+        key = "`shortcut`" if rules.shortcut else 'test = "simulated"'
+        raise InputError(f"{key} works on levels, and `criterion` takes their place. Remove one.")
+    if rules.method == "best_subset" and rules.criterion == "bic_subjects":
+        raise InputError('Best subset needs one penalty for all effects. Use "bic" or "aic".')
     if rules.method == "stepwise" and rules.stay < rules.enter:
         raise InputError(
             f"stay ({rules.stay:g}) is below enter ({rules.enter:g}), so stepwise would remove "

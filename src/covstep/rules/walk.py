@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, Protocol
 
-from covstep.errors import SearchError
+from covstep.errors import InputError, SearchError
 from covstep.rules.comparison import Comparison, Decision, Direction, Step, Test, compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit, Prediction
@@ -13,7 +13,8 @@ from covstep.rules.reference import ROUND, Simulated, TestName, is_settled
 from covstep.rules.shortcut import contenders
 
 Method = Literal["stepwise", "forward", "backward", "scm", "best_subset"]
-Criterion = Literal["bic", "aic"]
+Criterion = Literal["bic", "aic", "bic_subjects"]
+CRITERIA = {"aic": "AIC", "bic": "BIC", "bic_subjects": "BIC by subjects"}
 _FORMAT_1_FIELDS = 6
 DOUBT = math.log(5)
 """Within this of the level, a log p is worth simulating though it does not lead its step."""
@@ -31,6 +32,8 @@ class Rules:
     shortcut: bool = False
     test: TestName = "chisq"
     seed: int = 1
+    steered: bool = False
+    """Whether `criterion` takes the place of `enter` and `stay`."""
 
     def signature(self) -> str:
         """Stored runs are known by it, so a later field appears only where it is in use."""
@@ -40,6 +43,17 @@ class Rules:
             if place < _FORMAT_1_FIELDS or getattr(self, f.name) != f.default
         )
         return f"Rules({', '.join(shown)})"
+
+
+def penalty(name: Criterion, base: Fit) -> float:
+    """For each parameter."""
+    if name == "aic":
+        return 2.0
+    if not base.basis.observations:
+        raise InputError(
+            'BIC needs the number of observations. Give `observations`, or set criterion = "aic".'
+        )
+    return math.log(base.basis.observations)
 
 
 class Source(Protocol):
@@ -66,6 +80,8 @@ class Walk:
         self.pool = space.reachable()
         self.steps: list[Step] = []
         self.path: list[str] = []
+        self.stage: int | None = None
+        """If set, only its effects may enter or leave."""
         self.stuck = False
         """The current fit proved short of its maximum, so nothing can be tested against it."""
         self.base = self.current = source.fits([BASE], None)[0]
@@ -110,24 +126,30 @@ class Walk:
 
         def judge(name: str, test: Test) -> Comparison:
             decision: Decision = "qualified" if name in why else "rejected"
-            return _comparison(name, test, decision, why.get(name, _short_of(test, level)))
+            return _comparison(
+                name, test, decision, why.get(name, test.reason or f"p >= {level:g}")
+            )
 
         self.record("screen", level, (judge(name, test) for name, test in tests.items()))
 
     def add(self) -> bool:
         """Add the strongest effect that qualifies. False when there is none."""
         model, level = self.current.model, self.rules.enter
-        names = [name for name in self.space.eligible(model) if name in self.pool]
+        names = self._open(name for name in self.space.eligible(model) if name in self.pool)
         if self.stuck or not names:
             return False
         predicted = self.source.predictions(self.current, names) if self.rules.shortcut else {}
         tests: dict[str, Test] = {}
         while batch := contenders(names, predicted, tests, level):
             fits = self.source.fits([model | {name} for name in batch], self.current)
-            tests |= {name: self._test(self.current, fit, name) for name, fit in zip(batch, fits)}
+            tests |= {
+                name: self._step_test(self.current, fit, name) for name, fit in zip(batch, fits)
+            }
         self._confirm(tests, level, adding=True)
         qualified = [name for name in names if name in tests and tests[name].passes(level)]
         winner = min(qualified, key=lambda name: tests[name].weakness, default=None)
+
+        met, short = self._words(level)
 
         def judge(name: str) -> Comparison:
             guess = predicted.get(name)
@@ -138,11 +160,11 @@ class Walk:
                 )
             test = tests[name]
             if name == winner:
-                return _comparison(name, test, "added", f"the strongest with p < {level:g}", guess)
+                return _comparison(name, test, "added", f"the strongest with {met}", guess)
             if name in qualified:
-                reason = f"p < {level:g}, but {winner} ranks first"
+                reason = f"{met}, but {winner} ranks first"
                 return _comparison(name, test, "qualified", reason, guess)
-            return _comparison(name, test, "rejected", _short_of(test, level), guess)
+            return _comparison(name, test, "rejected", test.reason or short, guess)
 
         self.record("forward", level, map(judge, names))
         if winner is not None:
@@ -152,11 +174,11 @@ class Walk:
     def remove(self) -> bool:
         """Drop the weakest effect that fails `stay`. False when all stay."""
         model, level = self.current.model, self.rules.stay
-        names = self.space.removable(model)
+        names = self._open(self.space.removable(model))
         if self.stuck or not names:
             return False
         fits = self.source.fits([model - {name} for name in names], self.current)
-        tests = {name: self._test(fit, self.current, name) for name, fit in zip(names, fits)}
+        tests = {name: self._step_test(fit, self.current, name) for name, fit in zip(names, fits)}
         self._confirm(tests, level, adding=False)
         failing = [name for name, test in tests.items() if test.decided and not test.passes(level)]
         self.stuck = any(test.inverted for test in tests.values())
@@ -169,14 +191,16 @@ class Walk:
             failing = []
         loser = max(reversed(failing), key=lambda name: tests[name].weakness, default=None)
 
+        met, short = self._words(level)
+
         def judge(name: str, test: Test) -> Comparison:
             if name == loser:
-                reason = test.reason or f"the weakest with p >= {level:g}"
+                reason = test.reason or f"the weakest with {short}"
                 return _comparison(name, test, "removed", reason)
             if name in failing:
-                reason = f"{_short_of(test, level)}, but {loser} leaves first"
+                reason = f"{test.reason or short}, but {loser} leaves first"
                 return _comparison(name, test, "qualified", reason)
-            return _comparison(name, test, "retained", f"p < {level:g}")
+            return _comparison(name, test, "retained", met)
 
         self.record("backward", level, (judge(name, test) for name, test in tests.items()))
         if loser is not None:
@@ -185,6 +209,23 @@ class Walk:
 
     def _test(self, smaller: Fit, larger: Fit, name: str) -> Test:
         return compare(smaller, larger, None if self.rules.test == "chisq" else name)
+
+    def _step_test(self, smaller: Fit, larger: Fit, name: str) -> Test:
+        test, subjects = self._test(smaller, larger, name), self.space.effects[name].subjects
+        if not self.rules.steered:
+            return test
+        each = math.log(subjects) if subjects else penalty(self.rules.criterion, self.base)
+        return test._replace(penalty=each)
+
+    def _open(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.stage in (None, self.space.effects[name].stage)]
+
+    def _words(self, level: float) -> tuple[str, str]:
+        """For an effect that passes, and for one that does not."""
+        if self.rules.steered:
+            name = CRITERIA[self.rules.criterion]
+            return f"a gain in {name}", f"no gain in {name}"
+        return f"p < {level:g}", f"p >= {level:g}"
 
     def _confirm(self, tests: dict[str, Test], level: float, adding: bool) -> None:
         """Simulate the test that leads the step, and the next ones while the move is in doubt."""
@@ -214,17 +255,14 @@ class Walk:
 
     def record(self, direction: Direction, level: float | None, rows: Iterable[Comparison]) -> None:
         if self._on_step:
-            self.steps.append(Step(len(self.steps) + 1, direction, level, tuple(rows)))
+            level = None if self.rules.steered and direction != "screen" else level
+            self.steps.append(Step(len(self.steps) + 1, direction, level, tuple(rows), self.stage))
             self._on_step(self.steps[-1])
 
     def _move(self, change: str, fit: Fit) -> None:
         self.path.append(change)
         self.visited.append(fit)
         self.current = fit
-
-
-def _short_of(test: Test, level: float) -> str:
-    return test.reason or f"p >= {level:g}"
 
 
 def _comparison(

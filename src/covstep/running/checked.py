@@ -12,8 +12,9 @@ from covstep.adapter import plugins
 from covstep.adapter.problem import Problem, Study
 from covstep.data.digest import digest
 from covstep.data.findings import Finding, findings
+from covstep.errors import InputError
 from covstep.plan import Plan
-from covstep.rules.effects import Space
+from covstep.rules.effects import Effect, Space
 from covstep.rules.methods import check_rules
 from covstep.rules.walk import Rules
 from covstep.running.workers import one_thread
@@ -63,10 +64,24 @@ class Checked:
         """Two plans with the same fingerprint give the same result."""
         effects = [
             (e.name, e.definition, sorted(e.requires), e.forced, e.justified)
+            + ((e.stage, e.subjects) if e.stage > 1 or e.subjects else ())
             for e in self.space.effects.values()
         ]
         start = sorted(self.space.start)
         return digest(self.identity, effects, self.space.groups, start, self.rules.signature())
+
+
+def _counted(problem: Problem, rules: Rules) -> Iterator[Effect]:
+    """Each effect with the subjects that bic_subjects counts for it, if it is one of theirs."""
+    records, counts = problem.records, rules.criterion == "bic_subjects"
+    if any(effect.subjects for effect in problem.effects) and (records or not counts):
+        raise InputError(
+            '`subjects` serves criterion = "bic_subjects" on recorded fits. Remove it.'
+        )
+    for effect in problem.effects:
+        if counts and records and not any(map(records.varies_within_subjects, effect.covariates)):
+            effect = replace(effect, subjects=len(records.subjects.levels or ()))
+        yield effect
 
 
 @contextmanager
@@ -76,11 +91,11 @@ def checked(
     """Everything that can be refused is refused here, before any fit."""
     model = dict(plan.model)
     hooks = plugins.adapter(model.pop("backend"))
-    study = Study(model, plan.candidates, plan.data, folder, frame, strata)
+    study = Study(model, plan.candidates, plan.data, folder, frame, strata, forms=plan.forms)
     with study.cleanup, one_thread():
         problem: Problem = hooks.covstep_prepare(study=study)
-        space = Space(problem.effects, plan.search.exclusive, plan.search.start)
         rules = plan.search.rules()
+        space = Space(_counted(problem, rules), plan.search.exclusive, plan.search.start)
         check_rules(space, rules)
         if rules.test == "auto" and not problem.knows_strata:
             rules = replace(rules, test="chisq")

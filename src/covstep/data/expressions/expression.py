@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,14 +79,19 @@ class Expression:
             return cls(bound(tree), text, tuple(columns))
 
     def evaluate(
-        self, columns: Mapping[str, Column], training: NDArray[np.bool_] | None = None
+        self,
+        columns: Mapping[str, Column],
+        training: NDArray[np.bool_] | None = None,
+        size: int = 0,
     ) -> Vector:
-        """One value for each record."""
+        """One value for each record. Only with their `size` may it be a constant."""
         values = _CONSTANTS | {name: of_column(columns[name]) for name in self.columns}
         with _explained(self.text), np.errstate(all="ignore"):
             context = copy_context()
             context.run(TRAINING.set, training)
             found = context.run(_value, self.tree, values)
+            if size and not self.columns and len(found) == 1:
+                return replace(found, values=found.values.repeat(size))
             if not self.columns or len(found) != len(columns[self.columns[0]].values):
                 raise Invalid("it does not give one value for each record")
         return found

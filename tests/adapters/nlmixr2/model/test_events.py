@@ -33,7 +33,6 @@ def read(frame):
         ({"TIME": 0}, "TIME never changes"),
         ({"TIME": [0, 1, 4, 12, 0, 0, 0, 0]}, "TIME never changes within the subjects of rows 5"),
         ({"TIME": [0, 1, None, 12] * 2}, "TIME is missing in rows 3"),
-        ({"date": ["1/2", "1/2", "1/3", "1/4"] * 2}, "has a DATE column"),
         ({"SS": [1, 0, 0, 0] * 2}, "rows 1, 5 have SS but no II"),
         ({"ADDL": [3, 0, 0, 0] * 2, "II": [12, *[0] * 7]}, "rows 5 have ADDL but no II"),
         ({"CMT": [3, 2, 2, 2] * 2}, r"CMT that the model lacks.*2 \(central\)"),

@@ -1,0 +1,158 @@
+"""The keys of `[data]` from a NONMEM control stream's $INPUT and $DATA."""
+
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from covstep.data.expressions.syntax import Literal, Name, deparse
+from covstep.data.table import Table
+from covstep.errors import InputError
+from covstep.plan import DataSection, read_text
+
+_DATES = ("DATE", "DAT1", "DAT2", "DAT3")
+_UNHONOURED = ("L2", "PCMT", "CALL", "CONT")
+_RESERVED = (*"ID L1 DV MDV TIME EVID AMT RATE SS II ADDL CMT".split(), *_DATES, *_UNHONOURED)
+_NLMIXR2_ONLY = ("DUR", "CENS", "LIMIT", "DVID")
+_HARMLESS = (
+    "WIDE",
+    "NOWIDE",
+    "REWIND",
+    "NOREWIND",
+    "CHECKOUT",
+    "NOOPEN",
+    "LRECL",
+    "BLANKOK",
+    "NOFDATACSV",
+)
+_AS_TEXT = {".EQ.": "==", "==": "==", "=": "==", ".NE.": "!=", "/=": "!="}
+_AS_NUMBERS = {
+    ".EQN.": "==", ".NEN.": "!=", ".LE.": "<=", ".LT.": "<", ".GE.": ">=", ".GT.": ">",
+    "<=": "<=", "<": "<", ">=": ">=", ">": ">",
+}  # fmt: skip
+_HOLDS = {
+    "==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt,
+    ">=": operator.ge,
+}  # fmt: skip
+_OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+_SYMBOLS = "|".join(map(re.escape, sorted(_AS_TEXT | _AS_NUMBERS, key=len, reverse=True)))
+_CONDITION = re.compile(rf"(\w+)\s*({_SYMBOLS}|\s)\s*(['\"]?)(.+?)\3", re.IGNORECASE)
+_OPTION = re.compile(
+    r"""[\s,]*(?:(IGN\w*|ACC\w*)(?:\s*=\s*|\s*(?=[("'@#])|\s+)(\([^)]*\)|'.'|"."|\S)(?=[\s,]|$)"""
+    r"""|([^\s=,(]+)(?:\s*=\s*(\S+))?|(\S))""",
+    re.IGNORECASE,
+)
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text.upper().replace("D", "E"))
+    except ValueError:
+        return None
+
+
+@dataclass
+class ControlStream:
+    """What a control stream says of its data."""
+
+    path: Path
+    names: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    _labels: dict[str, str] = field(default_factory=dict)
+
+    def _refuse(self, what: str, advice: str = "Write [data] by hand") -> NoReturn:
+        raise InputError(f"{self.path}: covstep cannot honour {what}. {advice}.")
+
+    def _record(self, name: str) -> str:
+        # Latin-1 reads any bytes, and only comments are likely to hold more than ASCII.
+        text = re.sub(r";.*", "", read_text(self.path, "latin-1").removeprefix("\xef\xbb\xbf"))
+        parts = re.split(r"(?m)^[ \t]*\$(\w+)", re.sub(r"&[ \t]*\n", "", text))[1:]
+        labels = [label.upper().replace("INFILE", "DATA") for label in parts[::2]]
+        if sum(label.startswith("PRO") for label in labels) > 1:
+            self._refuse("several $PROBLEM records", "Keep one")
+        own = [body for label, body in zip(labels, parts[1::2]) if label[:3] == name[:3]]
+        if not own:
+            raise InputError(f"{self.path} has no ${name} record.")
+        return " ".join(own).strip()
+
+    def _read_input(self) -> None:
+        for item in re.split(r"[\s,]+", re.sub(r"\s*=\s*", "=", self._record("INPUT"))):
+            sides = [side for side in item.split("=") if side.upper() not in ("DROP", "SKIP")]
+            dropped = len(sides) <= item.count("=")
+            name = next(
+                (s.upper() for s in sides if s.upper() in _RESERVED), sides[0] if sides else ""
+            )
+            if name in _UNHONOURED and not dropped:
+                self._refuse(f"{name} in $INPUT", f"If it does not matter, write {name}=DROP")
+            if name.upper() in _NLMIXR2_ONLY and not dropped:
+                meant = "named DUR_COLUMN, which it ignores" if name.upper() == "DUR" else "left so"
+                self.remarks.append(
+                    f"{name} has a meaning to nlmixr2 and none to NONMEM. It is {meant}."
+                )
+            special = name.upper() in (*_RESERVED, *_NLMIXR2_ONLY) and name not in _DATES
+            if (dropped and special) or name.upper() == "DUR":
+                name = f"{name.upper()}_COLUMN"
+            self.names.append(name := "ID" if name == "L1" else name)
+            self.dropped += [name] * dropped
+            self._labels |= {side.upper(): name for side in sides}
+
+    def section(self, path: Path | None, encoding: str) -> DataSection:
+        self._read_input()
+        found = re.match(r"""("[^"]*"|'[^']*'|[^\s,]+)(.*)""", self._record("DATA"), re.DOTALL)
+        if not found:
+            self._refuse("a $DATA without a file")
+        path = path or self.path.parent / found[1].strip("\"'").replace("\\", "/")
+        comment, lists = "#", dict[str, list[str]]()
+        for kind, value, other, setting, _ in _OPTION.findall(found[2].rstrip(", \n")):
+            if value.startswith("(") and len(value) > 1:
+                lists.setdefault(kind[:3].upper(), []).extend(value[1:-1].split(","))
+            elif kind.upper().startswith("IGN"):
+                comment = value[len(value) // 2]
+            elif not (other.upper() == "NULL" and setting in ("0", ".")) and not (
+                len(other) > 2 and any(known.startswith(other.upper()) for known in _HARMLESS)
+            ):
+                self._refuse(f"{kind or other or 'a format'} in $DATA")
+        if len(lists) > 1 or len(lists.get("ACC", [])) > 1:
+            self._refuse("ACCEPT with other conditions", "Write them as IGNORE conditions")
+        options = DataSection(path=path, names=self.names, comment=comment, encoding=encoding)
+        table = Table.read(path, options)
+        self.remarks.append("NONMEM reads an empty covariate as 0. Here it is missing.")
+        ignore = [
+            condition
+            for kind, texts in lists.items()
+            for text in texts
+            for condition in self._condition(text.strip(), kind == "ACC", table)
+        ]
+        return options.model_copy(update={"ignore": ignore})
+
+    def _condition(self, text: str, accepts: bool, table: Table) -> Iterator[str]:
+        if not (found := _CONDITION.fullmatch(text)) or found[1].upper() not in self._labels:
+            self._refuse(
+                f"the condition {text!r}", "It must compare a column of $INPUT with a value"
+            )
+        name, given, value = (
+            self._labels[found[1].upper()],
+            found[2].upper().strip() or "=",
+            found[4],
+        )
+        symbol, number = (_AS_TEXT | _AS_NUMBERS)[given], _number(value)
+        symbol, cells = _OPPOSITE[symbol] if accepts else symbol, set(table.cells(table.find(name)))
+        if given in _AS_NUMBERS and number is None:
+            self._refuse(f"the condition {text!r}", f"{value} is not a number")
+        if given in _AS_TEXT and number is not None:
+            for twin in (c for c in sorted(cells) if c != value and _number(c) == number):
+                self._refuse(
+                    f"{text}: it compares text, so NONMEM "
+                    f"takes the file's {twin} for another value",
+                    "Write .EQN. or .NEN. if they are meant to be equal",
+                )
+        column = deparse(Name(name))
+        if value == ".":
+            yield f"{'!' * (symbol == '!=')}is.na({column})"
+            return
+        of_null = symbol == "!=" if given in _AS_TEXT else _HOLDS[symbol](0, number or 0)
+        nulls = f" | is.na({column})" if of_null and cells & {"", "."} else ""
+        yield f"{column} {symbol} {deparse(Literal(value if number is None else number))}{nulls}"

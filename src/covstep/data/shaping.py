@@ -1,0 +1,109 @@
+"""What `[data]` does to a table before any backend reads it: rename, derive, and leave out rows."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from covstep.data.codes import missing_codes, refuse_codes
+from covstep.data.columns import Column, read_as_it_is
+from covstep.data.comments import without_comments
+from covstep.data.expressions.expression import Expression
+from covstep.data.expressions.syntax import Literal, Name, parse, walk
+from covstep.data.expressions.vectors import Vector
+from covstep.data.table import Table, fold
+from covstep.errors import InputError, listing
+from covstep.plan import DataSection
+
+Mask = NDArray[np.bool_]
+
+
+def shaped(table: Table, options: DataSection) -> Table:
+    table = without_comments(_renamed(table, options.rename), options)
+    if not (options.derive or options.ignore):
+        return table
+    # Rows that will be left out may hold anything, so conditions go as early as they can.
+    derived, used = set(map(fold, options.derive)), np.ones(len(table.row_numbers), dtype=bool)
+    late = [
+        text
+        for text in options.ignore
+        if any(isinstance(node, Name) and fold(node.text) in derived for node in walk(parse(text)))
+    ]
+    holds: dict[str, Mask] = {}
+    for text in (text for text in options.ignore if text not in late):
+        holds[text] = _condition(table, text, options, used)
+        used = used & ~holds[text]
+    for name, text in options.derive.items():
+        table = table.with_column(name, _derived(table, name, text, options, used))
+        table = replace(table, notes=(*table.notes, f"{name} is derived as {text}."))
+    for text in late:
+        holds[text] = _condition(table, text, options, used)
+        used = used & ~holds[text]
+    if not used.any():
+        counts = "; ".join(f"{text} in {rows.sum():,}" for text, rows in holds.items())
+        raise InputError(f"{table.source}: `ignore` leaves no row ({counts}).")
+    return replace(table.take(np.flatnonzero(used)), ignored=(table, holds))
+
+
+def _renamed(table: Table, wanted: Mapping[str, str]) -> Table:
+    new = {table.find(old): name.strip() for old, name in wanted.items()}
+    if len(new) < len(wanted):
+        raise InputError(f"[data]: `rename` gives one column two names: {listing(wanted)}.")
+    names = tuple(new.get(index, name) for index, name in enumerate(table.names))
+    for name in (name for name in new.values() if list(map(fold, names)).count(fold(name)) > 1):
+        raise InputError(
+            f"[data]: after `rename` two columns are called {name}. Rename the other too."
+        )
+    return replace(table, names=names)
+
+
+def _value(table: Table, text: str, options: DataSection, used: Mask, key: str) -> Vector:
+    """A code for a missing value is NA, unless the expression itself names it."""
+    try:
+        expression, columns = Expression.bind(parse(text), table), dict[str, Column]()
+        literals = [node.value for node in walk(expression.tree) if isinstance(node, Literal)]
+        named = [*literals, *(-x for x in literals if isinstance(x, float))]
+        for name in expression.columns:
+            codes = [code for code in missing_codes(table, name, options) if code not in named]
+            column = columns[name] = read_as_it_is(table, name, codes, used)
+            if key != "ignore":
+                asked = np.where(used & ~np.isin(column.values, named), column.values, np.nan)
+                refuse_codes(table, name, replace(column, values=asked), options)
+        found = expression.evaluate(columns, size=len(used))
+    except InputError as error:
+        raise InputError(f"[data] {key}: {error}") from None
+    if found.values.ndim > 1:
+        raise InputError(f"[data] {key}: {text} gives several columns.")
+    if not found.is_labelled and key != "ignore":
+        known = np.all([~np.isnan(column.values) for column in columns.values()], axis=0)
+        meant = bool(re.search(r"\bNA\b", text))
+        undefined = np.isinf(found.values) | (np.isnan(found.values) & known & (not meant))
+        if len(rows := table.row_numbers[undefined & used]):
+            raise InputError(
+                f"[data] {key}: {text} is not a number in rows {listing(rows)} of {table.source}. "
+                "Say what is meant there, as in ifelse(DV > 0, log(DV), NA)."
+            )
+    return found
+
+
+def _condition(table: Table, text: str, options: DataSection, used: Mask) -> Mask:
+    """One that is NA does not hold."""
+    found = _value(table, text, options, used, "ignore")
+    if found.kind != "logical":
+        raise InputError(f'[data] ignore: {text} is not a condition, such as "FLAG == 1".')
+    return np.asarray(found.values == 1)
+
+
+def _derived(
+    table: Table, name: str, text: str, options: DataSection, used: Mask
+) -> "pd.Series[Any]":
+    found = _value(table, text, options, used, f"derive, {name}")
+    if not found.is_labelled:
+        return pd.Series(found.values)
+    codes = np.nan_to_num(found.values, nan=-1).astype(int)
+    labels = pd.Series(pd.Categorical.from_codes(codes, pd.Index(found.levels)))
+    return labels if found.kind == "factor" else labels.astype(object)
