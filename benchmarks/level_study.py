@@ -84,7 +84,8 @@ def level(studies):
     print("design | subjects | df | chi-square | auto | undecided")
     for number, (design, subjects, df) in enumerate(product(DESIGNS, (10, 20, 40), (1, 4))):
         rng = np.random.default_rng([1, number])
-        samples = (linear(rng, design, subjects, df, 20) for _ in range(studies or 100))
+        count = studies or (30 if "nested" in design else 100)
+        samples = (linear(rng, design, subjects, df, 20) for _ in range(count))
         found = [p for data in samples for p in p_values(data, DESIGNS[design])]
         print(design, subjects, df, *shares(found), sep=" | ", flush=True)
 

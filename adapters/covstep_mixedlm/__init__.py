@@ -7,6 +7,7 @@ from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
 from covstep_mixedlm import prepare
 from covstep_mixedlm.fitter import MixedFitter
 from covstep_mixedlm.from_statsmodels import is_statsmodels
+from covstep_shared.formula.choosing import is_formula, is_general
 
 
 @hookimpl
@@ -15,14 +16,11 @@ def covstep_backend() -> Backend:
 
 
 @hookimpl
-def covstep_accepts(model: object) -> Mapping[str, Any] | None:
+def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
     if is_statsmodels(model):
         return {"statsmodels": model}
-    if not isinstance(model, str) or model.lower().endswith(
-        (".r", ".rds", ".csv", ".tsv", ".xlsx")
-    ):
-        return None
-    return {"formula": model} if "~" in model else None
+    suits = is_formula(model) and (settings["backend"] or not is_general(str(model), settings))
+    return {"formula": model} if suits else None
 
 
 @hookimpl

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from scipy.linalg import lapack
 
 from covstep.adapter import (
     Basis,
@@ -19,7 +18,7 @@ from covstep.adapter import (
     Summary,
     digest,
 )
-from covstep_mixedlm.building import build, variables
+from covstep_mixedlm.groupings import build
 from covstep_mixedlm.numerics.deviance import PerfectFit, Profile, System
 from covstep_mixedlm.numerics.held_out import log_likelihoods
 from covstep_mixedlm.numerics.newton import Entries, Frame, Stalled, minimise
@@ -28,13 +27,13 @@ from covstep_mixedlm.numerics.strata import strata
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.summary import coefficients, summarise, variances
 from covstep_mixedlm.variances import examine, simulate
+from covstep_shared.formula.fixed import independent
+from covstep_shared.formula.study import variables
 
 VERSIONS = {"covstep mixedlm fitter": "2"}
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TOLERANCE = 1e-4
 """In log likelihood."""
-ALIASED = 1e-11
-"""A column is aliased when earlier ones leave less than this share of its sum of squares."""
 FEW_LEVELS = 30
 """With fewer levels than this the likelihood often has a second maximum."""
 
@@ -49,7 +48,7 @@ class MixedFitter:
         self._entries = Entries(spec.groupings)
         self._response = spec.w.shape[1] - 1
         everything = np.arange(self._response)
-        self._all_independent = len(self._independent(everything)) == len(everything)
+        self._all_independent = len(independent(self._products.gram, everything)) == len(everything)
         self._rough = min(grouping.levels for grouping in spec.groupings) < FEW_LEVELS
         groupings = self._products.groupings
         self._basis = Basis(
@@ -86,22 +85,9 @@ class MixedFitter:
         residuals = theirs.w @ (theirs.a[:, -1] - theirs.a[:, columns] @ values)
         return log_likelihoods(theirs.groupings, residuals, profile, units)
 
-    def _independent(self, columns: Ints) -> Ints:
-        """The columns that earlier ones do not span."""
-        while len(columns):
-            upper, failed = lapack.dpotrf(self._products.gram[columns][:, columns])
-            pivots = upper.diagonal()[: failed - 1 if failed else None] ** 2
-            aliased = [*np.flatnonzero(pivots < ALIASED), *([failed - 1] if failed else [])]
-            if not aliased:
-                break
-            columns = np.delete(columns, aliased[0])
-        return columns
-
     def _columns(self, effects: Sequence[str]) -> Ints:
-        spec = self._spec
-        chosen = [*spec.base, *sorted(index for name in effects for index in spec.columns[name])]
-        columns = np.array(chosen, dtype=np.intp)
-        return columns if self._all_independent else self._independent(columns)
+        columns = self._spec.chosen(effects)
+        return columns if self._all_independent else independent(self._products.gram, columns)
 
     def _system(self, columns: Ints) -> System:
         return System(self._products, np.append(columns, self._response))
@@ -238,16 +224,8 @@ class MixedFitter:
         """With the variances held where they are."""
         spec = self._spec
         s = self._system(np.arange(self._response)).at(profile.roots).s / profile.sigma2
-        weights = np.zeros((len(columns), self._response))
-        weights[:, columns] = np.linalg.inv(
-            coefficients(spec, self._products.gram, columns, profile)[1]
-        )
-        return Quadratic.profiled(
-            s[:-1, :-1],
-            s[-1, :-1],
-            spec.columns,
-            {spec.names[column]: row for column, row in zip(columns, weights)},
-        )
+        weights = spec.weights(self._products.gram, columns, self._response)
+        return Quadratic.profiled(s[:-1, :-1], s[-1, :-1], spec.columns, weights)
 
 
 def _roots(fit: Fit) -> list[Floats]:

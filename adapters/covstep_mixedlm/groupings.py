@@ -5,19 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.linalg import block_diag
 
-from covstep.adapter import InputError, Ints, Records
-from covstep_mixedlm.design import Design
-from covstep_mixedlm.spec import Grouping
+from covstep.adapter import InputError, Records
+from covstep_mixedlm.spec import Grouping, Spec
+from covstep_shared.formula.candidates import Candidate
+from covstep_shared.formula.design import Design
 from covstep_shared.formula.model import Formula, RandomBlock
 from covstep_shared.formula.terms import term_text
-from covstep_shared.formula.values import Values
+from covstep_shared.formula.values import Values, one_column
 
 MAX_PER_LEVEL = 12
 MAX_OUTSIDE = 3000
 """Random effects outside the largest grouping factor. They form one dense system."""
 
 
-def build_groupings(formula: Formula, records: Records, values: Values) -> tuple[Grouping, ...]:
+def build(
+    formula: Formula, candidates: Sequence[Candidate], records: Records, values: Values
+) -> Spec:
+    groupings = _groupings(formula, records, values)
+    response = one_column(formula.response, records, "the response")
+    return Spec.of(formula, candidates, records, values, response, groupings=groupings)
+
+
+def _groupings(formula: Formula, records: Records, values: Values) -> tuple[Grouping, ...]:
     blocks: dict[str, list[RandomBlock]] = {}
     for block in formula.random:
         blocks.setdefault(":".join(block.group), []).append(block)
@@ -62,19 +71,6 @@ def _grouping(
         raise InputError(f"{name} has {len(names)} random effects; the limit is {MAX_PER_LEVEL}.")
     natural = block_diag(*inverses)
     return Grouping(name, column.codes, levels, np.hstack(z), natural, tuple(names), tuple(slices))
-
-
-def resampling_units(groupings: Sequence[Grouping]) -> Ints | str:
-    """The levels of the factor within which all others nest."""
-    outer = min(groupings, key=lambda grouping: grouping.levels)
-    for inner in groupings:
-        home = np.empty(inner.levels, dtype=np.intp)
-        home[inner.codes] = outer.codes
-        if (home[inner.codes] != outer.codes).any():
-            return (
-                f"{outer.name} and {inner.name} are crossed, so no unit is independent of the rest"
-            )
-    return outer.codes
 
 
 def inseparable(groupings: Sequence[Grouping]) -> list[str]:

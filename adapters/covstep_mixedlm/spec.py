@@ -1,13 +1,12 @@
 """All that a fitter needs: the conditioned columns, the groups, and what they mean."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covstep.adapter import Floats, Ints, Records
-from covstep_shared.formula.candidates import Candidate
-from covstep_shared.formula.model import Formula
+from covstep.adapter import Floats, Ints
+from covstep_shared.formula.fixed import Fixed
 
 
 @dataclass(frozen=True)
@@ -30,30 +29,11 @@ class Grouping:
 
 
 @dataclass(frozen=True)
-class Spec:
+class Spec(Fixed):
     """A formula and its candidates on one set of records."""
 
-    formula: Formula
-    records: Records
-    w: Floats
-    """The conditioned columns, and last the response less its offsets and base fit."""
-    a: Floats
-    """The raw columns are w @ a; the last one is the response less its offsets."""
-    response: Floats
-    names: tuple[str, ...]
-    ranges: tuple[float, ...]
-    base: tuple[int, ...]
-    columns: Mapping[str, tuple[int, ...]]
-    candidates: Mapping[str, Candidate]
-    references: Mapping[str, str]
-    """By candidate, the reference levels of its factors."""
     groupings: tuple[Grouping, ...]
     """The one with the most random effects comes first."""
-
-    def places(self, effects: Sequence[str], columns: Ints) -> dict[str, list[int]]:
-        """Where each effect's columns stand among a model's."""
-        place = {column: index for index, column in enumerate(columns.tolist())}
-        return {name: [place[c] for c in self.columns[name] if c in place] for name in effects}
 
     def residuals(self, columns: Ints, contrast: Floats) -> Floats:
         """The response less a model's fixed effects."""
@@ -73,16 +53,10 @@ class Spec:
         )
 
     def take(self, rows: Ints, units: Ints) -> "Spec":
-        records, groupings = self.records.resampled(rows, units), []
+        taken, groupings = self.at(rows, units), []
         for g in self.groupings:
-            group = records.groups[g.name]
+            group = taken.records.groups[g.name]
             groupings.append(
                 replace(g, codes=group.codes, levels=len(group.levels or ()), z=g.z[rows])
             )
-        return replace(
-            self,
-            records=records,
-            groupings=tuple(groupings),
-            w=self.w[rows],
-            response=self.response[rows],
-        )
+        return replace(taken, groupings=tuple(groupings))

@@ -7,20 +7,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Name, Summary, listing
+from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Summary, listing
 from covstep_mixedlm.groupings import inseparable
 from covstep_mixedlm.numerics.deviance import Profile
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.variances import robust
+from covstep_shared.formula.fixed import WITH_PARTNER
 
 _LABELS = {
     "difference": "the response",
     "standard errors": "Standard errors take the variances as known.",
 }
-_WITH_PARTNER = (
-    "A term that is also in an interaction is shown where its partner is 0, or at its reference "
-    "level."
-)
 Kind = Literal["variance", "correlation", "residual"]
 
 
@@ -28,12 +25,7 @@ def coefficients(
     spec: Spec, gram: Floats, columns: Ints, profile: Profile
 ) -> tuple[Floats, Floats]:
     """The fixed effects on the raw columns, and the matrix that turns them into ones on W."""
-    a = spec.a[columns][:, columns]
-    leans_on = np.flatnonzero(spec.a[:, columns].any(axis=1))
-    if len(dropped := np.setdiff1d(leans_on, columns) if len(leans_on) > len(columns) else ()):
-        # A kept column was conditioned on one that this model drops as aliased.
-        spanned = np.linalg.solve(gram[columns][:, columns], gram[columns][:, dropped])
-        a = a + spanned @ spec.a[dropped][:, columns]
+    a = spec.turn(gram, columns)
     return np.linalg.solve(a, spec.a[columns, -1] - profile.contrast[:-1]), a
 
 
@@ -77,8 +69,6 @@ def summarise(
         shrinkage = 1 - sd / math.sqrt(value) if sd and value else None
         estimates.append(Estimate(name, value, kind, shrinkage=shrinkage))
 
-    terms = [spec.candidates[name].in_r(spec.records) for name in effects]
-    interacts = any(len(spec.candidates[name].term) > 1 for name in effects)
     names, flags = [spec.names[index] for index in columns], []
     if final and (tangled := inseparable(spec.groupings)):
         flags.append(
@@ -86,11 +76,11 @@ def summarise(
             "equally well. The tests stand, but simplify the random effects before reporting them"
         )
     return Summary(
-        equations=(spec.formula.in_r(spec.records, terms),),
+        equations=(spec.equation(effects),),
         flags=tuple(flags),
         robust=robust(spec, effects, columns, profile) if final else {},
         covariance=pd.DataFrame(spread @ spread.T, names, names) if final else None,
-        labels=_LABELS | ({"contrasts": _WITH_PARTNER} if interacts else {}),
+        labels=_LABELS | ({"contrasts": WITH_PARTNER} if spec.interacts(effects) else {}),
         estimates=tuple(estimates),
         contrasts=tuple(
             c for name in effects for c in _contrasts(spec, name, columns, values, spread)
@@ -103,31 +93,7 @@ def summarise(
 def _contrasts(
     spec: Spec, name: str, columns: Ints, values: Floats, spread: Floats
 ) -> Iterator[Contrast]:
-    """The change in the response from a covariate's median to its 5th and 95th percentiles, from
-    the reference to each level, or over the range of an interaction's numeric part.
-    """
-    own = np.isin(columns, spec.columns[name])
-    candidate, reference = spec.candidates[name], spec.references[name]
-    covariates = [spec.records.columns[column] for column in candidate.columns]
-    weights: dict[str, Floats] = {}
-    if len(candidate.term) == len(covariates) == 1 and not (reference or covariates[0].levels):
-        x = covariates[0].values
-        ranks = [int(share * (len(x) - 1)) for share in (0.5, 0.05, 0.95)]
-        middle, *ends = np.argpartition(x, ranks)[ranks]
-        if x[ends[0]] == x[ends[1]]:
-            ends = [x.argmin(), x.argmax()]
-        for row in (row for row in ends if x[row] != x[middle] and own.any()):
-            label = f"{candidate.columns[0]} = {x[row]:.4g} against {x[middle]:.4g}"
-            label += "" if isinstance(candidate.term[0].tree, Name) else f", as {name}"
-            weights[label] = own * ((spec.w[row] - spec.w[middle]) @ spec.a[:, columns])
-    else:
-        for index in columns[own]:
-            span = spec.ranges[index]
-            label = spec.names[index] + ("" if span == 1 else f", over a range of {span:.3g}")
-            if len(candidate.term) == 1 and reference and () in spec.formula.fixed:
-                label += f" against {reference}"
-            weights[label] = span * (columns == index)
-    for label, weight in weights.items():
+    for label, weight in spec.contrasts(name, columns).items():
         change, margin = float(weight @ values), Z95 * float(np.linalg.norm(weight @ spread))
         slopes = {spec.names[c]: w for c, w in zip(columns, weight.tolist()) if w}
         yield Contrast(name, label, change, change - margin, change + margin, "difference", slopes)

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import Floats, Ints, listing
-from covstep_mixedlm.groupings import resampling_units
 from covstep_mixedlm.numerics.deviance import Profile
 from covstep_mixedlm.spec import Spec
+from covstep_shared.formula.study import resampling_units
 from covstep_shared.variance_checks import MANY_CLUSTERS, Within, robust_p_values
 
 MOST_RECORDS = 20_000
@@ -48,7 +48,13 @@ def examine(spec: Spec, columns: Ints, profile: Profile) -> list[str]:
         else:
             residuals = residuals - (grouping.z * (root @ root.T @ u).T[grouping.codes]).sum(axis=1)
     within = Within(subjects[rows], residuals[rows], random)
-    found = []
+    found, y = [], spec.response
+    if 0 <= y.min() < 5 and not (y % 1).any() and ((y - y.mean()) ** 3).mean() > y.std() ** 3:
+        found.append(
+            f"{spec.formula.response.text} looks like skewed counts, which a normal error does not "
+            'suit, so no test can be trusted. Use family = "nbinom2" or "poisson", with backend = '
+            '"glmmtmb".'
+        )
     if slopes := within.omitted({name: values[rows] for name, values in varying.items()}):
         found.append(
             f"The slope of {listing(slopes)} differs between subjects, and the base model does not "
@@ -59,13 +65,14 @@ def examine(spec: Spec, columns: Ints, profile: Profile) -> list[str]:
         found.append(
             f"A subject's neighbouring residuals are correlated (by about {correlation:.2f}), so "
             "null effects enter too often. Mend the shape of the trend, or add "
-            f"ar1(0 + factor({time or 'visit'}) | {subject}), which needs glmmTMB."
+            f"ar1(0 + factor({time or 'visit'}) | {subject}), "
+            'with backend = "glmmtmb".'
         )
     return found
 
 
 def robust(spec: Spec, effects: Sequence[str], columns: Ints, profile: Profile) -> dict[str, float]:
-    if isinstance(units := resampling_units(spec.groupings), str) or not effects:
+    if isinstance(units := resampling_units(spec.records), str) or not effects:
         return {}
     residuals, x = spec.residuals(columns, profile.contrast), spec.w[:, columns]
     clusters = units.max() + 1

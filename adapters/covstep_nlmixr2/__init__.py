@@ -9,28 +9,20 @@ from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
 from covstep_nlmixr2 import prepare
 from covstep_nlmixr2.fitter import Nlmixr2Fitter
 from covstep_nlmixr2.prepare import HOW_TO_GET_R
-from covstep_shared.r.session import RError, RLost, Session, obstacle
+from covstep_shared.formula.choosing import holds_formula_fit
+from covstep_shared.r.session import probe
 
 
 @hookimpl
 def covstep_backend(thorough: bool) -> Backend:
     summary = "nonlinear mixed-effects models in nlmixr2 (R)"
-    if (cause := obstacle()) or not thorough:
-        return Backend(summary, cause and f"{cause}. {HOW_TO_GET_R}")
-    session = Session("covstep_nlmixr2")
-    try:
-        found = session.call("versions")
-    except (RError, RLost) as error:
-        return Backend(summary, f"{error}. {HOW_TO_GET_R}")
-    finally:
-        session.close()
-    return Backend(f"{summary}; " + ", ".join(" ".join(pair) for pair in found.items()))
+    return probe("covstep_nlmixr2", summary, HOW_TO_GET_R, thorough)
 
 
 @hookimpl
 def covstep_accepts(model: object) -> Mapping[str, Any] | None:
     if isinstance(model, str | Path) and Path(model).suffix.lower() in (".r", ".rds"):
-        return {"file": model}
+        return None if holds_formula_fit(Path(model)) else {"file": model}
     # Importing rpy2 would start R in the user's process. Whoever holds an R object already has.
     rinterface = sys.modules.get("rpy2.rinterface")
     if rinterface and isinstance(model, rinterface.Sexp):

@@ -18,6 +18,8 @@ from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError, RLost, Session
 
+MOST_SUBJECTS = 250
+"""In one call of rxode2, which reserves memory for their square."""
 MOST_EVENTS = 16_000
 """In one call of nlmixr2, which reserves memory for their square."""
 COMPILE_SECONDS = 3600.0
@@ -120,6 +122,13 @@ class Engine:
         }
 
     def solve(
+        self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
+    ) -> dict[str, Floats]:
+        places = np.array_split(np.arange(len(subjects)), 1 + (len(subjects) - 1) // MOST_SUBJECTS)
+        parts = [self._solve(subjects[own], inputs[..., own], varying) for own in places]
+        return {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
+
+    def _solve(
         self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
     ) -> dict[str, Floats]:
         rows = np.flatnonzero(np.isin(self.subjects, subjects))

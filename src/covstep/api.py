@@ -68,7 +68,7 @@ def search(
     # An effect that is declared twice takes the earlier stage.
     stage = max((block.get("stage", 1) for block in blocks), default=1)
     blocks += [{"effects": [name], "justified": True, "stage": stage} for name in names(justified)]
-    section = {**plugins.model_section(model, backend), **settings}
+    section = plugins.model_section(model, backend, **settings)
     plan = Plan.parse({"model": section, "candidates": blocks, **tables}, "")
     return conduct(plan, Path(), data, out, options)
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from covstep.adapter import Floats, Ints, digest
-from covstep_nlmixr2.optimise.descent import Descent, descend, positive_definite
 from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
 from covstep_nlmixr2.optimise.layout import Layout, Prior
 from covstep_nlmixr2.optimise.objective import Conditional, Value, evaluate, find_modes
 from covstep_nlmixr2.optimise.wiring import Unsolved
+from covstep_shared.descent import Descent, descend, positive_definite
 
 # In OFV units. Stop when less than GAIN is left; accept NOISE only where no step can find it.
 GAIN, NOISE = 0.002, 0.04
@@ -163,7 +163,7 @@ class Surface:
         radius: Floats | float,
         hessian: Floats | None = None,
         bend: Floats | None = None,
-    ) -> Descent:
+    ) -> Descent[Value]:
         """The best x within `radius`, by this point's expansion alone."""
 
         def function(x: Floats, near: Value) -> Value:
@@ -189,7 +189,7 @@ def _height(expansion: Expansion, prior: Prior) -> Floats:
     return np.where(np.isfinite(at.g + at.rows.sum(axis=(1, 2))), at.g, np.inf)
 
 
-def leap(surface: Surface, x: Floats, modes: Floats) -> tuple[float, Descent]:
+def leap(surface: Surface, x: Floats, modes: Floats) -> tuple[float, Descent[Value]]:
     """From a nearby model's optimum: the OFV at `x`, and the best that its expansion shows."""
     point = surface.around(x, modes)
     if not math.isfinite(point.value.total):
@@ -223,7 +223,7 @@ def minimise(
     return _collapse(surface, here)
 
 
-def _trial(surface: Surface, found: Descent, gain: float) -> Point | None:
+def _trial(surface: Surface, found: Descent[Value], gain: float) -> Point | None:
     """A large gain shows even if the modes are only roughly right."""
     try:
         return surface.at(found.x, found.value.modes, float(np.clip(SETTLED * gain, SETTLED, 0.2)))

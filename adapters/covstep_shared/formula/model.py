@@ -20,6 +20,7 @@ from covstep.adapter import (
 from covstep_shared.formula.terms import Term, Terms, with_variables
 from covstep_shared.formula.values import for_r
 
+STRUCTURES = ("us", "diag", "cs", "ar1")
 _GROUPING = ("factor", "as.factor", "interaction")
 
 
@@ -29,6 +30,7 @@ class RandomBlock:
 
     terms: tuple[Term, ...]
     group: tuple[str, ...]
+    structure: str = "us"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Formula:
     variables: Mapping[Node, Expression]
     """By how each is written. As in R, one that is taken out again must still have values."""
     grouping: Mapping[Node, Expression]
+    failures: Expression | None = None
+    """The second part of cbind(response, failures)."""
+
+    def outcomes(self) -> list[str]:
+        return [*self.response.columns, *(self.failures.columns if self.failures else ())]
 
     def terms(self) -> list[Term]:
         return [*self.fixed, *(term for block in self.random for term in block.terms)]
@@ -67,21 +74,26 @@ class Formula:
                 ((symbol, group),) = bar.rest
                 groups = with_variables(group, lambda n: _group_in_r(self.grouping[n]))
                 sides = with_variables(bar.first, variable), groups
-                random.append(f"+ ({f' {symbol} '.join(map(deparse, sides))})")
+                random.append(f"+ {_structure(node)}({f' {symbol} '.join(map(deparse, sides))})")
             else:
                 fixed.append(f"{sign} {deparse(with_variables(node, variable))}")
         right = " ".join([*fixed, *(f"+ {term}" for term in more), *random])
-        return f"{deparse(self.response.tree)} ~ {right.removeprefix('+ ')}"
+        left = self.response.tree
+        left = Call("cbind", (left, self.failures.tree)) if self.failures else left
+        return f"{deparse(left)} ~ {right.removeprefix('+ ')}"
 
 
-def parse_formula(text: str, table: Table) -> Formula:
+def parse_formula(text: str, table: Table, general: bool = False) -> Formula:
+    """Only a `general` one may have cbind() or a covariance structure."""
     tree = parse(text)
     if not isinstance(tree, Chain) or [symbol for symbol, _ in tree.rest] != ["~"]:
         raise InputError(
             f"The formula {shown(text)!r} must read: response ~ terms + (terms | group)."
         )
     summands = tuple(_summands(tree.rest[0][1]))
-    bars = [bar for sign, node in summands if sign == "+" and (bar := _bar(node))]
+    bars = [
+        (_structure(node), bar) for sign, node in summands if sign == "+" and (bar := _bar(node))
+    ]
     others = [(sign, node) for sign, node in summands if sign == "-" or not _bar(node)]
     fixed = Terms(_sum(others), table)
     if not bars:
@@ -90,14 +102,26 @@ def parse_formula(text: str, table: Table) -> Formula:
         )
     variables, random = dict(fixed.variables), list[RandomBlock]()
     grouping: dict[Node, Expression] = {}
-    for bar in bars:
+    for structure, bar in bars:
+        if structure and not general:
+            raise InputError(f'{structure}() needs backend = "glmmtmb".')
         sides = Terms(bar.first, table), Terms(bar.rest[0][1], table)
-        random += _blocks(bar, *sides)
+        # In glmmTMB, || leaves even a factor's levels uncorrelated.
+        diagonal = general and bar.rest[0][0] == "||"
+        random += _blocks(bar, *sides, structure or ("diag" if diagonal else ""))
         variables |= sides[0].variables
         grouping |= sides[1].variables
-    response = Expression.bind(tree.first, table)
+    left, failures = tree.first, None
+    if isinstance(left, Call) and left.function == "cbind":
+        if not general or len(left.arguments) != 2:
+            raise InputError(
+                'cbind(successes, failures) needs backend = "glmmtmb" and family = "binomial".'
+            )
+        failures = Expression.bind(left.arguments[1], table)
+        left = left.arguments[0]
+    response = Expression.bind(left, table)
     parts = fixed.with_intercept(), tuple(fixed.offsets), tuple(random)
-    return Formula(text.strip(), response, *parts, summands, variables, grouping)
+    return Formula(text.strip(), response, *parts, summands, variables, grouping, failures)
 
 
 def _summands(node: Node) -> Iterator[tuple[str, Node]]:
@@ -113,13 +137,18 @@ def _sum(summands: Sequence[tuple[str, Node]]) -> Node:
     return Chain(summands[0][1], tuple(summands[1:])) if summands[1:] else summands[0][1]
 
 
+def _structure(node: Node) -> str:
+    known = isinstance(node, Call) and node.function in STRUCTURES and len(node.arguments) == 1
+    return node.function if isinstance(node, Call) and known else ""
+
+
 def _bar(node: Node) -> Chain | None:
-    inside = unbracketed(node)
+    inside = unbracketed(node.arguments[0] if isinstance(node, Call) and _structure(node) else node)
     is_bar = isinstance(inside, Chain) and inside is not node and inside.rest[0][0] in ("|", "||")
     return inside if isinstance(inside, Chain) and is_bar else None
 
 
-def _blocks(bar: Chain, effects: Terms, groups: Terms) -> Iterator[RandomBlock]:
+def _blocks(bar: Chain, effects: Terms, groups: Terms, structure: str) -> Iterator[RandomBlock]:
     terms = effects.with_intercept()
     if len(bar.rest) > 1 or not terms or effects.offsets:
         raise InputError(f"The random term ({shown(deparse(bar))}) must read: (terms | group).")
@@ -130,8 +159,10 @@ def _blocks(bar: Chain, effects: Terms, groups: Terms) -> Iterator[RandomBlock]:
         )
     for group in groups.terms:
         names = tuple(name for variable in group for name in variable.columns)
-        for block in [(term,) for term in terms] if bar.rest[0][0] == "||" else [terms]:
-            yield RandomBlock(block, names)
+        for block in (
+            [(term,) for term in terms] if bar.rest[0][0] == "||" and not structure else [terms]
+        ):
+            yield RandomBlock(block, names, structure or "us")
 
 
 def _is_grouping(tree: Node) -> bool:

@@ -1,6 +1,6 @@
 """A formula's variables on the analysis set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from covstep.adapter import (
     Name,
     Node,
     Records,
+    deparse,
     is_operation,
     listing,
     shown,
     unbracketed,
 )
+from covstep_shared.formula.terms import Term
 
 Values = Mapping[Expression, Column | Floats]
 """Each variable's levels, or its matrix with a row for each record."""
@@ -42,6 +44,8 @@ def evaluate(variable: Expression, records: Records, as_number: bool = False) ->
 
 def one_column(variable: Expression, records: Records, role: str) -> Floats:
     found = evaluate(variable, records, as_number=True)
+    if isinstance(found, Column) and [x.upper() for x in found.levels or ()] == ["FALSE", "TRUE"]:
+        return found.values
     if isinstance(found, Column) or found.shape[1] > 1:
         raise InputError(f"{variable.text} is {role}, so it must be one column of numbers.")
     return found[:, 0]
@@ -59,3 +63,9 @@ def for_r(variable: Expression, records: Records) -> Node:
         coded = records.columns[variable.columns[0]].numbers() is not None
         return Call("factor", (tree,)) if coded else tree
     return Call("I", (tree,)) if is_operation(tree) else tree
+
+
+def side_in_r(terms: Sequence[Term], records: Records) -> str:
+    """The right side of a formula with just these terms."""
+    texts = (":".join(deparse(for_r(variable, records)) for variable in term) for term in terms)
+    return " + ".join([str(int(() in terms)), *filter(None, texts)])

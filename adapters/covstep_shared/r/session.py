@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import psutil
 
-from covstep.adapter import SearchError
+from covstep.adapter import Backend, SearchError
 
 # R's model packages free little, so a process that has grown by this much is replaced.
 GROWTH_BYTES = 200 * 2**20
@@ -191,6 +191,18 @@ class Session:
         scratch, self._scratch = self._scratch, None
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def probe(package: str, summary: str, advice: str, thorough: bool) -> Backend:
+    """Whether a backend that needs R can run. If `thorough`, its packages are loaded to see."""
+    if (cause := obstacle()) or not thorough:
+        return Backend(summary, cause and f"{cause}. {advice}")
+    with closing(Session(package)) as session:
+        try:
+            found = session.call("versions")
+        except (RError, RLost) as error:
+            return Backend(summary, f"{error}. {advice}")
+    return Backend(f"{summary}; " + ", ".join(" ".join(pair) for pair in found.items()))
 
 
 def _relay(pipe: IO[bytes], replies: "queue.Queue[Any]") -> None:

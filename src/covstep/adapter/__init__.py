@@ -15,7 +15,15 @@ from covstep.adapter.hooks import Backend, Outline, hookimpl
 from covstep.adapter.problem import Problem, Study
 from covstep.adapter.progress import progress
 from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
-from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier, read_numbers
+from covstep.data.columns import (
+    Column,
+    Floats,
+    Ints,
+    read_as_it_is,
+    read_covariate,
+    read_identifier,
+    read_numbers,
+)
 from covstep.data.digest import digest
 from covstep.data.expressions.expression import Expression
 from covstep.data.expressions.syntax import (
@@ -92,6 +100,7 @@ __all__ = [
     "listing",
     "parse",
     "progress",
+    "read_as_it_is",
     "read_covariate",
     "read_identifier",
     "read_numbers",

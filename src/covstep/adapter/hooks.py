@@ -44,8 +44,13 @@ class AdapterHooks:
         """Say what this backend is and whether it can run. Be quick unless `thorough`."""
 
     @hookspec(firstresult=True)
-    def covstep_accepts(self, model: object) -> Mapping[str, Any] | None:
-        """Given the first argument of `covstep.search`, return its `[model]` table, or None."""
+    def covstep_accepts(
+        self, model: object, settings: Mapping[str, Any]
+    ) -> Mapping[str, Any] | None:
+        """Given the first argument of `covstep.search`, return its `[model]` table, or None.
+
+        `settings` are the other keys of `[model]`; "backend" is None unless the user chose one.
+        """
 
     @hookspec(firstresult=True)
     def covstep_prepare(self, study: Study) -> Problem | None:

@@ -82,10 +82,15 @@ def adapter(name: str) -> pluggy.HookRelay:
     return hooks
 
 
-def model_section(model: object, backend: str | None = None) -> Mapping[str, Any]:
+def model_section(
+    model: object, /, backend: str | None = None, **settings: Any
+) -> Mapping[str, Any]:
     """The `[model]` table for anything that exactly one adapter accepts."""
     asked = {backend: adapter(backend)} if backend else _adapters()
-    offers = {name: hooks.covstep_accepts(model=model) for name, hooks in asked.items()}
+    offers = {
+        name: hooks.covstep_accepts(model=model, settings={"backend": backend, **settings})
+        for name, hooks in asked.items()
+    }
     offers = {name: section for name, section in offers.items() if section is not None}
     if len(offers) > 1:
         raise InputError(f"{' and '.join(offers)} all accept this model. Choose with backend=.")
@@ -96,7 +101,7 @@ def model_section(model: object, backend: str | None = None) -> Mapping[str, Any
             ".rds file, a fitted model, or a table of recorded likelihoods."
         )
     ((name, section),) = offers.items()
-    return {"backend": name, **section}
+    return {"backend": name, **section, **settings}
 
 
 def relay(hooks: type, given: Iterable[object], backend: str) -> pluggy.HookRelay:

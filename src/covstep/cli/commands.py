@@ -105,8 +105,13 @@ def _add_analysis(name: str, summary: str, wanted: bool) -> None:
 @app.command()
 def init(
     data: Annotated[Path | None, typer.Argument(metavar="DATA", help="The data file.")] = None,
-    model: Annotated[Path | None, typer.Option(help="An nlmixr2 model: .R or .rds.")] = None,
-    formula: Annotated[str | None, typer.Option(help="A linear mixed model's formula.")] = None,
+    model: Annotated[
+        Path | None, typer.Option(help="An nlmixr2 model (.R), or a saved fit (.rds).")
+    ] = None,
+    formula: Annotated[str | None, typer.Option(help="A mixed model's formula.")] = None,
+    family: Annotated[
+        str | None, typer.Option(help="Of the formula's response, such as poisson.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="The plan to write.")] = Path("search.toml"),
     encoding: Annotated[str, typer.Option(help="Of a text file.")] = "utf-8",
     sheet: Annotated[str | None, typer.Option(help="Of a workbook with several.")] = None,
@@ -121,7 +126,7 @@ def init(
         raise InputError("Give the base model with either --model or --formula.")
     if data is None and nonmem is None:
         raise InputError("Give the data file, or a control stream with --nonmem.")
-    write_plan(data, model or formula, out, encoding, sheet, nonmem)
+    write_plan(data, model or formula, out, encoding, sheet, nonmem, family)
     print(f"Wrote {out}. Read it, then: covstep check {shlex.quote(str(out))}")
 
 

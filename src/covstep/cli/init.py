@@ -37,10 +37,11 @@ def write_plan(
     encoding: str,
     sheet: str | None,
     nonmem: Path | None,
+    family: str | None,
 ) -> None:
     if out.exists():
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
-    section = dict(plugins.model_section(model))
+    section = dict(plugins.model_section(model, None, **({"family": family} if family else {})))
     backend = section.pop("backend")
     options, stream = (
         DataSection(path=data, encoding=encoding, sheet=sheet),

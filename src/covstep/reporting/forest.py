@@ -45,9 +45,10 @@ def draw(
             axes.xaxis.set_major_locator(LogLocator(subs=ticks))
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
-            axes.set_xlabel(f"Ratio to the reference subject (band: {1 / band:.3g} to {band:.3g})")
+            what = result.labels.get("ratio", "Ratio to the reference subject")
+            axes.set_xlabel(f"{what} (band: {1 / band:.3g} to {band:.3g})")
         else:
-            limits, what = _limits(own, other, 0.0), result.labels.get("difference")
+            limits, what = _limits(own, other, 0.0), result.labels.get("difference", "")
             axes.set_xlabel(f"Change in {what}" if what else "Change from the reference")
         axes.axvline(float(scale == "ratio"), color=GREY, lw=0.8)
         place = np.arange(len(part))

@@ -7,6 +7,7 @@ import statsmodels.formula.api as smf
 
 import covstep
 from covstep import InputError
+from covstep.results.record import LEADING
 from lmm_support import dense_loglik, fit, simulate
 from support import EXAMPLES
 
@@ -208,3 +209,21 @@ def test_variances_that_the_design_cannot_separate_are_diagnosed(random, tangled
     result = covstep.search(f"y ~ t + {random}", data, ["x"])
     found = [d.message for d in result.diagnostics if "cannot separate" in d.message]
     assert [f"variances of {tangled}:" in text for text in found] == [True] * bool(tangled)
+
+
+@pytest.mark.parametrize("values", [[0, 1], [False, True], ["no", "yes"]])
+def test_a_yes_no_outcome_needs_a_family(values):
+    frame = overlap().assign(
+        well=lambda d: np.array(values)[1 * (d["response"] > d["response"].mean())]
+    )
+    with pytest.raises(covstep.InputError, match=r"well is a yes/no outcome.*family"):
+        covstep.search("well ~ week + (1 | subject)", frame, ["age"])
+    if values[0] != "no":
+        meant = covstep.search("well ~ week + (1 | subject)", frame, ["age"], family="gaussian")
+        assert meant.backend == "mixedlm"
+
+
+def test_skewed_counts_are_named_at_the_top():
+    frame = overlap().assign(n=lambda d: np.random.default_rng(0).negative_binomial(1, 0.2, len(d)))
+    result = covstep.search("n ~ week + (1 | subject)", frame, ["age"])
+    assert "skewed counts" in next(d for d in result.diagnostics if d.kind in LEADING).message

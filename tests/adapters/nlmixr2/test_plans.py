@@ -43,17 +43,17 @@ def test_a_freed_exponent_in_stages_through_every_analysis(tmp_path):
     blocks = [
         {"effects": ["cl~power(WT)"], "forced": True, "fixed": 0.25},
         {"effects": ["cl~power(WT)"]},
-        {"effects": ["v~power(WT)", "v~emax(APGR)"], "stage": 2},
+        {"effects": ["v~exponential(WT)", "v~emax(APGR)"], "stage": 2},
     ]
     model = {"backend": "nlmixr2", "file": str(PHENO_MODEL)}
     plan = write_plan(tmp_path, pheno(), model=model, candidates=blocks, forms={"emax": EMAX})
     result = covstep.validate(plan, tmp_path / "out", folds=2, jobs=1, report=False)
     assert result.complete, result.diagnostics
-    assert sorted(result.selected) == ["free(cl~power(WT))", "v~power(WT)"]
+    assert sorted(result.selected) == ["free(cl~power(WT))", "v~exponential(WT)"]
     assert any("half has no meaning" in note for note in result.notes)
     assert set(result.comparisons.query("effect == 'v~emax(APGR)'")["df"]) == {2}
-    # Plain nlmixr2 gives this with both exponents estimated.
-    assert result.loglik == pytest.approx(-437.4656, abs=0.05)
+    # Plain nlmixr2 gives this with both coefficients estimated.
+    assert result.loglik == pytest.approx(-435.1835, abs=0.05)
     row = result.estimates.set_index("effect").loc["free(cl~power(WT))"]
     assert row["null"] == 0.25 < row["low"] < row["value"]
     held_out = result.table("validation").set_index("model")

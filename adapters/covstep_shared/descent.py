@@ -2,21 +2,34 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.optimise.objective import Value
 
 MAX_ITERATIONS = 80
 
 
+class Sloped(Protocol):
+    """A function's value at one point."""
+
+    @property
+    def total(self) -> float: ...
+
+    @property
+    def gradient(self) -> Floats: ...
+
+
+V = TypeVar("V", bound=Sloped)
+
+
 @dataclass(frozen=True)
-class Descent:
+class Descent(Generic[V]):
     """Where a descent ended."""
 
     x: Floats
-    value: Value
+    value: V
     hessian: Floats
 
 
@@ -46,12 +59,12 @@ def newton(hessian: Floats, gradient: Floats, low: Floats, high: Floats) -> Floa
 
 
 def descend(
-    function: Callable[[Floats, Value], Value],
-    start: Descent,
+    function: Callable[[Floats, V], V],
+    start: Descent[V],
     low: Floats,
     high: Floats,
     gain: float,
-) -> Descent:
+) -> Descent[V]:
     """Until less than `gain` is left. `function` is given a nearby value, for its modes."""
     x, here, hessian = start.x, start.value, start.hessian
     for _ in range(MAX_ITERATIONS):

@@ -55,16 +55,18 @@ def contrasted(terms: Sequence[Term], values: Values) -> list[set[Expression]]:
 
 
 def raw_columns(
-    term: Term, values: Values, records: int, contrasts: Collection[Expression]
+    term: Term, values: Values, records: int, contrasts: Collection[Expression], alone: bool
 ) -> Iterator[RawColumn]:
-    """The term's columns for every level, those of a reference level last.
+    """The term's columns for every level, those of a reference level last unless it is `alone`.
 
     Where lower terms span those they drop out, which leaves treatment coding.
     """
     choices = []
     for factor in term:
         indices = range(factor in contrasts, width((factor,), values))
-        choices.append([(i, isinstance(values[factor], Column) and i == 0) for i in indices])
+        choices.append(
+            [(i, isinstance(values[factor], Column) and i == 0 and not alone) for i in indices]
+        )
     for choice in sorted(product(*choices), key=lambda picks: sum(ref for _, ref in picks)):
         names, column, numeric, variation = [], np.ones(records), None, 1.0
         for factor, (index, _) in zip(term, choice):
@@ -119,7 +121,7 @@ class Design:
         start, known = len(self.names), np.array(context, dtype=np.intp)
         around = self.columns(known)
         inverse = np.linalg.pinv(around.T @ around, rcond=1e-11, hermitian=True)
-        for raw in raw_columns(term, values, records, contrasts):
+        for raw in raw_columns(term, values, records, contrasts, alone=not len(known)):
             end = len(self.names)
             rest, own, coordinates = raw.values, self.w[:, start:end], np.zeros(len(self.a))
             size = math.sqrt(rest @ rest)

@@ -1,0 +1,43 @@
+"""Generalised linear mixed models and correlated errors, with real glmmTMB as the likelihood."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
+from covstep_glmmtmb import prepare
+from covstep_glmmtmb.fitter import GlmmFitter
+from covstep_shared.formula.choosing import holds_formula_fit, is_formula, is_general
+from covstep_shared.r.session import probe
+
+
+@hookimpl
+def covstep_backend(thorough: bool) -> Backend:
+    summary = "counts, yes/no outcomes and correlated visits in glmmTMB (R)"
+    return probe("covstep_glmmtmb", summary, prepare.HOW_TO_GET_R, thorough)
+
+
+@hookimpl
+def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    if is_formula(model):
+        return (
+            {"formula": model} if settings["backend"] or is_general(str(model), settings) else None
+        )
+    if isinstance(model, str | Path) and Path(model).suffix.lower() == ".rds":
+        return {"file": model} if settings["backend"] or holds_formula_fit(Path(model)) else None
+    return None
+
+
+@hookimpl
+def covstep_prepare(study: Study) -> Problem:
+    return prepare.prepare(study)
+
+
+@hookimpl
+def covstep_open(problem: Problem) -> Fitter:
+    return GlmmFitter(problem.spec)
+
+
+@hookimpl
+def covstep_outline(study: Study) -> Outline:
+    return prepare.outline(study)

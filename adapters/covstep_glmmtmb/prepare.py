@@ -1,0 +1,164 @@
+"""From a formula or a saved fit, its candidates and the data to a problem."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from covstep.adapter import (
+    Column,
+    Expression,
+    InputError,
+    Outline,
+    Problem,
+    Section,
+    Study,
+    Table,
+    digest,
+    listing,
+    parse,
+    suggestion,
+)
+from covstep_glmmtmb.families import FAMILIES
+from covstep_glmmtmb.fitter import REVISION
+from covstep_glmmtmb.spec import Model, Side, build
+from covstep_shared.formula import study as shared
+from covstep_shared.formula.candidates import read_candidates
+from covstep_shared.formula.model import parse_formula
+from covstep_shared.formula.terms import Terms
+from covstep_shared.formula.values import Values
+from covstep_shared.r.frames import from_r_columns
+from covstep_shared.r.session import RError, RLost, Session
+
+HOW_TO_GET_R = (
+    "Create the R environment from covstep's environment.yml (conda-forge) and run covstep in it, "
+    "or install R with glmmTMB and then covstep's extra `glmmtmb`."
+)
+SLOW_RECORDS = 2000
+"""With fewer, a whole search takes less than starting another R."""
+
+
+class Settings(Section):
+    """The keys of `[model]`."""
+
+    formula: str | None = None
+    file: Path | None = None
+    family: str | None = None
+    link: str | None = None
+    weights: str | None = None
+    dispersion: str | None = None
+    zero_inflation: str | None = None
+    subject: str | None = None
+    timeout: Annotated[float, Field(gt=0)] = 3600.0
+
+
+def _read(study: Study) -> tuple[Settings, Session, dict[str, str], Model, Table, list[str]]:
+    settings, own, notes = Settings.parse(study.model, "[model]"), None, []
+    if (settings.formula is None) == (settings.file is None):
+        raise InputError("[model]: glmmtmb needs either a `formula`, or a `file` with a saved fit.")
+    session = Session("covstep_glmmtmb")
+    study.cleanup.callback(session.close)
+    try:
+        versions = session.call("versions")
+    except (RError, RLost) as error:
+        raise InputError(f"glmmTMB cannot start: {error}. {HOW_TO_GET_R}") from None
+    if settings.file:
+        settings.refuse("a saved fit", "family", "link", "weights", "dispersion", "zero_inflation")
+        if not (path := study.folder / settings.file).is_file():
+            raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
+        given = study.frame is not None or study.data.path is not None
+        try:
+            saved = session.call("describe", path=str(path.resolve()), with_data=given)
+        except (RError, RLost) as error:
+            raise InputError(f"{settings.file} cannot be used: {error}.") from None
+        settings, own = settings.model_copy(update=saved["model"]), from_r_columns(saved["data"])
+        notes = saved["notes"]
+    table = study.table(own)
+    return settings, session, versions, _model(settings, table), table, notes
+
+
+def _model(settings: Settings, table: Table) -> Model:
+    name = settings.family or "gaussian"
+    if name not in FAMILIES:
+        raise InputError(f"[model]: there is no family {name!r}. {suggestion(name, FAMILIES)}")
+    family = FAMILIES[name]
+    if (link := settings.link or family.links[0]) not in family.links:
+        raise InputError(f"[model]: the links of {name} are {listing(family.links)}, not {link}.")
+    if not family.dispersion:
+        settings.refuse(f"the family {name}", "dispersion")
+    dispersion = _side(settings.dispersion or ("1" if family.dispersion else "0"), table)
+    if family.dispersion and not dispersion.terms and name != "gaussian":
+        raise InputError('[model]: only the gaussian family can have dispersion = "~ 0".')
+    return Model(
+        parse_formula(settings.formula or "", table, general=True),
+        name,
+        link,
+        Expression.bind(parse(settings.weights), table) if settings.weights else None,
+        dispersion,
+        _side(settings.zero_inflation or "0", table),
+    )
+
+
+def _side(text: str, table: Table) -> Side:
+    right = text.strip().removeprefix("~")
+    if "|" in right or (terms := Terms(parse(right), table)).offsets:
+        raise InputError(f"[model]: {text} can have neither random effects nor offsets.")
+    return Side(right.strip(), terms.with_intercept())
+
+
+def outline(study: Study) -> Outline:
+    model = _read(study)[3]
+    return shared.outline(model.formula, model.others())
+
+
+def _notes(model: Model, values: Values) -> Iterator[str]:
+    if isinstance(found := values[model.formula.response], Column) and found.levels:
+        yield f"{model.formula.response.text}: the event is {found.levels[-1]}."
+    for block in (block for block in model.formula.random if block.structure == "ar1"):
+        visits: Any = values[block.terms[0][0]]
+        times = Column(np.arange(len(visits.levels), dtype=float), visits.levels).numbers()
+        if times is None or np.ptp(np.diff(times)) > 1e-6 * np.ptp(times):
+            order = listing(visits.levels, 30)
+            yield f"ar1() takes these for equally spaced, in this order: {order}."
+
+
+def prepare(study: Study) -> Problem:
+    settings, session, versions, model, table, notes = _read(study)
+    formula = model.formula
+    candidates = read_candidates(study.candidates, formula, table, "glmmtmb")
+    records, values = shared.read_records(
+        study, table, formula, candidates, settings.subject, model.others()
+    )
+    spec = build(model, candidates, records, values, session=session, timeout=settings.timeout)
+    if settings.family is None:
+        shared.refuse_binary(formula, spec.y)
+    sides = (model.dispersion.terms, model.inflation.terms, [tuple(model.others())])
+    rest = [[list(map(shared.definition, terms)), shared.kinds(terms, values)] for terms in sides]
+    shown = {key: getattr(settings, key) for key in ("weights", "dispersion", "zero_inflation")}
+    return Problem(
+        effects=shared.effects(spec, candidates, values),
+        spec=spec,
+        base_model="\n".join(
+            [formula.text, f"family: {model.family}, link: {model.link}"]
+            + [f"{key}: {text}" for key, text in shown.items() if text]
+        ),
+        estimation="maximum likelihood (the Laplace approximation) with glmmTMB's likelihood",
+        records=records,
+        identity={
+            "base model": digest(
+                shared.identity(formula, values),
+                [model.family, model.link, *rest, *(block.structure for block in spec.blocks)],
+                spec.trials,
+            )
+        },
+        versions={**versions, "covstep glmmtmb fitter": REVISION},
+        notes=(*notes, *_notes(model, values)),
+        slow=len(records) > SLOW_RECORDS,
+        shares_process=True,
+        batch=8,
+        knows_strata=True,
+        exports=("final_fit.rds",),
+        units=shared.resampling_units(records),
+    )

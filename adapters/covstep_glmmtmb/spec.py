@@ -1,0 +1,196 @@
+"""All that a fitter needs. Every matrix is built here, so that R is given numbers alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import Column, Expression, Floats, InputError, Ints, Records, listing
+from covstep_glmmtmb.families import FAMILIES, LINKS, Family
+from covstep_shared.formula.candidates import Candidate
+from covstep_shared.formula.design import Design
+from covstep_shared.formula.fixed import Fixed
+from covstep_shared.formula.model import Formula, RandomBlock
+from covstep_shared.formula.terms import Term, term_text
+from covstep_shared.formula.values import Values, one_column
+from covstep_shared.r.session import Session
+
+MAX_PER_LEVEL = {"us": 20, "diag": 100, "cs": 100, "ar1": 1000}
+
+
+@dataclass(frozen=True)
+class Side:
+    """The formula of the dispersion or of the zero inflation."""
+
+    text: str
+    """In R's spelling, for the user's own columns."""
+    terms: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    """The base model, before any records."""
+
+    formula: Formula
+    family: str
+    link: str
+    weights: Expression | None
+    dispersion: Side
+    inflation: Side
+
+    @property
+    def distribution(self) -> Family:
+        return FAMILIES[self.family]
+
+    def others(self) -> list[Expression]:
+        terms = (*self.dispersion.terms, *self.inflation.terms)
+        return [*filter(None, [self.weights]), *(variable for term in terms for variable in term)]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Well-scaled columns. The user's own are `w @ a`."""
+
+    w: Floats
+    a: Floats
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, terms: Sequence[Term], values: Values, records: int) -> "Matrix":
+        design = Design(terms, values, records)
+        design.add_all(terms, values)
+        size = len(design.names)
+        return cls(design.w[:, :size], design.a[:size, :size], tuple(design.names))
+
+
+@dataclass(frozen=True)
+class Block(Matrix):
+    """One random term."""
+
+    structure: str
+    group: str
+
+    @property
+    def sds(self) -> int:
+        """Its parameters are so many log sds, and then those of its correlations."""
+        return 1 if self.structure == "ar1" else len(self.names)
+
+    @property
+    def label(self) -> str:
+        return f"{self.structure}({' + '.join(self.names)} | {self.group})"
+
+
+@dataclass(frozen=True)
+class Spec(Fixed):
+    """A model and its candidates on one set of records."""
+
+    model: Model
+    y: Floats
+    trials: Floats
+    """For the binomial, of which `y` are the successes. Else 1."""
+    frequencies: Floats
+    blocks: tuple[Block, ...]
+    dispersion: Matrix
+    inflation: Matrix
+    session: Session
+    timeout: float
+
+    def take(self, rows: Ints, units: Ints) -> "Spec":
+        return replace(
+            self.at(rows, units),
+            y=self.y[rows],
+            trials=self.trials[rows],
+            frequencies=self.frequencies[rows],
+            blocks=tuple(replace(block, w=block.w[rows]) for block in self.blocks),
+            dispersion=replace(self.dispersion, w=self.dispersion.w[rows]),
+            inflation=replace(self.inflation, w=self.inflation.w[rows]),
+        )
+
+    def for_r(self) -> dict[str, Any]:
+        blocks = [
+            {"structure": b.structure, "z": b.w, "codes": self.records.groups[b.group].values}
+            for b in self.blocks
+        ]
+        return {
+            **{name: getattr(self, name) for name in ("y", "trials", "frequencies", "offset")},
+            **{"family": self.model.family, "link": self.model.link, "blocks": blocks},
+            **{"x": self.w[:, :-1], "zi": self.inflation.w, "disp": self.dispersion.w},
+        }
+
+
+def build(
+    model: Model, candidates: Sequence[Candidate], records: Records, values: Values, **more: Any
+) -> Spec:
+    y, trials, frequencies = _outcome(model, records, values)
+    # Drawn towards the mean, so that every link is finite. It serves only to start from.
+    mean, link = y.sum() / trials.sum(), LINKS[model.link]
+    with np.errstate(all="ignore"):
+        near = link.forward(
+            y if model.link == "identity" else (np.maximum(y / trials, 0) + mean) / 2
+        )
+    if not np.isfinite(near).all() or not np.ptp(y / trials):
+        raise InputError(f"{model.formula.response.text} does not vary, or does not suit the link.")
+    blocks = tuple(_block(block, records, values) for block in model.formula.random)
+    if len({(b.group, n) for b in blocks for n in b.names}) < sum(len(b.names) for b in blocks):
+        raise InputError("The formula has the same random effect twice. Keep one.")
+    return Spec.of(
+        *(model.formula, candidates, records, values, near),
+        model=model,
+        y=y,
+        trials=trials,
+        frequencies=frequencies,
+        blocks=blocks,
+        dispersion=Matrix.of(model.dispersion.terms, values, len(records)),
+        inflation=Matrix.of(model.inflation.terms, values, len(records)),
+        **more,
+    )
+
+
+def _outcome(model: Model, records: Records, values: Values) -> tuple[Floats, Floats, Floats]:
+    formula, family, ones = model.formula, model.distribution, np.ones(len(records))
+    found, is_binomial = values[formula.response], model.family == "binomial"
+    if is_binomial and isinstance(found, Column) and len(found.levels or ()) == 2:
+        y = found.values
+    else:
+        y = one_column(formula.response, records, "the response")
+    weights = one_column(model.weights, records, "`weights`") if model.weights else ones
+    if len(rows := records.row_numbers[weights <= 0]):
+        raise InputError(f"`weights` are not above 0 in rows {listing(rows)}. Use `ignore`.")
+    trials = ones
+    if formula.failures and not is_binomial:
+        raise InputError('cbind(successes, failures) needs family = "binomial".')
+    if formula.failures:
+        trials = y + one_column(formula.failures, records, "the failures")
+    elif is_binomial:
+        y, trials, weights = y * weights, weights, ones
+    allowed = family.allows(y) | ((y == 0) & bool(model.inflation.terms))
+    if is_binomial:
+        allowed &= family.allows(trials - y) & (trials > 0)
+    if len(rows := records.row_numbers[~allowed]):
+        raise InputError(
+            f"For the family {model.family}, {formula.response.text} must be {family.needs}. It is "
+            f"not in rows {listing(rows)}."
+        )
+    return y, trials, weights
+
+
+def _block(block: RandomBlock, records: Records, values: Values) -> Block:
+    group, found = ":".join(block.group), Matrix.of(block.terms, values, len(records))
+    text = f"{block.structure}({' + '.join(map(term_text, block.terms))} | {group})"
+    if len(records.groups[group].levels or ()) < 2 or not found.names:
+        raise InputError(f"{text} has only one level, or no column, so its variance is unknowable.")
+    if len(found.names) > (most := MAX_PER_LEVEL[block.structure]):
+        raise InputError(f"{text} has {len(found.names)} random effects; the limit is {most}.")
+    if block.structure == "us":
+        return Block(found.w, found.a, found.names, "us", group)
+    raw = (found.w @ found.a).round(10) if block.structure == "ar1" else found.w @ found.a
+    if block.structure == "ar1":
+        (first, *others), size = block.terms, np.ones(len(found.names))
+        if others or len(first) != 1 or not isinstance(values[first[0]], Column):
+            raise InputError(
+                f"{text} needs one factor and no intercept: ar1(0 + factor(visit) | {group})."
+            )
+    else:
+        size = np.sqrt((raw**2).mean(axis=0))
+    return Block(raw / size, np.diag(size), found.names, block.structure, group)

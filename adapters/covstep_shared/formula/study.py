@@ -1,0 +1,135 @@
+"""What every backend with a formula makes of a study: its records, values and effects."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from covstep.adapter import (
+    Column,
+    Effect,
+    Expression,
+    Floats,
+    InputError,
+    Ints,
+    Outline,
+    Records,
+    Study,
+    Table,
+    deparse,
+    digest,
+    read_as_it_is,
+    read_outcome,
+    select_records,
+)
+from covstep_shared.formula.candidates import Candidate
+from covstep_shared.formula.fixed import Fixed
+from covstep_shared.formula.model import Formula
+from covstep_shared.formula.terms import Term
+from covstep_shared.formula.values import Values, evaluate
+
+
+def outline(formula: Formula, more: Sequence[Expression] = ()) -> Outline:
+    groups = [name for block in formula.random for name in block.group]
+    others = [name for variable in more for name in variable.columns]
+    taken = [*formula.outcomes(), *formula.covariates(), *groups, *others]
+    return Outline(taken, groups[-1], response=next(iter(formula.outcomes()), None))
+
+
+def _outcome(table: Table, name: str, study: Study) -> Column:
+    """Numbers, or else two labels such as TRUE and FALSE."""
+    cells = table.cells(table.find(name))
+    if cells.dtype.kind not in "iuf" and cells.nunique() < 6:
+        found = read_as_it_is(table, name, (), np.ones(len(cells), dtype=bool))
+        if len(found.levels or ()) == 2 and not any(x[0].isdigit() for x in found.levels or ()):
+            return found
+    return read_outcome(table, name, study.data)
+
+
+def read_records(
+    study: Study,
+    table: Table,
+    formula: Formula,
+    candidates: Sequence[Candidate],
+    subject: str | None,
+    more: Sequence[Expression] = (),
+) -> tuple[Records, Values]:
+    """`more` are variables that the model reads outside its formula."""
+    others = [name for v in more for name in v.columns] + [n for c in candidates for n in c.columns]
+    records = select_records(
+        table,
+        study.data,
+        groups=[block.group for block in formula.random],
+        covariates=[*formula.covariates(), *others],
+        outcomes={name: _outcome(table, name, study) for name in formula.outcomes()},
+        strata=study.strata,
+        subject=subject,
+    )
+    values = variables(formula, candidates, records, more)
+    for variable in (v for c in candidates if not c.block.forced for v in c.term):
+        if isinstance(found := values[variable], Column):
+            records.refuse_copy(variable.text, found)
+    return records, values
+
+
+def refuse_binary(formula: Formula, response: Column | Floats) -> None:
+    """For a plan that names no family."""
+    if isinstance(response, Column) or np.isin(response, (0, 1)).all():
+        raise InputError(
+            f"{formula.response.text} is a yes/no outcome, and [model] has no `family`. Use "
+            'family = "binomial" with backend = "glmmtmb", or family = "gaussian" if a normal '
+            "error is meant."
+        )
+
+
+def _base_terms(formula: Formula) -> list[Term]:
+    return [(formula.response, *formula.offsets), *formula.terms()]
+
+
+def variables(
+    formula: Formula,
+    candidates: Sequence[Candidate],
+    records: Records,
+    more: Sequence[Expression] = (),
+) -> Values:
+    terms = (*_base_terms(formula), *(candidate.term for candidate in candidates), more)
+    return {v: evaluate(v, records) for v in dict.fromkeys(v for term in terms for v in term)}
+
+
+def definition(term: Term) -> str:
+    return ":".join(deparse(variable.tree) for variable in term) or "1"
+
+
+def kinds(terms: Sequence[Term], values: Values) -> list[bool]:
+    return [isinstance(values[variable], Column) for term in terms for variable in term]
+
+
+def identity(formula: Formula, values: Values) -> str:
+    random = [(list(map(definition, block.terms)), block.group) for block in formula.random]
+    outcome = definition((formula.response, *formula.offsets))
+    canonical = [outcome, list(map(definition, formula.fixed)), random]
+    return digest(canonical, kinds(_base_terms(formula), values))
+
+
+def effects(fixed: Fixed, candidates: Sequence[Candidate], values: Values) -> tuple[Effect, ...]:
+    return tuple(
+        c.block.effect(
+            c.name,
+            repr((definition(c.term), kinds([c.term], values), c.block.fixed)),
+            requires=c.lower,
+            covariates=c.columns,
+            df=len(fixed.columns[c.name]),
+            reference=fixed.references[c.name],
+        )
+        for c in candidates
+    )
+
+
+def resampling_units(records: Records) -> Ints | str:
+    """The levels of the factor within which all others nest."""
+    name, outer = min(records.groups.items(), key=lambda pair: len(pair[1].levels or ()))
+    for other, inner in records.groups.items():
+        home = np.empty(len(inner.levels or ()), dtype=np.intp)
+        home[inner.codes] = outer.codes
+        if (home[inner.codes] != outer.codes).any():
+            return f"{name} and {other} are crossed, so no unit is independent of the rest"
+    return outer.codes

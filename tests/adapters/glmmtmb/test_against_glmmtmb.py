@@ -1,0 +1,146 @@
+"""Whole searches, each held against plain glmmTMB or lme4."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import covstep
+from covstep.testing import AdapterContract, Case
+from support import rscript, write_plan
+
+pytestmark = [pytest.mark.r, pytest.mark.xdist_group("glmmtmb")]
+KEYS = ["family", "link", "weights", "dispersion", "zero_inflation"]
+MODELS = [
+    {"formula": "count ~ offset(log(n)) + (visit | id)", "family": "poisson"},
+    {"formula": "count ~ (1 | site/id)", "family": "nbinom1", "dispersion": "~ arm"},
+    {"formula": "inflated ~ ns(visit, 2) + (1 | id)", "family": "nbinom2", "zero_inflation": "~1"},
+    {"formula": "cbind(hits, n - hits) ~ (1 | id)", "family": "binomial", "link": "probit"},
+    {"formula": "I(hits / n) ~ (visit || id)", "family": "binomial", "weights": "n"},
+    {"formula": "exp(normal / 300) ~ (1 | id)", "family": "Gamma", "link": "log"},
+    {"formula": "share ~ (1 | id)", "family": "beta"},
+    {"formula": "normal ~ us(0 + factor(visit) | id)", "family": "gaussian", "dispersion": "~0"},
+    {"formula": "normal ~ cs(0 + factor(visit) | id)", "family": "gaussian", "dispersion": "~0"},
+    {"formula": "normal ~ ar1(0 + factor(visit) | id)", "family": "gaussian"},
+]
+
+
+def trial(subjects=40):
+    rng, ids = np.random.default_rng(1), np.arange(subjects).repeat(4)
+    frame = pd.DataFrame({"id": ids, "site": ids % 8, "visit": np.tile(range(4), subjects)})
+    frame["arm"], frame["x"] = np.array(list("abc"))[ids % 3], rng.normal(50, 9, subjects)[ids]
+    walk = rng.normal(0, 0.35, (subjects, 4)).cumsum(axis=1).ravel()
+    eta = (frame["x"] - 50) / 12 + rng.normal(0, 0.5, subjects)[ids] + walk
+    n = rng.integers(3, 9, len(ids))
+    count = rng.poisson(n * np.exp(eta))
+    return frame.assign(
+        n=n,
+        count=count,
+        inflated=count * (rng.random(len(ids)) > 0.25),
+        hits=rng.binomial(n, expit(eta)),
+        share=rng.beta(20 * expit(eta), 20 * expit(-eta)),
+        normal=(500 + 100 * eta + rng.normal(0, 25, len(ids))),
+    ).drop(index=[5, 18, 43])
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    trial().to_csv(folder / "data.csv", index=False)
+    models = pd.DataFrame(MODELS, columns=["formula", *KEYS])
+    models.assign(formula=models["formula"] + " + x").to_csv(folder / "models.csv", index=False)
+    lines = [
+        line.split()
+        for line in rscript(Path(__file__).with_name("plain_fits.R"), folder).splitlines()
+    ]
+    return folder, *(
+        [[*map(float, x[1:])] for x in lines if x[:1] == [key]] for key in ("figures", "saved")
+    )
+
+
+@pytest.mark.parametrize("number", range(len(MODELS)))
+def test_each_family_and_structure(plain, number):
+    settings = dict(MODELS[number])
+    result = covstep.search(settings.pop("formula"), trial(), ["x"], **settings)
+    loglik, parameters, value, se = plain[1][number]
+    assert (result.backend, result.selected) == ("glmmtmb", ["x"])
+    assert result.complete, result.diagnostics
+    assert result.loglik == pytest.approx(loglik, abs=0.005)
+    assert result.fits["parameters"].max() == parameters
+    row = result.estimates.set_index("name").loc["x"]
+    assert (row["value"], row["se"]) == pytest.approx((value, se), rel=0.02)
+    assert row["interval"] == "adjusted"
+    assert set(result.comparisons["residual_df"]) == {38}
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(["glmer", "lmer", "glmmtmb"])))
+def test_a_saved_fit_brings_its_data_and_model(plain, number, name):
+    result = covstep.search(plain[0] / f"{name}.rds", None, ["x"])
+    assert result.base_loglik == pytest.approx(plain[2][number][0], abs=0.02)
+    assert ("REML" in str(result.notes)) == (name == "lmer")
+
+
+def test_separation_is_flagged_and_users_text_stays_text(tmp_path):
+    frame, odd = trial(), 'a"); stop("'
+    frame["well"] = np.where((frame["hits"] > 2) | (frame["arm"] == "c"), "yes", "no")
+    frame = frame.rename(columns={"arm": odd})
+    result = covstep.search("well ~ (1 | id)", frame, [odd], family="binomial", out=tmp_path)
+    assert "separate the outcomes" in result.fits["flags"].iloc[-1]
+    assert not result.fits["flags"][0]
+    assert set(result.table("contrasts")["scale"]) == {"ratio"}
+    assert (tmp_path / "final_fit.rds").stat().st_size
+
+
+def test_every_analysis_works(tmp_path):
+    model = {
+        "backend": "glmmtmb",
+        "formula": "count ~ ar1(0 + factor(visit) | id)",
+        "family": "poisson",
+    }
+    plan = write_plan(tmp_path, trial(24), model=model, candidates=[{"effects": ["x", "arm"]}])
+    assert covstep.stability(plan, replicates=3).table("stability_effects")["frequency"][0] == 1
+    assert covstep.validate(plan, folds=2).table("validation")["drop"].iloc[-1] > 0
+    assert len(covstep.full(plan).table("full_contrasts")) == 4
+
+
+@pytest.mark.parametrize(
+    ("formula", "settings", "words"),
+    [
+        ("normal ~ (1 | id)", {"family": "poisson"}, "must be a count"),
+        ("count ~ (1 | id)", {"family": "binomial"}, "must be 0 or 1"),
+        ("normal ~ ar1(visit | id)", {}, "needs one factor and no intercept"),
+    ],
+)
+def test_a_model_that_does_not_suit_its_data_is_refused(formula, settings, words):
+    with pytest.raises(covstep.InputError, match=words):
+        covstep.search(formula, trial(), ["x"], **settings)
+
+
+def case(frame, random="(1 | id)", family="poisson"):
+    model = {"backend": "glmmtmb", "formula": f"count ~ visit + {random}", "family": family}
+    return Case({"model": model, "candidates": [{"effects": ["arm", "x", "n"]}]}, frame)
+
+
+class TestContract(AdapterContract):
+    base_parameters = 3
+    added_parameters = {"arm": 2, "x": 1, "n": 1}  # noqa: RUF012
+    predicts = True
+
+    @classmethod
+    def case(cls):
+        return case(trial().assign(count=lambda d: d["hits"]))
+
+    @classmethod
+    def changed_cases(cls):
+        frame = trial().assign(count=lambda d: d["hits"])
+        return {
+            "records": case(trial()),
+            "likelihood": case(frame, family="nbinom2"),
+            "random_effects": case(frame, "(visit | id)"),
+        }
+
+    @classmethod
+    def failing_case(cls):
+        return case(trial().assign(x=lambda d: d["count"]), family="gaussian"), ["x"]
