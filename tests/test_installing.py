@@ -2,16 +2,18 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import covstep
-from pk_support import PHENO_MODEL, R, check_final
-from support import EXAMPLES, ROOT, rscript
+from support import EXAMPLES, ROOT, command
 
 
 def run(*arguments, **options):
@@ -68,14 +70,27 @@ def test_the_adapter_in_the_docs_installs_passes_the_contract_and_searches(tmp_p
 
 
 @pytest.mark.r
-def test_the_recipe_for_r_with_a_fit_that_brings_its_data_method_and_controls(
-    tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
-    (recipe,) = re.findall(r"```r\n(.*?)```", (ROOT / "docs/from-r.md").read_text(), re.DOTALL)
-    ending = 'cat("\\nfound", comparisons$decision[1], final$est, final$nobs)'
-    (tmp_path / "recipe.R").write_text((R / "laplace_fit.R").read_text() + recipe + ending)
-    printed = rscript("recipe.R", PHENO_MODEL, EXAMPLES / "phenobarbital/pheno.csv")
-    assert printed.endswith("found added laplace 155")
-    assert "covsInterpolation" in (tmp_path / "run1/final_model.R").read_text()
-    check_final(tmp_path / "run1", covstep.load(tmp_path / "run1"))
+def test_the_r_package_passes_its_checks_and_tests(tmp_path, monkeypatch):
+    monkeypatch.setenv("COVSTEP_COMMAND", str(Path(sys.executable).with_name("covstep")))
+    check = ["R", "CMD", "check", "--no-manual", "covstep_0.2.0.tar.gz"]
+    for step in (["R", "CMD", "build", ROOT / "r"], check):
+        done = subprocess.run(step, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert "Status: OK" in done.stdout, done.stdout
+
+
+@pytest.mark.r
+def test_the_tutorial(tmp_path):
+    shutil.copytree(EXAMPLES / "warfarin", tmp_path / "examples/warfarin")
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    for line in "".join(blocks).splitlines():
+        done = command(*shlex.split(line, comments=True)[1:], cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+    proposed = tomllib.loads((tmp_path / "first.toml").read_text())
+    assert proposed["data"]["ignore"] == ["FLAG == 1"]
+    assert proposed["candidates"][0]["covariates"] == ["WT", "AGE", "SEX"]
+    result = covstep.load(tmp_path / "runs/warfarin")
+    assert result.table("endpoints")["observations"].tolist() == [247, 232]
+    assert {"residuals", "residuals_2", "random_effects_5"} <= set(result.figures())
+    assert "(WT/70)^" in "".join(result.base_equations)
+    assert "Clearance (L/h)" in (tmp_path / "runs/warfarin/report.html").read_text()

@@ -127,7 +127,7 @@ def _notes(model: Model, values: Values) -> Iterator[str]:
 def prepare(study: Study) -> Problem:
     settings, session, versions, model, table, notes = _read(study)
     formula = model.formula
-    candidates = read_candidates(study.candidates, formula, table, "glmmtmb")
+    candidates = read_candidates(study, formula, table, "glmmtmb")
     records, values = shared.read_records(
         study, table, formula, candidates, settings.subject, model.others()
     )
@@ -159,6 +159,8 @@ def prepare(study: Study) -> Problem:
         shares_process=True,
         batch=8,
         knows_strata=True,
+        report_keys=("values", "ratio" if model.link in ("log", "logit") else "difference"),
+        provenance={"R": session.call("r_version")},
         exports=("final_fit.rds",),
         units=shared.resampling_units(records),
     )

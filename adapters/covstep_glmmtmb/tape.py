@@ -89,7 +89,7 @@ class Tape:
             moved = self.value(x + _STEP * (np.arange(self.size) == index), True)
             rows[index] = (moved.gradient - rows[-1]) / _STEP
         found = np.array([rows[index][free] for index in free.tolist()])
-        return np.asarray(found + found.T) / 2
+        return np.asarray((found + found.T) / 2)
 
     def minimise(
         self, start: Floats, free: Ints, near: Floats | None = None

@@ -49,7 +49,7 @@ def outline(study: Study) -> Outline:
 
 def prepare(study: Study) -> Problem:
     settings, formula, table = _read(study)
-    candidates = read_candidates(study.candidates, formula, table, "mixedlm")
+    candidates = read_candidates(study, formula, table, "mixedlm")
     records, values = shared.read_records(study, table, formula, candidates, settings.subject)
     if settings.family is None:
         shared.refuse_binary(formula, values[formula.response])
@@ -66,6 +66,7 @@ def prepare(study: Study) -> Problem:
         identity={"base model": shared.identity(formula, values)},
         versions=VERSIONS,
         knows_strata=True,
+        report_keys=("values", "difference"),
         slow=outside > SLOW_OUTSIDE or spec.groupings[0].levels > SLOW_INSIDE,
         units=shared.resampling_units(records),
     )

@@ -3,7 +3,7 @@
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,10 +12,12 @@ import pandas as pd
 from pydantic import Field
 
 from covstep.adapter import (
+    Column,
     Floats,
     InputError,
     Outline,
     Problem,
+    ReportSection,
     Section,
     Study,
     Table,
@@ -24,12 +26,13 @@ from covstep.adapter import (
 )
 from covstep_nlmixr2 import estimation
 from covstep_nlmixr2.effects import wishes
+from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.engine import Compiler, Engine
 from covstep_nlmixr2.fitter import REVISION
 from covstep_nlmixr2.model import dataset, events, times
 from covstep_nlmixr2.optimise.population import Eta, Theta
-from covstep_nlmixr2.optimise.residuals import Endpoint
+from covstep_nlmixr2.optimise.residuals import LOG_2PI, Endpoint
 from covstep_nlmixr2.optimise.wiring import Unsolved, Wiring, find_wiring
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import from_r_columns, r_columns
@@ -156,6 +159,9 @@ def prepare(study: Study) -> Problem:
         terms,
         spanned,
         dataset.readers(model),
+        (*model["covariates"], *model["occasions"]),
+        study.report,
+        _quantities(study.report, model, engine.states(), terms),
         warnings,
     )
     return Problem(
@@ -183,7 +189,42 @@ def prepare(study: Study) -> Problem:
         shares_process=True,
         exports=("final_model.R", "final_fit.rds", "analysis_data.csv"),
         units=subjects,
+        endpoints=Column(
+            np.where(data["EVID"].values == 0, endpoint_of, np.nan),
+            tuple(e.name for e in endpoints),
+        ),
+        report_keys=("values", "quantities", "regimen", "ratio", "difference"),
+        provenance={
+            "R": session.call("r_version"),
+            "Controls of the likelihood": session.call(
+                "controls_used", est=method.name, settings=engine.settings()
+            ),
+        },
+        ofv_offset=len(spec.observed) * LOG_2PI,
     )
+
+
+def _quantities(
+    report: ReportSection,
+    model: dict[str, Any],
+    states: Sequence[str],
+    terms: Mapping[str, Sequence[Term]],
+) -> tuple[Quantity, ...]:
+    found = tuple(
+        Quantity.read(q, model["parameters"], model["variables"]) for q in report.quantities
+    )
+    if any(quantity.needs_regimen for quantity in found) != (report.regimen is not None):
+        raise InputError(
+            "[report]: auc(), max() and min() go with a `regimen`. Give both, or neither."
+        )
+    if (name := report.regimen and report.regimen.compartment) and name not in states:
+        raise InputError(
+            f"[report]: the model has no compartment {name!r}. {suggestion(name, states)}"
+        )
+    for term in (term for own in terms.values() for term in own if term.form.needs_positive):
+        if min(report.values_of(term.covariate), default=1) <= 0:
+            raise InputError(f"[report]: {term.effect} needs `values` above 0.")
+    return found
 
 
 def _parameter(session: Session, source: str, name: str, data: Any) -> wishes.Parameter:

@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from covstep.adapter import Column, Floats, Ints, Records
+from covstep.adapter import Column, Floats, Ints, Records, ReportSection
+from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
 from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.optimise.expansion import Predictor
@@ -34,6 +35,9 @@ class Spec:
     spanned: Mapping[Slot, Sequence[Floats]]
     """Columns that the base model's own thetas already estimate."""
     readers: Mapping[str, Callable[[Records], Column]]
+    base_covariates: tuple[str, ...]
+    report: ReportSection
+    quantities: tuple[Quantity, ...]
     warnings: tuple[str, ...] = ()
     """rxode2's, about the data."""
 

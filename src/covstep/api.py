@@ -1,5 +1,6 @@
 """The functions that users call. The command line is a thin layer over these."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -7,11 +8,11 @@ from typing import Any, TypedDict, Unpack
 import pandas as pd
 
 from covstep.adapter import plugins
-from covstep.analyses.analysis import named
+from covstep.analyses.analysis import Analysis, named
 from covstep.analyses.conduct import conduct
 from covstep.analyses.result import REPORT, Result, load
 from covstep.errors import InputError, suggestion
-from covstep.plan import DataSection, Plan, SearchSection, read_plan
+from covstep.plan import DataSection, Plan, SearchSection, read_plan, read_text
 from covstep.results.folder import Folder
 from covstep.running.job import Options
 
@@ -45,16 +46,30 @@ def search(
     the keys of `[search]`, `[data]` and `[model]`, and the options of `run`. Nothing is written
     unless `out` is given.
     """
+    plan, frame, options = _as_plan(model, data, candidates, forced, justified, backend, **settings)
+    return conduct(plan, Path(), frame, out, Options(**options))
 
+
+def _as_plan(
+    model: object,
+    data: pd.DataFrame | Location | None = None,
+    candidates: Iterable[str | Mapping[str, Any]] = (),
+    forced: Iterable[str] = (),
+    justified: Iterable[str] = (),
+    backend: str | None = None,
+    **settings: Any,
+) -> tuple[Plan, pd.DataFrame | None, dict[str, Any]]:
     def take(keys: Iterable[str]) -> dict[str, Any]:
         return {key: settings.pop(key) for key in keys if key in settings}
 
     def names(given: Iterable[Any]) -> list[Any]:
         return [given] if isinstance(given, str | Mapping) else list(given)
 
-    options = Options(**take(RunOptions.__annotations__))
+    # In a plan `report` is a table, and as an option it is true or false.
+    shown = settings.pop("report") if isinstance(settings.get("report"), Mapping) else {}
+    options = take(RunOptions.__annotations__)
     tables = {"search": take(SearchSection.model_fields), "data": take(DataSection.model_fields)}
-    tables["forms"] = settings.pop("forms", {})
+    tables |= {"forms": settings.pop("forms", {}), "report": shown}
     known = [*RunOptions.__annotations__, *SearchSection.model_fields, *DataSection.model_fields]
     for key in settings:
         if (hint := suggestion(key, known, cutoff=0.8)).startswith("Did"):
@@ -70,7 +85,34 @@ def search(
     blocks += [{"effects": [name], "justified": True, "stage": stage} for name in names(justified)]
     section = plugins.model_section(model, backend, **settings)
     plan = Plan.parse({"model": section, "candidates": blocks, **tables}, "")
-    return conduct(plan, Path(), data, out, options)
+    return plan, data, options
+
+
+def _from_file(
+    path: Path, out: Location | None, options: Mapping[str, Any], analysis: Analysis | None = None
+) -> Result:
+    """A JSON file holds the arguments of `search`, with any data frame as its columns."""
+    if path.suffix.lower() != ".json":
+        return conduct(read_plan(path), path.parent, None, out, Options(**options), analysis)
+    try:
+        call = json.loads(read_text(path))
+        if isinstance(columns := call.get("data"), dict):
+            call["data"] = pd.DataFrame({name: _column(cells) for name, cells in columns.items()})
+        if Path(call["model"]).suffix.lower() == ".rds":
+            call["model"] = (path.parent / call["model"]).resolve()
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise InputError(f"{path} does not hold the arguments of a search: {error!r}.") from None
+    plan, frame, own = _as_plan(**call)
+    return conduct(plan, path.parent, frame, out, Options(**{**options, **own}), analysis)
+
+
+def _column(cells: Any) -> Any:
+    if not isinstance(cells, dict):
+        return cells
+    codes = [-1 if code is None else code for code in cells["codes"]]
+    return pd.Categorical.from_codes(codes, cells["levels"])
 
 
 def _refuse_unknown(command: str, keys: Iterable[str], known: Collection[str]) -> None:
@@ -81,7 +123,7 @@ def _refuse_unknown(command: str, keys: Iterable[str], known: Collection[str]) -
 def run(plan: Location, out: Location | None = None, **options: Unpack[RunOptions]) -> Result:
     """Run a plan file. With `out`, write the outputs there, or resume the run that is there."""
     _refuse_unknown("run", options, RunOptions.__annotations__)
-    return conduct(read_plan(Path(plan)), Path(plan).parent, None, out, Options(**options))
+    return _from_file(Path(plan), out, options)
 
 
 def analysis_function(name: str) -> Callable[..., Result]:
@@ -91,8 +133,7 @@ def analysis_function(name: str) -> Callable[..., Result]:
     def function(plan: Location, out: Location | None = None, **given: Any) -> Result:
         _refuse_unknown(name, given, [*analysis.model_fields, *RunOptions.__annotations__])
         own = {key: given.pop(key) for key in analysis.model_fields if key in given}
-        settings, options = analysis.parse(own, name), Options(**given)
-        return conduct(read_plan(Path(plan)), Path(plan).parent, None, out, options, settings)
+        return _from_file(Path(plan), out, given, analysis.parse(own, name))
 
     function.__name__, function.__doc__ = name, analysis.__doc__
     function.__module__, function.__qualname__ = "covstep", name

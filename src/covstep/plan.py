@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -178,6 +178,7 @@ class Candidates(Section):
             frozenset([*self.requires, *requires]),
             forced=self.forced,
             justified=self.justified,
+            fixed=self.fixed,
             stage=self.stage,
             subjects=self.subjects,
             **described,
@@ -208,6 +209,51 @@ class OwnForm(Section):
     coefficients: Annotated[dict[str, Coefficient], Field(min_length=1)]
 
 
+class Regimen(Section):
+    """The keys of `[report.regimen]`."""
+
+    amount: Annotated[Number, Field(gt=0)]
+    window: tuple[Number, Number]
+    compartment: str | None = None
+    duration: Annotated[Number, Field(gt=0)] | None = None
+    every: Annotated[Number, Field(gt=0)] | None = None
+    doses: Annotated[int, Field(ge=1, le=100)] = 1
+    steady_state: bool = False
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if (self.doses > 1 or self.steady_state) != (self.every is not None):
+            raise ValueError("`every` goes with `doses` or `steady_state`. Give both, or neither.")
+        if not 0 <= self.window[0] < self.window[1]:
+            raise ValueError("`window` runs from one time after the first dose to a later one.")
+        return self
+
+
+def band_scale(band: Sequence[float]) -> str:
+    return "ratio" if band[0] > 0 else "difference"
+
+
+class ReportSection(Section):
+    """The keys of `[report]`. None of them changes the search."""
+
+    heading = "[report]"
+    values: dict[str, Annotated[list[Number], _ONE_OR_MORE]] = {}
+    quantities: Names = []
+    regimen: Regimen | None = None
+    band: tuple[Number, Number] | None = None
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.band and not (
+            0 < self.band[0] < 1 < self.band[1] or self.band[0] < 0 < self.band[1]
+        ):
+            raise ValueError("`band` must lie about 1 for ratios, or about 0 for differences.")
+        return self
+
+    def values_of(self, name: str) -> list[float]:
+        return next((v for key, v in self.values.items() if key.casefold() == name.casefold()), [])
+
+
 class Plan(Section):
     """A whole plan. `[model]` is its adapter's to check."""
 
@@ -216,6 +262,7 @@ class Plan(Section):
     search: SearchSection = SearchSection()
     candidates: list[Candidates] = []
     forms: dict[str, OwnForm] = {}
+    report: ReportSection = ReportSection()
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

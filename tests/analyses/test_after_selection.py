@@ -87,15 +87,21 @@ def test_a_long_search_is_adjusted_too():
 
 def test_the_full_model_is_the_balanced_designs_least_squares(tmp_path):
     frame = study(1, [1.0, 0.0, 0.1, 0.0])
-    path = plan(tmp_path, frame, list("abcd"), search={"exclusive": [["b", "d"]]})
-    result = covstep.full(path, tmp_path / "out", difference=0.4)
+    path = plan(
+        tmp_path,
+        frame,
+        list("abcd"),
+        search={"exclusive": [["b", "d"]]},
+        report={"band": [-0.4, 0.4]},
+    )
+    result = covstep.full(path, tmp_path / "out")
     design = frame[list("tabc")].assign(one=1)
     expected = np.linalg.lstsq(design, frame["y"])[0][:4]
     values = result.table("full_estimates").set_index("name")["value"]
     assert values[list("tabc")].tolist() == pytest.approx(expected, abs=1e-6)
     assert result.table("full_model")["left_out"][0] == "d"
     verdicts = result.table("full_contrasts").groupby("effect")["verdict"].first()
-    assert (verdicts["a"], verdicts["b"]) == ("relevant", "negligible")
+    assert (verdicts["a"], verdicts["b"]) == ("relevant", "not relevant")
     assert "The full model" in (tmp_path / "out/report.html").read_text()
 
 

@@ -37,12 +37,14 @@ describe <- function(path, with_data) {
   )
 }
 
+# glmmTMB would take a bare exp() for its spatial structure.
+HOMES <- c(ns = "splines", bs = "splines", exp = "base")
 CONSTANTS <- list(`NA` = NA, `Inf` = Inf)
 
 as_language <- function(tree) {
   if (!is.null(tree[["name"]])) return(if (tree$name %in% names(CONSTANTS)) CONSTANTS[[tree$name]] else as.name(tree$name))
   if (is.null(tree[["call"]])) return(tree$value)
-  name <- if (tree$call %in% c("ns", "bs")) c("splines", tree$call) else strsplit(tree$call, "(?<=\\w)::", perl = TRUE)[[1]]
+  name <- if (tree$call %in% names(HOMES)) c(HOMES[[tree$call]], tree$call) else strsplit(tree$call, "::")[[1]]
   head <- if (length(name) > 1) call("::", as.name(name[1]), as.name(name[2])) else as.name(tree$call)
   arguments <- lapply(tree$arguments, as_language)
   if (any(nzchar(tree$names))) names(arguments) <- unlist(tree$names)

@@ -59,3 +59,11 @@ remember <- function(key, make) {
   if (is.null(remembered[[key]])) remembered[[key]] <- make()
   remembered[[key]]
 }
+
+controls_used <- function(est, settings) {
+  control <- unclass(make_control(est, settings))
+  solver <- unclass(control$rxControl)[c(SOLVER_SETTINGS, TOLERANCES)]
+  used <- Filter(length, c(control[unique(c(LIKELIHOOD_SETTINGS, "sigdig", names(SAME_FOCE)))], solver))
+  shown <- vapply(used, function(x) if (is.null(names(x)) || !nzchar(names(x)[1])) format(x[1]) else names(x)[1], "")
+  paste0("est = ", est, ", ", toString(paste(names(used), "=", shown)))
+}

@@ -29,13 +29,15 @@ scale_of <- function(expanded, thetas, etas) {
 }
 
 # The names that stand as summands inside exp() or a link, directly or through other variables.
-shifts_of <- function(code) {
+shifts_of <- function(code, functions = c("exp", LINKS)) {
   known <- definitions(code, only_certain = TRUE)
   within <- function(x) {
     names <- vapply(Filter(is.name, summands_of(x)), as.character, "")
     c(names, unlist(lapply(known[intersect(names, names(known))], within)))
   }
-  unique(unlist(lapply(calls_to(code, c("exp", LINKS)), function(x) within(x[[2]]))))
+  # With bounds, expit() is no plain logit.
+  uses <- Filter(function(x) length(functions) > 1 || length(x) == 2, calls_to(code, functions))
+  unique(unlist(lapply(uses, function(x) within(x[[2]]))))
 }
 
 # A theta that is used as it stands becomes a parameter through `name <- tv.name`.

@@ -25,12 +25,16 @@ describe_population <- function(source, slots) {
   thetas <- model$ini[!is.na(model$ini$ntheta), ]
   kind <- ifelse(thetas$err %in% SPREADS, "sd", ifelse(thetas$name %in% shifts, "shift", "other"))
   etas <- live_etas(model$ini)
+  logistic <- unlist(lapply(Filter(is_one_plus_exp, calls_to(model$code, "+")), all.vars))
+  logs <- setdiff(shifts_of(model$code, "exp"), logistic)
+  scale_of_name <- function(name) ifelse(name %in% logs, "log", ifelse(name %in% shifts_of(model$code, "expit"), "logit", ""))
   list(
     thetas = rows_as_lists(with(thetas, data.frame(
-      name, start = est, lower, upper, fixed = fix, kind, residual = !is.na(err), label = as.character(label)
+      name, start = est, lower, upper, fixed = fix, kind, residual = !is.na(err), label = as.character(label),
+      scale = scale_of_name(name)
     ))),
     etas = rows_as_lists(with(etas, data.frame(
-      name, fixed = fix, shift = name %in% shifts, label = as.character(label),
+      name, fixed = fix, shift = name %in% shifts, label = as.character(label), scale = scale_of_name(name),
       occasion = ifelse(condition == "id", NA_character_, condition)
     ))),
     omega = omega_of(model$ini, etas$name),

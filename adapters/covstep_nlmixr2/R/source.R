@@ -103,6 +103,7 @@ describe <- function(path) {
     modelled = as.list(Filter(function(name) length(calls_to(code, name)) > 0, c("rate", "dur"))),
     timed = as.list(timing_names(code)),
     occasions = as.list(occasions),
+    variables = as.list(unique(c(assigned_names(code), ui$state, ini$name[!is.na(ini$ntheta)], if (any(ui$predDf$linCmt)) "concentration"))),
     symbols = as.list(unique(c(all_symbols(plain$code), ini$name))),
     parameters = parameter_names(parsed(source)),
     versions = versions(),

@@ -16,6 +16,14 @@ from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError
 
 
+def shown_values(spec: Spec, covariate: str) -> list[tuple[float, str]]:
+    """The plan's, or else the subjects' 5th and 95th percentiles; each with its label."""
+    if given := spec.report.values_of(covariate):
+        return [(x, f"{x:g}") for x in given]
+    at = np.percentile(spec.records.by_subject(covariate), [5, 95]).tolist()
+    return [(x, f"{x:.4g} ({p}th percentile)") for x, p in zip(at, (5, 95))]
+
+
 def contrasts(
     spec: Spec, layout: Layout, x: Floats, export: Export, covariance: pd.DataFrame
 ) -> Iterator[Contrast]:
@@ -27,8 +35,8 @@ def contrasts(
             at = np.array([term.reference for term in terms])
             labels = [str(term.level) for term in terms]
         else:
-            at = np.percentile(spec.records.by_subject(first.covariate), [5, 95])
-            labels = [f"{x:.4g} ({p}th percentile)" for x, p in zip(at, (5, 95))]
+            pairs = shown_values(spec, first.covariate)
+            at, labels = np.array([x for x, _ in pairs]), [text for _, text in pairs]
         # Against the reference, where a user's factor need not be 1.
         reference = -1.0 if first.form.has_levels else first.reference
         columns = np.array([term.column(np.append(at, reference)) for term in terms])
@@ -45,6 +53,7 @@ def contrasts(
             weights = dict(zip(names, (slope * np.sign(ends[1] - ends[0])).tolist()))
             low, high = sorted(ends) if np.isfinite(ends).all() else (None, None)
             text = f"{first.slot.parameter}: {first.covariate} = {label}"
+            text += " (fixed)" * all(term.fixed is not None for term in terms)
             yield Contrast(
                 first.effect, text, value, low, high, scale, {} if low is None else weights
             )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Column, Floats, to_csv
+from covstep.adapter import Column, Floats, Records, to_csv
 from covstep_nlmixr2.effects.terms import Term, positive_range
 from covstep_nlmixr2.model.events import RESERVED, padded
 from covstep_nlmixr2.optimise.layout import Layout
@@ -113,6 +113,17 @@ class Export:
             "upper": upper,
             "fixed": term.fixed is not None,
         }
+
+    def covariates(self, terms: Sequence[Term], records: Records) -> dict[str, Column]:
+        """The model's covariate columns for other `records`."""
+        found = {name: read(records) for name, read in self._spec.readers.items()}
+        for term, entry in zip(terms, self.terms):
+            column = records.columns[term.covariate]
+            numbers = column.numbers()
+            found[entry["column"]] = Column(
+                term.column(column.values) if numbers is None else numbers
+            )
+        return found
 
     def source(self, layout: Layout, x: Floats) -> Any:
         """The user's model with these terms, and these estimates as initial values."""

@@ -11,6 +11,7 @@ from covstep.adapter import Estimate, Fit, Floats, Quadratic, Summary
 from covstep_nlmixr2.effects.terms import estimable, unfixed
 from covstep_nlmixr2.export.contrasts import contrasts
 from covstep_nlmixr2.export.names import Export
+from covstep_nlmixr2.export.quantities import described, quantity_contrasts, reference_subject
 from covstep_nlmixr2.optimise.covariance import METHODS, covariance
 from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
@@ -23,9 +24,23 @@ _ROUTINE = ("gradient", "hessian reset", "etas were reset", "nudged", "mu refere
 
 def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
     summary, export, x, etas = own_summary(spec, surface, fit, final)
-    if not final:
+    layout, matrix = surface.layout, summary.covariance
+    if not (final or layout.terms):
         return summary
-    return _with_plain_fit(summary, spec, export, export.source(surface.layout, x), fit, etas)
+    model = export.source(layout, x)
+    summary = replace(summary, equations=tuple(model["code"]))
+    if spec.quantities:
+        thetas = {e.name: e.value for e in summary.estimates if e.kind in ("fixed", "residual")}
+        found = quantity_contrasts(
+            spec,
+            layout,
+            export,
+            model["source"],
+            thetas,
+            pd.DataFrame() if matrix is None else matrix,
+        )
+        summary = replace(summary, contrasts=tuple(found))
+    return _with_plain_fit(summary, spec, export, model, fit, etas) if final else summary
 
 
 def own_summary(
@@ -50,7 +65,17 @@ def own_summary(
     flags = [f"rxode2 warned about the data: {warning}" for warning in spec.warnings]
     if method and found is None:
         flags.append("the likelihood is flat in some direction, so there are no standard errors")
-    labels = {"difference": "the parameter", "residuals": "Standardised residuals are CWRES."}
+    labels = {
+        "difference": "the quantity" if spec.quantities else "the parameter",
+        "residuals": "Standardised residuals are conditional weighted ones (CWRES).",
+    }
+    if subject := described(spec, reference_subject(spec, layout)):
+        labels["reference"] = f"The reference subject has {subject}, and no random effects."
+    if regimen := spec.report.regimen:
+        stated = ", ".join(
+            f"{key} = {value}" for key, value in regimen.model_dump(exclude_defaults=True).items()
+        )
+        labels["contrasts"] = f"The regimen: {stated}."
     if known:
         labels["standard errors"] = f"Standard errors come from {METHODS[method]}."
     summary = Summary(
@@ -110,7 +135,14 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
     population, values = layout.population, layout.estimates(x)
     for theta in population.thetas:
         kind: Literal["residual", "fixed"] = "residual" if theta.residual else "fixed"
-        yield Estimate(theta.name, values[theta.name], kind, estimated=not theta.fixed)
+        yield Estimate(
+            theta.name,
+            values[theta.name],
+            kind,
+            estimated=not theta.fixed,
+            label=theta.label or "",
+            scale=theta.scale,
+        )
     for key, term in {term.key: term for term in layout.terms}.items():
         own = term.form.own and term.form.own.given.coefficients[term.coefficient or ""]
         null = own.null if own else term.null
@@ -120,6 +152,8 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
             estimated=term.fixed is None,
             effect=term.effect,
             null=null,
+            label=key,
+            key=key,
         )
     for eta, found in zip(
         population.etas, np.split(etas, np.cumsum([e.copies for e in population.etas]))
@@ -128,7 +162,14 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
             None if eta.occasion else float(1 - found.std(ddof=1) / np.sqrt(values[eta.name]))
         )
         yield Estimate(
-            eta.name, values[eta.name], "variance", None, not eta.fixed, shrinkage=shrinkage
+            eta.name,
+            values[eta.name],
+            "variance",
+            None,
+            not eta.fixed,
+            shrinkage=shrinkage,
+            label=eta.label or "",
+            scale=eta.scale,
         )
     for i, j in population.entries:
         if i != j:
@@ -182,7 +223,6 @@ def _with_plain_fit(
     mismatch = f"plain nlmixr2 gives it log likelihood {plain['loglik']:.3f}, not {fit.loglik:.3f}"
     return replace(
         summary,
-        equations=tuple(model["code"]),
         residuals=_residuals(spec, plain["table"], export.row_column),
         flags=tuple(flags),
         files={
@@ -225,5 +265,7 @@ def _residuals(
             "individual": theirs["IPRED"].to_numpy(),
             "residual": theirs["IRES"].to_numpy(),
             "standardised": theirs["CWRES"].to_numpy(),
+            "endpoint": np.array([end.name for end in spec.endpoints])[spec.endpoint_of[rows]],
+            "time": spec.engine.data["TIME"].values[rows],
         }
     )

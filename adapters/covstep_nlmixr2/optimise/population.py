@@ -34,6 +34,7 @@ class Theta:
     timed: bool = False
     """It moves the start or end of a dose, so predictions have kinks along it."""
     label: str | None = None
+    scale: Literal["", "log", "logit"] = ""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Eta:
     copies: int = 1
     timed: bool = False
     label: str | None = None
+    scale: Literal["", "log", "logit"] = ""
 
 
 @dataclass(frozen=True)

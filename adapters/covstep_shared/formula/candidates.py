@@ -1,6 +1,6 @@
 """Candidate terms, and the lower terms that each requires."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
@@ -9,6 +9,7 @@ from covstep.adapter import (
     InputError,
     Name,
     Records,
+    Study,
     Table,
     deparse,
     is_operation,
@@ -31,6 +32,8 @@ class Candidate:
     block: Candidates
     lower: tuple[str, ...] = ()
     """The candidates that an interaction requires."""
+    shown: tuple[float, ...] = ()
+    """The values of its one covariate at which the report shows it."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -44,9 +47,8 @@ class Candidate:
         return f"offset({self.block.fixed!r} * {' * '.join(factors)})"
 
 
-def read_candidates(
-    blocks: Sequence[Candidates], formula: Formula, table: Table, backend: str
-) -> list[Candidate]:
+def read_candidates(study: Study, formula: Formula, table: Table, backend: str) -> list[Candidate]:
+    blocks = study.candidates
     limit_candidates(sum(len(block.effects) + len(block.covariates) for block in blocks))
     found: list[Candidate] = []
     first: dict[frozenset[object], Candidate] = {}
@@ -76,7 +78,14 @@ def read_candidates(
                     )
                 yield first[frozenset(part)].name
 
-    return [replace(candidate, lower=tuple(lower(candidate))) for candidate in found]
+    def values(one: Candidate) -> tuple[float, ...]:
+        return (
+            tuple(study.report.values_of(one.columns[0]))
+            if len(one.term) == len(one.columns) == 1
+            else ()
+        )
+
+    return [replace(one, lower=tuple(lower(one)), shown=values(one)) for one in found]
 
 
 def _declared(text: str, block: Candidates, table: Table) -> Iterator[Candidate]:

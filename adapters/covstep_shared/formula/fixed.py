@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg import lapack
 
-from covstep.adapter import Floats, Ints, Name, Records
+from covstep.adapter import Column, Floats, InputError, Ints, Name, Records
 from covstep_shared.formula.candidates import Candidate
 from covstep_shared.formula.design import Design
 from covstep_shared.formula.model import Formula
@@ -134,6 +134,8 @@ class Fixed:
         weights: dict[str, Floats] = {}
         if len(candidate.term) == len(covariates) == 1 and not (reference or covariates[0].levels):
             x = covariates[0].values
+            if candidate.shown:
+                return self._at_values(candidate, x, columns)
             ranks = [int(share * (len(x) - 1)) for share in (0.5, 0.05, 0.95)]
             middle, *ends = np.argpartition(x, ranks)[ranks]
             if x[ends[0]] == x[ends[1]]:
@@ -149,6 +151,23 @@ class Fixed:
             if len(candidate.term) == 1 and reference and () in self.formula.fixed:
                 label += f" against {reference}"
             weights[label] = span * (columns == index)
+        return weights
+
+    def _at_values(self, candidate: Candidate, x: Floats, columns: Ints) -> dict[str, Floats]:
+        """Against the median, with the centres and knots of the data."""
+        name, middle = candidate.columns[0], float(np.median(x))
+        more = Column(np.concatenate([x, [middle], candidate.shown]))
+        found = (
+            candidate.term[0].evaluate({name: more}, np.arange(len(more.values)) < len(x)).values
+        )
+        own, weights = np.isin(columns, self.columns[candidate.name]), {}
+        found = found.reshape(len(found), -1)[len(x) :]
+        for value, change in zip(candidate.shown, found[1:] - found[0]):
+            if not np.isfinite(change).all():
+                raise InputError(f"[report]: {candidate.name} is not defined at {value:g}.")
+            if own.sum() == len(change) and change.any():
+                weight = weights[f"{name} = {value:.4g} against {middle:.4g}"] = np.zeros(len(own))
+                weight[own] = change
         return weights
 
 

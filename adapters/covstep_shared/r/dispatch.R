@@ -37,3 +37,5 @@ as_rds <- function(x) {
   saveRDS(x, path)
   readBin(path, "raw", file.size(path))
 }
+
+r_version <- function() R.version.string

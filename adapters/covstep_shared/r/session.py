@@ -34,8 +34,13 @@ class RLost(Exception):
 
 
 def _environment() -> dict[str, str]:
-    """The R beside this Python comes first, with its compilers, activated or not."""
+    """Unless one is chosen, the R beside this Python comes first, with its compilers."""
     environment, beside = dict(os.environ), Path(sys.executable).parent
+    if chosen := environment.get("COVSTEP_R_HOME"):
+        # rpy2 may have been built for another R, which its ABI mode does not mind.
+        mode = {} if Path(chosen).is_relative_to(beside.parent) else {"RPY2_CFFI_MODE": "ABI"}
+        path = os.pathsep.join([str(Path(chosen, "bin")), environment.get("PATH", "")])
+        return {**environment, **mode, "R_HOME": chosen, "PATH": path}
     if not shutil.which("R", path=beside):
         return environment
     environment["PATH"] = f"{beside}{os.pathsep}{environment.get('PATH', '')}"

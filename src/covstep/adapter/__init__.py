@@ -43,7 +43,7 @@ from covstep.data.records import Records, read_outcome, select_records
 from covstep.data.safe_csv import to_csv, unescape
 from covstep.data.table import Table
 from covstep.errors import InputError, SearchError, listing, suggestion
-from covstep.plan import Candidates, DataSection, OwnForm, Section
+from covstep.plan import Candidates, DataSection, OwnForm, ReportSection, Section
 from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
 from covstep.rules.fit import Basis, Fit, Prediction
 from covstep.rules.quadratic import Quadratic
@@ -78,6 +78,7 @@ __all__ = [
     "Problem",
     "Quadratic",
     "Records",
+    "ReportSection",
     "Request",
     "Resampler",
     "Restarter",

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from covstep.data.columns import Ints
+from covstep.data.columns import Column, Ints
 from covstep.data.records import Records
 from covstep.data.shaping import shaped
 from covstep.data.table import Table
 from covstep.errors import InputError
-from covstep.plan import Candidates, DataSection, OwnForm
+from covstep.plan import Candidates, DataSection, OwnForm, ReportSection
 from covstep.rules.effects import Effect
 
 
@@ -33,6 +34,7 @@ class Study:
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Unwound when the search is over, however it ends."""
     forms: Mapping[str, OwnForm] = field(default_factory=dict)
+    report: ReportSection = field(default_factory=ReportSection)
 
     def table(self, own: pd.DataFrame | None = None) -> Table:
         """The user's data, or else the data that came with the model."""
@@ -82,3 +84,17 @@ class Problem:
     """The names of the files in `Summary.files`."""
     units: Ints | str = "this backend cannot fit other records"
     """For each record the independent unit that it belongs to, or why there are none."""
+    endpoints: Column | None = None
+    """For each record what it observes, or NaN. Without it every record is one observation."""
+    report_keys: tuple[str, ...] = ()
+    """The keys of `[report]` that it honours, and the "ratio" or "difference" of its contrasts."""
+    provenance: Mapping[str, str] = field(default_factory=dict)
+    """For the report alone: the controls really used, and further versions."""
+    ofv_offset: float | None = None
+    """What the engine's own objective leaves out of -2 loglik."""
+
+    @property
+    def observations(self) -> int:
+        if self.endpoints:
+            return int(np.isfinite(self.endpoints.values).sum())
+        return len(self.records or ())

@@ -26,6 +26,12 @@ class Estimate:
     """For a variance: 1 - sd(predicted random effects) / sqrt(value)."""
     null: float | None = 0.0
     """For a fixed effect, the value that its p-value is against. None if there is none."""
+    label: str = ""
+    """The model's own words for it, with its unit."""
+    scale: Literal["", "log", "logit"] = ""
+    """Of the parameter, on which this is its typical value or its variance."""
+    key: str = ""
+    """Its name in `Fit.estimates`, if that is another."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,15 @@ class Summary:
     random_effects: pd.DataFrame | None = None
     """Columns: group, level, term, value."""
     residuals: pd.DataFrame | None = None
-    """Columns: row, subject, observed, population, individual, residual, standardised."""
+    """Columns: row, subject, observed, population, individual, residual, standardised; and where
+    they apply, endpoint and time."""
     flags: tuple[str, ...] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)
     covariance: pd.DataFrame | None = None
     """Of the estimates, with their names on both axes."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """The report's words for this backend: what a contrast's "difference" is a change in, and
-    sentences on its "contrasts", "residuals" and "standard errors"."""
+    sentences on its "contrasts", "reference", "residuals" and "standard errors"."""
     robust: Mapping[str, float] = field(default_factory=dict)
     """By effect, the p-value of a test that does not trust the model's variances."""
     quadratic: Quadratic | None = None

@@ -58,10 +58,20 @@ class Diagnostics(Analysis):
             *_unfinished(finish),
             *_fits(space, search.fits),
             *_estimates(trace, finish.final),
+            *_earlier(search.earlier),
             *(_covariates(records, in_model) if records else ()),
         ]
         faults = _better_optimum(trace, finish) or finish.final.failure or finish.base.failure
         return Findings(diagnostics=found, complete=not faults)
+
+
+def _earlier(names: Sequence[str]) -> Iterator[Diagnostic]:
+    if names:
+        text = (
+            f"Earlier plans in this folder also tested {listing(names, 100)}. Neither the tests "
+            "nor the intervals allow for that."
+        )
+        yield Diagnostic("earlier plans", "attention", text)
 
 
 def _unfinished(finish: Finish) -> Iterator[Diagnostic]:

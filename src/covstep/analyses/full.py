@@ -1,16 +1,13 @@
-"""Was an effect left out, or shown to be negligible? Every candidate in one model."""
+"""Was an effect left out, or shown not to matter? Every candidate in one model."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import Field
-
-from covstep.adapter.summary import Contrast
 from covstep.analyses.analysis import Analysis, Findings
 from covstep.errors import InputError, SearchError, listing
 from covstep.reporting.chapter import Chapter, Grid, Line
 from covstep.reporting.numbers import format_interval
-from covstep.results.intervals import plain_contrast, plain_estimate
+from covstep.results.intervals import judged, plain_contrast, plain_estimate
 from covstep.results.record import Record
 from covstep.results.searching import Search
 from covstep.results.tables import Schema
@@ -56,15 +53,14 @@ def full(record: Record) -> "Figure | None":
 
     rows = record.table("full_contrasts")
     beside = rows[["selected_value", "selected_low", "selected_high"]].to_numpy()
-    band = record.table("full_model")["ratio"][0]
-    return draw(record, rows, beside, ("the full model", "the selected model"), band)
+    return draw(record, rows, beside, ("the full model", "the selected model"))
 
 
 def _lines(record: Record) -> Iterator[Line | Grid]:
     (model,) = record.table("full_model").to_dict("records")
     yield Line(f"\nThe full model: -2 loglik {-2 * model['loglik']:.3f}", "bold")
     yield Grid(
-        ["contrast", "full model (95%)", "selected model (95%)", "size"],
+        ["contrast", "full model (95%)", "selected model (95%)", "verdict" if record.band else ""],
         (
             [
                 row["label"],
@@ -82,15 +78,10 @@ def _lines(record: Record) -> Iterator[Line | Grid]:
 class Full(Analysis):
     """Run the plan, and fit every candidate at once. See `result.table("full_contrasts")`."""
 
-    ratio: float = Field(1.25, gt=1, description="A ratio within this of 1 is negligible.")
-    difference: float | None = Field(
-        None, gt=0, description="A difference within this of 0 is negligible."
-    )
-
     tables: ClassVar[dict[str, Schema]] = {
         "full_model": {
             "effects": "str", "left_out": "str", "loglik": "float64", "parameters": "int64",
-            "ratio": "float64", "difference": "float64", "flags": "str",
+            "flags": "str",
         },
         "full_estimates": {
             "name": "str", "kind": "str", "value": "float64", "se": "float64", "low": "float64",
@@ -103,19 +94,6 @@ class Full(Analysis):
         },
     }  # fmt: skip
     chapter = Chapter("full_model", _lines, "full.html", [full])
-
-    def _verdict(self, contrast: Contrast) -> str:
-        if contrast.low is None or contrast.high is None:
-            return ""
-        if contrast.scale == "ratio":
-            least, most = 1 / self.ratio, self.ratio
-        elif self.difference:
-            least, most = -self.difference, self.difference
-        else:
-            return ""
-        if least <= contrast.low and contrast.high <= most:
-            return "negligible"
-        return "relevant" if contrast.low > most or contrast.high < least else "uncertain"
 
     def _fit(self, job: Job, search: Search) -> Fit:
         space, trace, quadratic = job.study.space, search.trace, search.finish.final.quadratic
@@ -141,15 +119,11 @@ class Full(Analysis):
         if not summary.estimates:
             cause = summary.failure or f"the backend {job.study.backend} gives none"
             raise SearchError(f"The full model has no estimates: {cause}.")
-        given = {"ratio": self.ratio != 1.25, "difference": self.difference}
-        for scale in {s for s in given if given[s]} - {c.scale for c in summary.contrasts}:
-            raise InputError(f"`{scale}` has no use here: no contrast is a {scale}.")
         model = {
             "effects": space.label(fit.model),
             "left_out": join_names(n for n in space.candidates if n not in fit.model),
             "loglik": fit.loglik,
             "parameters": fit.parameters,
-            **self.model_dump(),
             "flags": "; ".join((*fit.flags, *summary.flags)),
         }
         values = {estimate.name: estimate.value for estimate in search.finish.final.estimates}
@@ -166,8 +140,7 @@ class Full(Analysis):
                 for e in summary.estimates
             ],
             "full_contrasts": [
-                plain_contrast(c)
-                | {"verdict": self._verdict(c)}
+                judged(plain_contrast(c), job.study.plan.report.band)
                 | chosen.get((c.effect, c.label), {})
                 for c in summary.contrasts
             ],

@@ -1,7 +1,7 @@
 """Would another sample agree? The whole search again, on subjects drawn with replacement."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import TYPE_CHECKING, ClassVar
@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from covstep.adapter.fitter import Fitter
+from covstep.adapter.summary import Summary
 from covstep.analyses.analysis import Analysis, Findings
 from covstep.data.columns import Ints
 from covstep.data.digest import digest
@@ -19,7 +20,7 @@ from covstep.reporting.numbers import format_number
 from covstep.results.record import Record
 from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
-from covstep.rules.effects import Space, join_names
+from covstep.rules.effects import Model, Space, join_names
 from covstep.rules.walk import Rules
 from covstep.running.checked import Checked
 from covstep.running.driver import Keeping
@@ -51,11 +52,16 @@ class Bootstrap:
         return Sample.of(self.units, np.sort(drawn))
 
 
-def _replicate(fitter: Fitter, space: Space, rules: Rules, draws: Bootstrap, number: int) -> Row:
-    driver = None
+def _replicate(
+    fitter: Fitter, space: Space, rules: Rules, draws: Bootstrap, number: int, final: Model
+) -> Row:
+    driver, estimates = None, {}
     try:
         driver = draws.draw(number).driver(fitter, space)
         trace = driver.run(rules)
+        nested = trace.final if trace.final.model <= final else trace.base
+        fit = driver.used.get(final) or driver.fit_alone(final, nested)
+        estimates = {} if fit.fault else fit.estimates
     except (InputError, SearchError) as error:
         status, selected, reason = "failed", [], str(error)
     else:
@@ -64,13 +70,14 @@ def _replicate(fitter: Fitter, space: Space, rules: Rules, draws: Bootstrap, num
         status = "complete" if trace.complete else "incomplete"
         selected = space.ordered(trace.final.model)
         reason = "" if trace.complete else next(reasons, trace.stopped)
-    transient = driver is None or any(fit.transient for fit in driver.used.values())
+    transient = driver is None or driver.lost_any()
     return {
         "status": status,
         "selected": selected,
         "fits": len(driver.new) if driver else 0,
         "reason": reason,
         "transient": transient,
+        "estimates": estimates,
     }
 
 
@@ -89,6 +96,15 @@ def inclusion(
                 0.95, "wilson"
             )
         yield row
+
+
+def percentiles(final: Summary, refits: Sequence[Mapping[str, float]]) -> Iterator[Row]:
+    """Of the final model's estimates, refitted to each sample whatever that would select."""
+    for estimate in (estimate for estimate in final.estimates if estimate.estimated):
+        key = estimate.key or estimate.name
+        if values := [refit[key] for refit in refits if key in refit]:
+            ends = dict(zip(("low", "median", "high"), np.percentile(values, [2.5, 50, 97.5])))
+            yield {"name": estimate.name, "replicates": len(values), **ends}
 
 
 def commonest(models: Sequence[Sequence[str]]) -> Iterator[Row]:
@@ -159,6 +175,10 @@ class Stability(Analysis):
             "effect": "str", "in_final_model": "bool", "count": "int64", "frequency": "float64",
             "low": "float64", "high": "float64",
         },
+        "stability_estimates": {
+            "name": "str", "replicates": "int64", "low": "float64", "median": "float64",
+            "high": "float64",
+        },
         "stability_models": {"effects": "str", "count": "int64", "frequency": "float64"},
         "stability_pairs": {
             "first": "str", "second": "str", "both": "float64", "only_one": "float64",
@@ -201,7 +221,10 @@ class Stability(Analysis):
         study, draws = job.study, self._bootstrap(job.study)
         stem = digest(study.fingerprint, draws.seed, draws.strata)
         tasks = {
-            f"{stem}/{number}": (_replicate, (study.space, study.rules, draws, number))
+            f"{stem}/{number}": (
+                _replicate,
+                (study.space, study.rules, draws, number, search.trace.final.model),
+            )
             for number in range(1, self.replicates + 1)
         }
         keeping = Keeping[Row](
@@ -209,11 +232,13 @@ class Stability(Analysis):
             lambda row: None if row["transient"] else row,
             lambda row: None if row["status"] != "complete" and job.options.retry_failed else row,
         )
+        done = job.driver.map("resampling", tasks, keeping)
+        refits = [found.get("estimates", {}) for found in done if not isinstance(found, Lost)]
         rows: list[Row] = [
             {"status": "failed", "selected": [], "fits": 0, "reason": found.reason}
             if isinstance(found, Lost)
-            else {key: value for key, value in found.items() if key != "transient"}
-            for found in job.driver.map("resampling", tasks, keeping)
+            else {key: found[key] for key in ("status", "selected", "fits", "reason")}
+            for found in done
         ]
         within = f", within each level of {self.stratify}" if self.stratify else ""
         listed = [
@@ -231,6 +256,7 @@ class Stability(Analysis):
             {
                 "stability_replicates": lambda: listed,
                 "stability_effects": lambda: list(inclusion(models, names, final)),
+                "stability_estimates": lambda: list(percentiles(search.finish.final, refits)),
                 "stability_models": lambda: list(commonest(models)),
                 "stability_pairs": lambda: sorted(
                     stand_ins(models, names), key=lambda r: r["correlation"]

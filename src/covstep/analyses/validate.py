@@ -83,7 +83,7 @@ def _fold(fitter: Fitter, space: Space, rules: Rules, folds: Folds, fold: int, l
     return {
         "status": "complete" if trace.complete else "incomplete",
         "reason": "" if trace.complete else "some comparisons are undecided",
-        "transient": any(fit.transient for fit in driver.used.values()),
+        "transient": driver.lost_any(),
         "models": {
             name: {
                 "effects": space.label(fit.model),

@@ -20,7 +20,11 @@ def preview(path: Path) -> None:
         )
         if records := study.problem.records:
             subjects = len(records.subjects.levels or ())
-            terminal.say(f"{len(records):,} records of {subjects:,} subjects ({records.subject}).")
+            count = study.problem.observations
+            rest = f" {len(records) - count:,} other rows are doses or events." * (
+                count < len(records)
+            )
+            terminal.say(f"{count:,} records of {subjects:,} subjects ({records.subject}).{rest}")
             if not any("missing value" in note for note in records.notes):
                 terminal.say("No missing values in the covariates.")
         for note in study.notes:
@@ -59,6 +63,7 @@ def _role(study: Checked, name: str) -> str:
     effect = space.effects[name]
     roles = {
         "forced": name in space.forced,
+        f"fixed at {effect.fixed or 0:g}": effect.fixed is not None,
         "justified": effect.justified,
         f"stage {effect.stage}": len(space.stages) > 1 and name not in space.forced,
         "start": name in space.start,

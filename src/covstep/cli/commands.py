@@ -24,7 +24,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-PlanPath = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a TOML file.")]
+PlanPath = Annotated[
+    Path, typer.Argument(metavar="PLAN", help="The plan: a TOML file, or a call in JSON.")
+]
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a finished run.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The run folder. A run there is resumed.")]
 Jobs = Annotated[
@@ -53,15 +55,20 @@ def _options(
 
 
 def _search(
-    command: "Callable[..., covstep.Result]", plan: Path, out: Path, **options: Any
+    command: "Callable[..., covstep.Result]", plan: Path, out: Path, events: bool, **options: Any
 ) -> None:
     from covstep.analyses.result import chapters
+    from covstep.cli.events import Events, emit
     from covstep.reporting.terminal import Terminal
 
     try:
-        with Terminal(chapters()) as terminal:
+        with (Events if events else Terminal)(chapters()) as terminal:
             result = command(plan, out, observers=[terminal], **options)
             terminal.say(f"\nOutputs are in {out}.")
+    except (InputError, SearchError) as error:
+        if events:
+            emit("error", message=str(error))
+        raise
     except KeyboardInterrupt:
         again = shlex.join(["covstep", *sys.argv[1:]])
         print(f"\nStopped. Finished fits are kept. To resume, run:\n  {again}", file=sys.stderr)
@@ -78,6 +85,9 @@ def run(
     scheduler: Scheduler = None,
     retry_failed: RetryFailed = False,
     report: Report = True,
+    events: Annotated[
+        bool, typer.Option("--events", help="Print JSON events, one a line.")
+    ] = False,
 ) -> None:
     """Run a search, or resume one."""
     _search(covstep.run, **locals())

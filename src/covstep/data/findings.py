@@ -72,7 +72,10 @@ def bases(records: Records, names: Sequence[str]) -> list[Floats]:
         if column.levels is not None:
             values = (values == np.unique(values)[1:]).astype(float)
         centred = values - values.mean(axis=0)
-        found.append(np.linalg.qr(centred)[0] if centred.any() else centred)
+        if centred.any():
+            q, r = np.linalg.qr(centred)
+            centred = q * np.where(r.diagonal() < 0, -1, 1)
+        found.append(centred)
     return found
 
 

@@ -26,7 +26,7 @@ class Grid:
     rows: Iterable[Sequence[str]]
 
 
-Drawer = Callable[[Record], "Figure | None"]
+Drawer = Callable[[Record], "Figure | list[Figure] | None"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Chapter:
     template: str | None = None
     """In reporting/templates. It gets `r`, and `rows(name)` for any table."""
     figures: Sequence[Drawer] = ()
-    """Each is named after its function."""
+    """Each is named after its function; where it draws several, the second gets "_2"."""
 
 
 def present(chapters: Iterable[Chapter], record: Record) -> list[Chapter]:

@@ -9,11 +9,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from covstep.reporting import forest, model_figures, search_figures
-from covstep.reporting.chapter import Chapter, present
+from covstep.reporting.chapter import Chapter, Drawer, present
 from covstep.reporting.style import SETTINGS
 from covstep.results.record import Record
 
-_DRAWERS = (
+_DRAWERS: tuple[Drawer, ...] = (
     search_figures.path,
     search_figures.support,
     search_figures.criterion,
@@ -28,7 +28,12 @@ def figures(result: Record, chapters: Iterable[Chapter]) -> dict[str, Figure]:
     more = (draw for chapter in present(chapters, result) for draw in chapter.figures)
     with rc_context(SETTINGS):
         drawn = {draw.__name__: draw(result) for draw in (*_DRAWERS, *more)}
-    return {name: figure for name, figure in drawn.items() if figure is not None}
+    return {
+        name if number == 1 else f"{name}_{number}": figure
+        for name, found in drawn.items()
+        for number, figure in enumerate(found if isinstance(found, list) else [found], 1)
+        if figure is not None
+    }
 
 
 def as_data_url(figure: Figure) -> str:

@@ -48,7 +48,9 @@ def _sentences(result: Record) -> Iterator[str]:
     yield f"Models were fitted{size} by {result.estimation}."
     yield f"{len(tested)} candidate effects were considered, each as a whole."
     if result.forced:
-        yield f"Every model included {listing(result.forced, 50)}."
+        forced = (effect for effect in result.effects if effect.forced)
+        names = (e.name + ("" if e.fixed is None else f" (fixed at {e.fixed:g})") for e in forced)
+        yield f"Every model included {listing(names, 50)}."
     if rules.screen is not None:
         justified = [effect.name for effect in tested if effect.justified]
         kept = f", or if justified in advance ({listing(justified, 50)})" if justified else ""
@@ -108,5 +110,7 @@ def _sentences(result: Record) -> Iterator[str]:
             "from it."
         )
     yield "A comparison that involved a failed fit was left undecided, not counted as negative."
+    if result.earlier:
+        yield f"Earlier plans also tested {listing(result.earlier, 100)}."
     yield from filter(None, [intervals_text(result)])
     yield f"The search used covstep {result.versions['covstep']}."

@@ -16,6 +16,7 @@ from covstep.reporting.numbers import (
     format_p,
     format_test,
 )
+from covstep.reporting.parameters import condition_number, in_natural_units
 from covstep.results.record import LEADING, Record
 
 
@@ -29,6 +30,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": format_number, "p": format_p, "test": format_test}
+    environment.filters["strongest"] = lambda rows, n: sorted(rows, key=lambda p: -abs(p["r"]))[:n]
     environment.globals |= {"leading": LEADING, "interval": format_interval, "ends": format_ends}
     return environment
 
@@ -42,8 +44,16 @@ def _estimates(result: Record) -> list[dict[Any, Any]]:
     table = result.table("estimates")
     base = {row["name"]: row for row in _rows(table[table["model"] == "base"])}
     rows = _rows(result.estimates)
+    resampled = (
+        _rows(result.tables["stability_estimates"])
+        if "stability_estimates" in result.tables
+        else []
+    )
+    bootstrap = {row["name"]: row for row in resampled}
     for row in rows:
+        row["natural"] = in_natural_units(row, bootstrap.get(row["name"]))
         row["base"] = before = base.get(row["name"])
+        row["before"] = before and in_natural_units(before, None)
         measured = row["kind"] == "variance" and before and before["value"] and result.selected
         row["explained"] = 1 - row["value"] / before["value"] if before and measured else None
     return rows
@@ -70,6 +80,7 @@ def page(result: Record, chapters: Sequence[Chapter]) -> str:
                 chapter.template for chapter in present(chapters, result) if chapter.template
             ],
             paragraph=methods_paragraph(result),
+            condition=condition_number(result),
             intervals=intervals_text(result),
         )
     )

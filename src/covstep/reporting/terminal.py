@@ -36,13 +36,21 @@ def _printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
+def print_line(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # Whoever was reading has left. The search is worth more than its log.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Terminal:
     """The observer that shows a run."""
 
-    def __init__(self, chapters: Sequence[Chapter] = ()) -> None:
+    def __init__(self, chapters: Sequence[Chapter] = (), live: bool = True) -> None:
         self._chapters, self._last_line = chapters, time.monotonic()
         self._console = Console(highlight=False, markup=False, emoji=False)
-        self._live = sys.stdout.isatty()
+        self._live = live and sys.stdout.isatty()
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
         self._progress = Progress(
             *columns,
@@ -67,11 +75,10 @@ class Terminal:
             self._console.print(Text(_printable(text), style=style or ""))
             return
         self._last_line = time.monotonic()
-        try:
-            print(_printable(text), flush=True)
-        except BrokenPipeError:
-            # Whoever was reading has left. The search is worth more than its log.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        self.write(_printable(text))
+
+    def write(self, text: str) -> None:
+        print_line(text)
 
     def table(self, header: Sequence[str], body: Iterable[Sequence[str]]) -> None:
         rows = [[_printable(cell) for cell in row] for row in body]

@@ -1,13 +1,15 @@
 """Estimates and contrasts with their intervals: plain, and adjusted for the search."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 import numpy as np
+import pandas as pd
 from scipy.special import ndtr, stdtrit
 
 from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
+from covstep.plan import band_scale
 from covstep.results.tables import Row
 from covstep.rules import truncated
 from covstep.rules.fit import Fit
@@ -18,6 +20,7 @@ from covstep.rules.truncated import Spans
 def plain_estimate(estimate: Estimate) -> Row:
     """A variance's interval is symmetric in its log, and a correlation's in Fisher's z."""
     row, value, se = asdict(estimate), estimate.value, estimate.se
+    del row["key"]
     row["null"] = null = estimate.null if estimate.kind == "fixed" else None
     if not se:
         return row
@@ -38,6 +41,16 @@ def plain_contrast(contrast: Contrast) -> Row:
     return row if contrast.low is None else _labelled(row)
 
 
+def judged(row: Row, band: Sequence[float] | None) -> Row:
+    """A contrast with its verdict. With no band, or no interval, there is none."""
+    if not band or row["low"] is None or row["scale"] != band_scale(band):
+        return row
+    if band[0] <= row["low"] and row["high"] <= band[1]:
+        return row | {"verdict": "not relevant"}
+    outside = row["low"] > band[1] or row["high"] < band[0]
+    return row | {"verdict": "relevant" if outside else "inconclusive"}
+
+
 def _labelled(row: Row) -> Row:
     copies = {f"plain_{key}": row[key] for key in ("low", "high", "p_value") if key in row}
     return row | copies | {"interval": "plain"}
@@ -46,8 +59,14 @@ def _labelled(row: Row) -> Row:
 class Adjuster:
     """The final model's rows. Each direction is replayed once, when it is first needed."""
 
-    def __init__(self, summary: Summary, fit: Fit, selection: Selection | None) -> None:
-        self._summary, self._fit, self._selection = summary, fit, selection
+    def __init__(
+        self,
+        summary: Summary,
+        fit: Fit,
+        selection: Selection | None,
+        band: Sequence[float] | None = None,
+    ) -> None:
+        self._summary, self._fit, self._selection, self._band = summary, fit, selection, band
         self._found: dict[bytes, tuple[Spans, float] | None] = {}
 
     def estimates(self) -> list[Row]:
@@ -66,20 +85,28 @@ class Adjuster:
         return rows
 
     def contrasts(self) -> list[Row]:
-        rows, covariance = [], self._summary.covariance
-        for contrast in self._summary.contrasts:
-            rows.append(row := plain_contrast(contrast))
-            if not self._is_selected(row):
-                continue
-            row["interval"], names = "unadjusted", list(contrast.weights)
-            if covariance is None or not names:
-                continue
-            slopes = np.array(list(contrast.weights.values()))
-            se = math.sqrt(slopes @ covariance.loc[names, names].to_numpy() @ slopes)
-            if found := self._spans(contrast.effect, contrast.weights, se):
-                low, high = (_moved(row, found[1] * end) for end in truncated.interval(found[0]))
-                row |= {"low": low, "high": high, "interval": "adjusted"}
-        return rows
+        return [judged(self._contrast(one), self._band) for one in self._summary.contrasts]
+
+    def _contrast(self, contrast: Contrast) -> Row:
+        row, covariance = plain_contrast(contrast), self._summary.covariance
+        if not self._is_selected(row):
+            return row
+        row["interval"], slopes = "unadjusted", pd.Series(contrast.weights, dtype=float)
+        if covariance is None or slopes.empty:
+            return row
+        moves = covariance[slopes.index] @ slopes
+        se = part = math.sqrt(slopes @ moves[slopes.index])
+        chosen = [e.name for e in self._summary.estimates if e.se and e.effect in self._fit.model]
+        if not slopes.index.isin(chosen).all():
+            # The search answers only to the part of it that goes with the selected coefficients.
+            slopes = pd.Series(
+                np.linalg.lstsq(covariance.loc[chosen, chosen], moves[chosen])[0], chosen, float
+            )
+            part = math.sqrt(slopes @ moves[chosen])
+        if found := self._spans(contrast.effect, dict(zip(slopes.index, slopes)), part**2 / se):
+            low, high = (_moved(row, found[1] * end) for end in truncated.interval(found[0]))
+            row |= {"low": low, "high": high, "interval": "adjusted"}
+        return row
 
     def _is_selected(self, row: Row) -> bool:
         return "interval" in row and row["effect"] in self._fit.model

@@ -37,6 +37,7 @@ class Declared:
     covariates: list[str]
     stage: int = 1
     subjects: int | None = None
+    fixed: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,16 @@ class Outcome:
     plan_digest: str
     labels: dict[str, str] = field(default_factory=dict)
     """The backend's words for the report."""
+    base_equations: list[str] = field(default_factory=list)
+    """The base model with its forced effects, if it has any."""
+    earlier: list[str] = field(default_factory=list)
+    """Effects that earlier plans in the run folder tested, and this one lacks."""
+    band: tuple[float, float] | None = None
+    ofv_offset: float | None = None
+    plan: str = ""
+    provenance: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    """SHA-256, by file name."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

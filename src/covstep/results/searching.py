@@ -3,15 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy
 
 from covstep.adapter.fitter import Examiner, Fitter
-from covstep.data.records import Records
-from covstep.results import rows
+from covstep.results import describing, rows
 from covstep.results.intervals import Adjuster, plain_estimate
 from covstep.results.record import Declared, Outcome
 from covstep.results.tables import Source
@@ -39,6 +37,7 @@ class Search:
     faults: Sequence[str]
     """Of the base model's variances."""
     simulations: Mapping[tuple[Model, Model], Mapping[int, float | None]]
+    earlier: Sequence[str]
 
     @classmethod
     def run(cls, job: Job) -> "Search":
@@ -59,6 +58,7 @@ class Search:
             finish(job, trace),
             faults,
             simulations,
+            driver.earlier(),
         )
 
     @cached_property
@@ -68,7 +68,7 @@ class Search:
         if final.quadratic:
             quadratic = final.quadratic.given(study.space.forced)
             selection = Selection(study.space, study.rules, self.trace, fits, quadratic)
-        return Adjuster(final, self.trace.final, selection)
+        return Adjuster(final, self.trace.final, selection, study.plan.report.band)
 
     def outcome(self) -> Outcome:
         study, trace = self.study, self.trace
@@ -103,7 +103,14 @@ class Search:
             digests={
                 k: v for k, v in study.identity.items() if not k.endswith(("version", "backend"))
             },
-            plan_digest=study.fingerprint,
+            plan_digest=study.plan_digest,
+            base_equations=list(self.finish.base.equations) if space.forced else [],
+            earlier=list(self.earlier),
+            band=study.plan.report.band,
+            ofv_offset=study.problem.ofv_offset,
+            plan=describing.plan_text(study.plan),
+            provenance=dict(study.problem.provenance),
+            inputs=describing.checksums(study.plan, study.home),
             labels=dict(self.finish.final.labels),
         )
 
@@ -140,8 +147,12 @@ class Search:
             sources["random_effects"] = lambda: pd.concat(
                 f.assign(model=n) for n, f in frames.items()
             )
-            names = dict.fromkeys(n for e in study.space.effects.values() for n in e.covariates)
-            sources["subjects"] = partial(_subjects, study.problem.records, list(names))
+        if records := study.problem.records:
+            names = [*dict.fromkeys(n for e in study.space.effects.values() for n in e.covariates)]
+            sources["subjects"] = partial(describing.by_subject, records, names)
+            sources["endpoints"] = lambda: list(describing.endpoints(study.problem))
+            sources["covariates"] = lambda: list(describing.covariates(records, names))
+            sources["correlations"] = lambda: list(describing.correlations(records, names))
         return sources
 
 
@@ -171,17 +182,7 @@ def declared(study: Checked) -> list[Declared]:
             list(effect.covariates),
             effect.stage,
             effect.subjects,
+            effect.fixed,
         )
         for name, effect in space.effects.items()
     ]
-
-
-def _subjects(records: Records, names: list[str]) -> Any:
-    frames = []
-    for name in names:
-        values, levels = records.by_subject(name), records.columns[name].levels
-        content = {"level": np.array(levels)[values.astype(int)]} if levels else {"value": values}
-        frames.append(
-            pd.DataFrame({"subject": records.subjects.levels, "covariate": name, **content})
-        )
-    return pd.concat(frames) if frames else []

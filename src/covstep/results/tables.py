@@ -43,10 +43,12 @@ SCHEMAS: dict[str, Schema] = {
         "estimated": "bool", "effect": "str", "shrinkage": "float64", "low": "float64",
         "high": "float64", "p_value": "float64", "interval": "str", "plain_low": "float64",
         "plain_high": "float64", "plain_p_value": "float64", "null": "float64",
+        "label": "str", "scale": "str",
     },
     "contrasts": {
         "effect": "str", "label": "str", "value": "float64", "low": "float64", "high": "float64",
         "scale": "str", "interval": "str", "plain_low": "float64", "plain_high": "float64",
+        "verdict": "str",
     },
     "random_effects": {
         "model": "str", "group": "str", "level": "str", "term": "str", "value": "float64",
@@ -54,8 +56,15 @@ SCHEMAS: dict[str, Schema] = {
     "residuals": {
         "row": "int64", "subject": "str", "observed": "float64", "population": "float64",
         "individual": "float64", "residual": "float64", "standardised": "float64",
+        "endpoint": "str", "time": "float64",
     },
     "subjects": {"subject": "str", "covariate": "str", "value": "float64", "level": "str"},
+    "endpoints": {"endpoint": "str", "subjects": "int64", "observations": "int64"},
+    "covariates": {
+        "covariate": "str", "time_varying": "bool", "level": "str", "subjects": "int64",
+        "mean": "float64", "sd": "float64", "median": "float64", "min": "float64", "max": "float64",
+    },
+    "correlations": {"first": "str", "second": "str", "r": "float64"},
     "covariance": {"of estimate": "str"},
 }  # fmt: skip
 

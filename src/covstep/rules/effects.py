@@ -32,6 +32,7 @@ class Effect:
     df: int | None = None
     """Its parameters, given only its prerequisites. For display: tests count df from the fits."""
     reference: str = ""
+    fixed: float | None = None
     stage: int = 1
     subjects: int | None = None
     """How many there are, if it does not vary within them and the criterion counts them."""

@@ -12,8 +12,8 @@ from covstep.adapter import plugins
 from covstep.adapter.problem import Problem, Study
 from covstep.data.digest import digest
 from covstep.data.findings import Finding, findings
-from covstep.errors import InputError
-from covstep.plan import Plan
+from covstep.errors import InputError, suggestion
+from covstep.plan import Plan, band_scale
 from covstep.rules.effects import Effect, Space
 from covstep.rules.methods import check_rules
 from covstep.rules.walk import Rules
@@ -33,6 +33,8 @@ class Checked:
     problem: Problem
     space: Space
     rules: Rules
+    home: Path = Path()
+    """Where the plan's relative paths start."""
 
     @property
     def backend(self) -> str:
@@ -70,6 +72,26 @@ class Checked:
         start = sorted(self.space.start)
         return digest(self.identity, effects, self.space.groups, start, self.rules.signature())
 
+    @cached_property
+    def plan_digest(self) -> str:
+        """The same only if the result is shown in the same way too."""
+        shown = self.plan.report.model_dump(exclude_defaults=True)
+        return digest(self.fingerprint, shown) if shown else self.fingerprint
+
+
+def _check_report(plan: Plan, problem: Problem) -> None:
+    report, records, backend = plan.report, problem.records, plan.model["backend"]
+    report.refuse(backend, *sorted({"values", "quantities", "regimen"} - set(problem.report_keys)))
+    if report.band and (scale := band_scale(report.band)) not in problem.report_keys:
+        raise InputError(f"[report]: `band` is for a {scale}, and this model has no such contrast.")
+    covariates = {name for effect in problem.effects for name in effect.covariates}
+    numeric = [name for name in covariates if records and not records.columns[name].levels]
+    for name in (
+        name for name in report.values if name.casefold() not in map(str.casefold, numeric)
+    ):
+        hint = suggestion(name, sorted(numeric))
+        raise InputError(f"[report]: `values` names {name}, which is no numeric candidate. {hint}")
+
 
 def _counted(problem: Problem, rules: Rules) -> Iterator[Effect]:
     """Each effect with the subjects that bic_subjects counts for it, if it is one of theirs."""
@@ -91,14 +113,24 @@ def checked(
     """Everything that can be refused is refused here, before any fit."""
     model = dict(plan.model)
     hooks = plugins.adapter(model.pop("backend"))
-    study = Study(model, plan.candidates, plan.data, folder, frame, strata, forms=plan.forms)
+    study = Study(
+        model,
+        plan.candidates,
+        plan.data,
+        folder,
+        frame,
+        strata,
+        forms=plan.forms,
+        report=plan.report,
+    )
     with study.cleanup, one_thread():
         problem: Problem = hooks.covstep_prepare(study=study)
         rules = plan.search.rules()
         space = Space(_counted(problem, rules), plan.search.exclusive, plan.search.start)
         check_rules(space, rules)
+        _check_report(plan, problem)
         if rules.test == "auto" and not problem.knows_strata:
             rules = replace(rules, test="chisq")
             if rules.method != "best_subset" or rules.screen:
                 problem = replace(problem, notes=(*problem.notes, _NO_STRATA))
-        yield Checked(plan, problem, space, rules)
+        yield Checked(plan, problem, space, rules, folder)

@@ -77,6 +77,7 @@ class Driver:
         self.new: set[Model] = set()
         self.reused: set[Model] = set()
         self.revisions = 0
+        self._noted: set[str] = set()
         self.simulations: dict[tuple[Model, Model], dict[int, float | None]] = {}
         """The null drops of the latest pass, by the two models and the replicate's number."""
         self._simulated: dict[str, list[float | None]] = {}
@@ -93,6 +94,20 @@ class Driver:
             except _Revised as revised:
                 if self._observers:
                     self._observers.covstep_search_restarted(reason=str(revised))
+
+    def lost_any(self) -> bool:
+        """Whether a fit was lost to a crash or a time limit, and so is worth another try."""
+        return any(fit.transient for fit in self._known.values())
+
+    def earlier(self) -> list[str]:
+        """The effects that were fitted in this folder, and that the plan no longer has."""
+        noted = self.journal.all("effect", str) if self.journal else {}
+        now = {effect.definition for effect in self.space.effects.values()}
+        return sorted(
+            name + " (with other settings)" * (name in self.space.effects)
+            for definition, name in noted.items()
+            if definition not in now
+        )
 
     def key(self, model: Model) -> str:
         """The folder's identity covers the rest: records, base model, controls and versions."""
@@ -197,6 +212,10 @@ class Driver:
 
     def _store(self, model: Model, fit: Fit) -> None:
         if self.journal and not fit.transient:
+            if new := model - self._noted:
+                effects = (self.space.effects[name] for name in self.space.ordered(new))
+                self.journal.put("effect", {e.definition: e.name for e in effects})
+                self._noted |= new
             self.journal.put("fit", {self.key(model): dump_fit(fit)})
         self._known[model] = fit
 

@@ -59,13 +59,15 @@ def _or_failure(found: Summary | Lost) -> Summary:
 
 
 def summary_of(job: Job, fit: Fit) -> Summary:
-    return _or_failure(*_each(job, "estimating", [("other model", _summarise, fit, False)]))
+    return _or_failure(
+        *_each(job, "estimating", [(f"model of {job.study.plan_digest}", _summarise, fit, False)])
+    )
 
 
 def finish(job: Job, trace: Trace) -> Finish:
     # The longest goes first, so that other workers can do the rest meanwhile. Its quadratic
     # covers every candidate, so it is kept by the plan.
-    label = f"final model of {job.study.fingerprint}"
+    label = f"final model of {job.study.plan_digest}"
     parts: list[tuple[str, Any, Fit, object]] = [(label, _summarise, trace.final, True)]
     parts += [(f"scattered start {seed}", _scatter, trace.final, seed) for seed in SEEDS]
     if trace.final.model:

@@ -59,7 +59,7 @@ def job(
     """`width` is how many tasks that are slow for any backend could run at once."""
     problem = study.problem
     with ExitStack() as stack:
-        size = f"{len(problem.records):,} records, " if problem.records else ""
+        size = f"{problem.observations:,} observations, " if problem.records else ""
         observers.covstep_search_started(
             title=f"{study.backend}: {size}{len(study.space.candidates)} candidate effects",
             notes=[*study.notes, *(found.text for found in study.findings if found.matters)],

@@ -19,11 +19,11 @@ MODELS = [
     {"formula": "inflated ~ ns(visit, 2) + (1 | id)", "family": "nbinom2", "zero_inflation": "~1"},
     {"formula": "cbind(hits, n - hits) ~ (1 | id)", "family": "binomial", "link": "probit"},
     {"formula": "I(hits / n) ~ (visit || id)", "family": "binomial", "weights": "n"},
-    {"formula": "exp(normal / 300) ~ (1 | id)", "family": "Gamma", "link": "log"},
+    {"formula": "I(2^(normal / 200)) ~ (1 | id)", "family": "Gamma", "link": "log"},
     {"formula": "share ~ (1 | id)", "family": "beta"},
     {"formula": "normal ~ us(0 + factor(visit) | id)", "family": "gaussian", "dispersion": "~0"},
     {"formula": "normal ~ cs(0 + factor(visit) | id)", "family": "gaussian", "dispersion": "~0"},
-    {"formula": "normal ~ ar1(0 + factor(visit) | id)", "family": "gaussian"},
+    {"formula": "I(normal / 100) ~ ar1(0 + factor(visit) | id)", "family": "gaussian"},
 ]
 
 
@@ -86,9 +86,12 @@ def test_separation_is_flagged_and_users_text_stays_text(tmp_path):
     frame, odd = trial(), 'a"); stop("'
     frame["well"] = np.where((frame["hits"] > 2) | (frame["arm"] == "c"), "yes", "no")
     frame = frame.rename(columns={"arm": odd})
-    result = covstep.search("well ~ (1 | id)", frame, [odd], family="binomial", out=tmp_path)
+    result = covstep.search(
+        "well ~ exp(visit / 3) + (1 | id)", frame, [odd], family="binomial", out=tmp_path
+    )
     assert "separate the outcomes" in result.fits["flags"].iloc[-1]
     assert not result.fits["flags"][0]
+    assert result.complete, result.diagnostics
     assert set(result.table("contrasts")["scale"]) == {"ratio"}
     assert (tmp_path / "final_fit.rds").stat().st_size
 
@@ -120,12 +123,12 @@ def test_a_model_that_does_not_suit_its_data_is_refused(formula, settings, words
 
 def case(frame, random="(1 | id)", family="poisson"):
     model = {"backend": "glmmtmb", "formula": f"count ~ visit + {random}", "family": family}
-    return Case({"model": model, "candidates": [{"effects": ["arm", "x", "n"]}]}, frame)
+    return Case({"model": model, "candidates": [{"effects": ["x", "arm", "site"]}]}, frame)
 
 
 class TestContract(AdapterContract):
     base_parameters = 3
-    added_parameters = {"arm": 2, "x": 1, "n": 1}  # noqa: RUF012
+    added_parameters = {"x": 1, "arm": 2, "site": 1}  # noqa: RUF012
     predicts = True
 
     @classmethod

@@ -9,7 +9,7 @@ import covstep
 from covstep import InputError
 from covstep.results.record import LEADING
 from lmm_support import dense_loglik, fit, simulate
-from support import EXAMPLES
+from support import EXAMPLES, overlap
 
 SLOPES = "y ~ t + (t | id)"
 pytestmark = pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ModelWarning")

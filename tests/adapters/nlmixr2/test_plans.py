@@ -1,5 +1,6 @@
 """What analysis plans say: shared and own forms, freed coefficients, and the analyses on them."""
 
+import numpy as np
 import pytest
 
 import covstep
@@ -46,7 +47,15 @@ def test_a_freed_exponent_in_stages_through_every_analysis(tmp_path):
         {"effects": ["v~exponential(WT)", "v~emax(APGR)"], "stage": 2},
     ]
     model = {"backend": "nlmixr2", "file": str(PHENO_MODEL)}
-    plan = write_plan(tmp_path, pheno(), model=model, candidates=blocks, forms={"emax": EMAX})
+    shown = {
+        "values": {"WT": [0.8, 2]},
+        "quantities": ["auc(concentration)", "10 / cl"],
+        "regimen": {"amount": 10, "every": 12, "steady_state": True, "window": [0, 12]},
+        "band": [0.8, 1.25],
+    }
+    plan = write_plan(
+        tmp_path, pheno(), model=model, candidates=blocks, forms={"emax": EMAX}, report=shown
+    )
     result = covstep.validate(plan, tmp_path / "out", folds=2, jobs=1, report=False)
     assert result.complete, result.diagnostics
     assert sorted(result.selected) == ["free(cl~power(WT))", "v~exponential(WT)"]
@@ -56,8 +65,27 @@ def test_a_freed_exponent_in_stages_through_every_analysis(tmp_path):
     assert result.loglik == pytest.approx(-435.1835, abs=0.05)
     row = result.estimates.set_index("effect").loc["free(cl~power(WT))"]
     assert row["null"] == 0.25 < row["low"] < row["value"]
+    # At steady state the area over one interval is the dose over clearance.
+    contrasts = result.table("contrasts").set_index("label")
+    ends = (2 / 1.3) ** -(row["value"] + 1.959964 * row["se"] * np.array([0, 1, -1]))
+    for quantity in shown["quantities"]:
+        found = contrasts.loc[f"{quantity}: WT = 2"]
+        assert found[["value", "plain_low", "plain_high"]].tolist() == pytest.approx(ends, rel=1e-4)
+        assert found["low"] == pytest.approx((2 / 1.3) ** -row["high"], rel=1e-3)
+        assert found["verdict"] == "relevant"
     held_out = result.table("validation").set_index("model")
     assert held_out["drop"]["selected"] > 2 * held_out["se"]["selected"]
     full = covstep.full(plan, tmp_path / "out", jobs=1)
     assert full.table("full_model")["loglik"][0] >= result.loglik
     assert decisions(covstep.run(tmp_path / "out/replay.toml")).equals(decisions(result))
+
+
+def test_a_saved_fit_brings_its_data_method_and_controls(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fit.R").write_text((R / "laplace_fit.R").read_text() + 'saveRDS(fit, "base.rds")')
+    rscript("fit.R", PHENO_MODEL, EXAMPLES / "phenobarbital/pheno.csv")
+    result = covstep.search("base.rds", None, ["v~power(WT)"], out="run", jobs=1, report=False)
+    assert (result.selected, result.records) == (["v~power(WT)"], 155)
+    assert "est = laplace" in result.provenance["Controls of the likelihood"]
+    assert "covsInterpolation" in (tmp_path / "run/final_model.R").read_text()
+    check_final(tmp_path / "run", result)

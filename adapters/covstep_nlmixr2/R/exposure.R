@@ -1,0 +1,25 @@
+# The final model for typical subjects, under a regimen that the plan states.
+
+exposure_model <- function(source) {
+  ui <- parsed(source)
+  code <- ui$lstExpr
+  for (row in seq_len(nrow(ui$predDf))) {
+    code[ui$predDf$line[row]] <- list(if (ui$predDf$linCmt[row]) quote(concentration <- linCmt()))
+  }
+  text <- unlist(lapply(Filter(Negate(is.null), code), deparse, width.cutoff = 500, control = NULL))
+  rxode2::rxode2(paste(text, collapse = "\n"))
+}
+
+# `values` has a row for each subject. Gives each variable by time and subject.
+exposures <- function(source, values, regimen, times, variables) {
+  model <- remember(paste("exposure", digest::digest(source)), function() exposure_model(source))
+  values <- as_frame(values)
+  values[setdiff(model$params, names(values))] <- 0
+  regimen$cmt <- if (is.null(regimen$cmt)) 1 else regimen$cmt
+  events <- rxode2::et(do.call(rxode2::et, Filter(Negate(is.null), regimen)), times)
+  solved <- rxode2::rxSolve(model, values[model$params], events, returnType = "data.frame", addDosing = FALSE,
+                            atol = 1e-11, rtol = 1e-9, ssAtol = 1e-11, ssRtol = 1e-9, maxSS = 10000L, cores = 1L)
+  sapply(unlist(variables), simplify = FALSE, function(name) {
+    matrix(if (name %in% names(solved)) solved[[name]] else rep(values[[name]], each = length(times)), length(times))
+  })
+}

@@ -1,0 +1,143 @@
+"""Contrasts in what the plan's `[report]` names: parameters, expressions and exposures."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from covstep.adapter import Z95, Column, Contrast, Floats
+from covstep_nlmixr2.effects.quantity import Quantity
+from covstep_nlmixr2.export.contrasts import shown_values
+from covstep_nlmixr2.export.names import Export
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.frames import r_columns
+
+_STEP, _POINTS = 1e-3, 400
+"""In standard errors; and for each of the even and the early-dense grids of times."""
+
+
+def reference_subject(spec: Spec, layout: Layout) -> dict[str, float]:
+    """Each covariate of the model at its reference, or else at its typical value."""
+    records, found = spec.records, dict[str, float]()
+    for term in layout.terms:
+        own = {t.reference for t in layout.terms if t.effect == term.effect}
+        levels = range(len(records.columns[term.covariate].levels or ()))
+        found.setdefault(term.covariate, next((i for i in levels if i not in own), term.reference))
+    in_base = (name for name in records.covariates if name in spec.base_covariates)
+    return {name: records.typical(name) for name in in_base} | found
+
+
+def described(spec: Spec, subject: Mapping[str, float]) -> str:
+    def shown(name: str, value: float) -> str:
+        levels = spec.records.columns[name].levels
+        return f"{name} = {levels[int(value)] if levels else format(value, '.4g')}"
+
+    return ", ".join(shown(*pair) for pair in subject.items())
+
+
+def _times(spec: Spec) -> Floats:
+    """The very ends are left out, where a dose would make the value two-sided."""
+    if not (regimen := spec.report.regimen):
+        return np.zeros(1)
+    start, end = regimen.window
+    doses = np.arange(regimen.doses) * (regimen.every or 0)
+    share = np.linspace(0, 1, _POINTS)
+    after = (doses[:, None] + (regimen.every or end) * share**3).ravel()
+    edges = np.add.outer(np.append(doses, doses + (regimen.duration or 0)), [-1e-7, 1e-7]).ravel()
+    times = np.concatenate([start + (end - start) * share, after, edges])
+    return np.unique(times.clip(start + 1e-7, end - 1e-7))
+
+
+def quantity_contrasts(
+    spec: Spec,
+    layout: Layout,
+    export: Export,
+    source: str,
+    thetas: Mapping[str, float],
+    covariance: pd.DataFrame,
+) -> Iterator[Contrast]:
+    """By the delta method on all thetas, with one solve for every subject and every nudge."""
+    reference, rows = reference_subject(spec, layout), []
+    for name in dict.fromkeys(term.covariate for term in layout.terms):
+        levels = spec.records.columns[name].levels
+        others = [(float(i), level) for i, level in enumerate(levels or ()) if i != reference[name]]
+        rows += [(name, *pair) for pair in (others if levels else shown_values(spec, name))]
+    if not rows:
+        return
+    subjects = [reference, *(reference | {name: value} for name, value, _ in rows)]
+    free = [name for name in thetas if name in covariance.index]
+    block = covariance.loc[free, free].to_numpy()
+    steps = _STEP * np.sqrt(block.diagonal())
+    nudges = np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
+
+    values = {name: np.full(len(nudges), value) for name, value in thetas.items()}
+    values |= {name: values[name] + own for name, own in zip(free, nudges.T)}
+    table = {name: Column(np.tile(own, len(subjects))) for name, own in values.items()}
+    columns = {
+        name: replace(
+            spec.records.columns[name],
+            values=np.repeat([s[name] for s in subjects], len(nudges)) * 1.0,
+        )
+        for name in reference
+    }
+    table |= export.covariates(layout.terms, replace(spec.records, columns=columns))
+    times, regimen = _times(spec), spec.report.regimen
+    solved = spec.engine.session.call(
+        "exposures",
+        source=source,
+        values=r_columns(table),
+        regimen=_for_r(spec) if regimen else {"amt": 0.0},
+        times=times,
+        variables=sorted({name for quantity in spec.quantities for name in quantity.variables}),
+    )
+    for quantity in spec.quantities:
+        found = quantity.value(solved, times).reshape(len(subjects), len(nudges))
+        yield from _contrasts(quantity, found, rows, free, steps, block, layout, export)
+
+
+def _for_r(spec: Spec) -> dict[str, object]:
+    regimen = spec.report.regimen
+    assert regimen
+    repeated = {"ii": regimen.every, "addl": regimen.doses - 1 or None}
+    amounts = {"amt": regimen.amount, "cmt": regimen.compartment, "dur": regimen.duration}
+    return {**amounts, **repeated, "ss": 1 if regimen.steady_state else None}
+
+
+def _contrasts(
+    quantity: Quantity,
+    found: Floats,
+    rows: Sequence[tuple[str, float, str]],
+    free: Sequence[str],
+    steps: Floats,
+    covariance: Floats,
+    layout: Layout,
+    export: Export,
+) -> Iterator[Contrast]:
+    is_ratio = bool((found > 0).all())
+    changes = np.log(found[1:] / found[0]) if is_ratio else found[1:] - found[0]
+    for (name, _, shown), change in zip(rows, changes):
+        slopes = np.subtract(*np.split(change[1:], 2)) / (2 * steps)
+        # What the covariate cannot reach is the same but for the solver's noise.
+        if not np.abs(change).max() > 1e-7 * (1 if is_ratio else np.abs(found).max()):
+            continue
+        margin = Z95 * float(np.sqrt(slopes @ covariance @ slopes))
+        ends = change[0] + np.array([0, -margin, margin])
+        value, low, high = (np.exp(ends) if is_ratio else ends).tolist()
+        shares = dict(zip(free, np.abs(slopes * steps).tolist()))
+        own = (term for term in layout.terms if term.covariate == name)
+        term = max(own, key=lambda term: shares.get(export.thetas[term.key], -1))
+        known = margin > 1e-5 * abs(change[0])
+        fixed = " (fixed)" * (
+            term.fixed is not None or shares.get(export.thetas[term.key], 1) < 1e-9
+        )
+        yield Contrast(
+            term.effect,
+            f"{quantity.text}: {name} = {shown}{fixed}",
+            value,
+            low if known else None,
+            high if known else None,
+            "ratio" if is_ratio else "difference",
+            dict(zip(free, slopes.tolist())) if known else {},
+        )
