@@ -1,6 +1,8 @@
 """The plan: what to search, read from TOML or from keyword arguments."""
 
+import hashlib
 import math
+import os
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -228,6 +230,18 @@ class Regimen(Section):
             raise ValueError("`window` runs from one time after the first dose to a later one.")
         return self
 
+    def in_words(self) -> str:
+        parts = {
+            f" into {self.compartment}": self.compartment,
+            f", infused over {self.duration or 0:g}": self.duration,
+            f", every {self.every or 0:g}": self.every,
+            f", {self.doses} times": self.doses > 1,
+            ", at steady state": self.steady_state,
+        }
+        how = "".join(text for text, given in parts.items() if given)
+        start, end = self.window
+        return f"The regimen is {self.amount:g}{how}, seen from time {start:g} to {end:g}."
+
 
 def band_scale(band: Sequence[float]) -> str:
     return "ratio" if band[0] > 0 else "difference"
@@ -308,6 +322,14 @@ class Plan(Section):
         """Whatever in it may name a file to read."""
         named = [self.data.path, *self.model.values()]
         return [folder / name for name in named if isinstance(name, str | Path)]
+
+    def checksums(self, folder: Path) -> dict[str, str]:
+        """SHA-256 of each input file, by its name."""
+        found = {}
+        for path in filter(os.path.isfile, self.inputs(folder)):
+            with path.open("rb") as file:
+                found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        return found
 
 
 def read_text(path: Path, encoding: str = "utf-8-sig") -> str:

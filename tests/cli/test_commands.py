@@ -125,7 +125,7 @@ def test_init_writes_a_plan_that_runs_and_never_overwrites(covstep_command, tmp_
     assert "# Left out: chol: 821 values are missing" in plan.read_text()
     status, out, _ = covstep_command("run", plan, "--out", tmp_path / "out", "--no-report")
     assert status == 0
-    assert "1,945 records" in out
+    assert "1,945 observations" in out
     assert "exists already" in covstep_command(*arguments)[2]
 
 

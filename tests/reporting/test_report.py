@@ -39,9 +39,9 @@ def folder(tmp_path_factory):
 def test_the_report_is_one_file_that_opens_with_the_answer(folder):
     page = Page((folder / "report.html").read_text())
     assert [link[:5] for link in page.links] == ["data:"] * 7
-    order = ["Selected:", "response ~ week", "do not account for selection", "How large"]
-    order += ["Base and final", "another method", "another sample", "Every comparison"]
-    order += ["In a stepwise search", "the path may differ from it", "input digests"]
+    order = ["Selected:", "response ~ week", "adjusted for the search", "How large", "Parameters"]
+    order += ["another method", "another sample", "In a stepwise search", "the path may differ"]
+    order += ["Every comparison", "The data", "SHA-256 of data.csv"]
     places = [page.text.index(text) for text in order]
     assert places == sorted(places)
 
@@ -68,10 +68,10 @@ def test_the_forest_plot_shows_the_change_from_the_median_to_each_percentile(fol
     middle, low, high = overlap()["height"].quantile([0.5, 0.05, 0.95], interpolation="lower")
     rows = result.table("contrasts").query("effect == 'height'")
     assert list(rows["value"]) == pytest.approx([slope * (low - middle), slope * (high - middle)])
-    assert rows["high"].iloc[1] == pytest.approx((slope + 1.959964 * se) * (high - middle))
+    assert rows["plain_high"].iloc[1] == pytest.approx((slope + 1.959964 * se) * (high - middle))
     figure = result.figures()["forest"]
     assert isinstance(figure, Figure)
-    assert set(rows["value"]) <= set(figure.axes[0].lines[-1].get_xdata())
+    assert set(rows["value"]) <= {x for line in figure.axes[0].lines for x in line.get_xdata()}
 
 
 def test_a_backend_without_estimates_leaves_those_parts_out():

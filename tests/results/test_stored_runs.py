@@ -11,7 +11,7 @@ from covstep_mixedlm.fitter import VERSIONS
 from support import FIXTURES
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1", "format-2"])
 def stored(request, tmp_path):
     return shutil.copytree(FIXTURES / "stored" / request.param, tmp_path / "copy")
 

@@ -15,8 +15,10 @@ exposures <- function(source, values, regimen, times, variables) {
   model <- remember(paste("exposure", digest::digest(source)), function() exposure_model(source))
   values <- as_frame(values)
   values[setdiff(model$params, names(values))] <- 0
-  regimen$cmt <- if (is.null(regimen$cmt)) 1 else regimen$cmt
-  events <- rxode2::et(do.call(rxode2::et, Filter(Negate(is.null), regimen)), times)
+  dose <- data.frame(time = 0, evid = 1, Filter(Negate(is.null), regimen))
+  events <- dose[rep(1, 1 + length(times)), ]
+  events[-1, names(dose) != "cmt"] <- 0
+  events$time[-1] <- times
   solved <- rxode2::rxSolve(model, values[model$params], events, returnType = "data.frame", addDosing = FALSE,
                             atol = 1e-11, rtol = 1e-9, ssAtol = 1e-11, ssRtol = 1e-9, maxSS = 10000L, cores = 1L)
   sapply(unlist(variables), simplify = FALSE, function(name) {

@@ -88,7 +88,7 @@ def quantity_contrasts(
         "exposures",
         source=source,
         values=r_columns(table),
-        regimen=_for_r(spec) if regimen else {"amt": 0.0},
+        regimen=_for_r(spec) if regimen else {"amt": 1.0},
         times=times,
         variables=sorted({name for quantity in spec.quantities for name in quantity.variables}),
     )

@@ -72,10 +72,7 @@ def own_summary(
     if subject := described(spec, reference_subject(spec, layout)):
         labels["reference"] = f"The reference subject has {subject}, and no random effects."
     if regimen := spec.report.regimen:
-        stated = ", ".join(
-            f"{key} = {value}" for key, value in regimen.model_dump(exclude_defaults=True).items()
-        )
-        labels["contrasts"] = f"The regimen: {stated}."
+        labels["contrasts"] = regimen.in_words()
     if known:
         labels["standard errors"] = f"Standard errors come from {METHODS[method]}."
     summary = Summary(

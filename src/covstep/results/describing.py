@@ -1,6 +1,6 @@
 """The data and the inputs of a search, as a reviewer wants them stated."""
 
-import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
@@ -81,25 +81,10 @@ def plan_text(plan: Plan) -> str:
         return value if isinstance(value, str | int | float) else f"<{type(value).__name__}>"
 
     given = plan.model_dump(exclude_unset=True, exclude={"model"})
-    return tomli_w.dumps(plain({"data": {}, "model": plan.model, **given}))
+    text = tomli_w.dumps(plain({"data": {}, "model": plan.model, **given}))
+    # It gives each item of a list a line of its own.
+    return re.sub(r",\n *", ", ", re.sub(r"(?<=\[)\n +|,\n *(?=\])", "", text))
 
 
 def _is_empty(value: object) -> bool:
     return isinstance(value, dict) and not value
-
-
-def checksums(plan: Plan, home: Path) -> dict[str, str]:
-    """SHA-256 of each input file, by its name."""
-    found = {}
-    for path in filter(_is_file, plan.inputs(home)):
-        with path.open("rb") as file:
-            found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return found
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        # A formula is among what might be a path, and can be too long for one.
-        return False

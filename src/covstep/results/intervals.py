@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -91,7 +92,8 @@ class Adjuster:
         row, covariance = plain_contrast(contrast), self._summary.covariance
         if not self._is_selected(row):
             return row
-        row["interval"], slopes = "unadjusted", pd.Series(contrast.weights, dtype=float)
+        row["interval"] = "unadjusted"
+        slopes: pd.Series[Any] = pd.Series(contrast.weights, dtype=float)
         if covariance is None or slopes.empty:
             return row
         moves = covariance[slopes.index] @ slopes
@@ -99,9 +101,8 @@ class Adjuster:
         chosen = [e.name for e in self._summary.estimates if e.se and e.effect in self._fit.model]
         if not slopes.index.isin(chosen).all():
             # The search answers only to the part of it that goes with the selected coefficients.
-            slopes = pd.Series(
-                np.linalg.lstsq(covariance.loc[chosen, chosen], moves[chosen])[0], chosen, float
-            )
+            block = covariance.loc[chosen, chosen].to_numpy()
+            slopes = pd.Series(np.linalg.lstsq(block, moves[chosen])[0], index=chosen)
             part = math.sqrt(slopes @ moves[chosen])
         if found := self._spans(contrast.effect, dict(zip(slopes.index, slopes)), part**2 / se):
             low, high = (_moved(row, found[1] * end) for end in truncated.interval(found[0]))

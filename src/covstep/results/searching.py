@@ -110,7 +110,7 @@ class Search:
             ofv_offset=study.problem.ofv_offset,
             plan=describing.plan_text(study.plan),
             provenance=dict(study.problem.provenance),
-            inputs=describing.checksums(study.plan, study.home),
+            inputs=study.inputs,
             labels=dict(self.finish.final.labels),
         )
 

@@ -33,8 +33,8 @@ class Checked:
     problem: Problem
     space: Space
     rules: Rules
-    home: Path = Path()
-    """Where the plan's relative paths start."""
+    inputs: dict[str, str]
+    """The checksums of its files, as they were when they were read."""
 
     @property
     def backend(self) -> str:
@@ -133,4 +133,4 @@ def checked(
             rules = replace(rules, test="chisq")
             if rules.method != "best_subset" or rules.screen:
                 problem = replace(problem, notes=(*problem.notes, _NO_STRATA))
-        yield Checked(plan, problem, space, rules, folder)
+        yield Checked(plan, problem, space, rules, plan.checksums(folder))

@@ -24,8 +24,8 @@ _CHUNK = 25
 _FIT = TypeAdapter(Fit)
 
 
-def dump_fit(fit: Fit) -> object:
-    return _FIT.dump_python(fit, mode="json", exclude={"model"})
+def dump_fit(fit: Fit) -> dict[str, Any]:
+    return dict(_FIT.dump_python(fit, mode="json", exclude={"model"}))
 
 
 def load_fit(stored: object) -> Fit:
@@ -77,7 +77,6 @@ class Driver:
         self.new: set[Model] = set()
         self.reused: set[Model] = set()
         self.revisions = 0
-        self._noted: set[str] = set()
         self.simulations: dict[tuple[Model, Model], dict[int, float | None]] = {}
         """The null drops of the latest pass, by the two models and the replicate's number."""
         self._simulated: dict[str, list[float | None]] = {}
@@ -101,8 +100,9 @@ class Driver:
 
     def earlier(self) -> list[str]:
         """The effects that were fitted in this folder, and that the plan no longer has."""
-        noted = self.journal.all("effect", str) if self.journal else {}
-        now = {effect.definition for effect in self.space.effects.values()}
+        fits = self.journal.all("fit", dict).values() if self.journal else ()
+        noted = {key: name for fit in fits for key, name in fit.get("effects", {}).items()}
+        now = {digest(effect.definition) for effect in self.space.effects.values()}
         return sorted(
             name + " (with other settings)" * (name in self.space.effects)
             for definition, name in noted.items()
@@ -212,11 +212,9 @@ class Driver:
 
     def _store(self, model: Model, fit: Fit) -> None:
         if self.journal and not fit.transient:
-            if new := model - self._noted:
-                effects = (self.space.effects[name] for name in self.space.ordered(new))
-                self.journal.put("effect", {e.definition: e.name for e in effects})
-                self._noted |= new
-            self.journal.put("fit", {self.key(model): dump_fit(fit)})
+            effects = (self.space.effects[name] for name in self.space.ordered(model))
+            named = {"effects": {digest(effect.definition): effect.name for effect in effects}}
+            self.journal.put("fit", {self.key(model): dump_fit(fit) | named})
         self._known[model] = fit
 
     def _shortfalls(self, arrivals: Sequence[Model], parent: Fit | None) -> dict[Model, Fit]:
