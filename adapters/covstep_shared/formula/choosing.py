@@ -20,7 +20,7 @@ def is_formula(model: object) -> bool:
 
 def is_general(formula: str, settings: Mapping[str, Any]) -> bool:
     """Whether it asks for more than normal, independent errors."""
-    asked = settings.get("family", "gaussian") != "gaussian" or settings.keys() & _GENERAL_KEYS
+    asked = settings.get("family") not in (None, "gaussian") or settings.keys() & _GENERAL_KEYS
     return bool(asked or _STRUCTURE.search(formula))
 
 
