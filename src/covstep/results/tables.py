@@ -82,9 +82,7 @@ def read_csv(content: bytes, schema: Schema, where: object) -> pd.DataFrame:
     parsers: dict[str, Any] = {"str": unescape, "float64": lambda cell: float(cell or "nan")}
     converters = {column: parsers[kind] for column, kind in schema.items() if kind in parsers}
     try:
-        frame = pd.read_csv(
-            io.BytesIO(content), converters=converters, float_precision="round_trip"
-        )
+        frame = pd.read_csv(io.BytesIO(content), converters=converters)
         return typed(frame.rename(columns=unescape), schema)
     except (ValueError, TypeError) as error:
         raise InputError(f"Cannot read {where}: {error}. Run the search again.") from None
