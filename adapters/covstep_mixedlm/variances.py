@@ -81,7 +81,7 @@ def robust(spec: Spec, effects: Sequence[str], columns: Ints, profile: Profile) 
     for grouping, root, crossed in zip(spec.groupings, profile.roots, profile.crossed):
         for z, predicted in zip(grouping.z.T, np.tensordot(root @ root.T, crossed[:, :-1], 1)):
             weighted -= z[:, None] * predicted.T[grouping.codes]
-    scores = np.column_stack([np.bincount(units, column * residuals) for column in weighted.T])
+    scores = np.array([np.bincount(units, own * residuals) for own in weighted.T], dtype=float).T
     information = profile.s[:-1, :-1]
     if clusters <= MANY_CLUSTERS and clusters * len(columns) ** 2 < 1e7:
         members = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -28,7 +28,13 @@ from covstep_nlmixr2.optimise.general import EngineSurface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Value
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, SMALLEST_VARIANCE
-from covstep_nlmixr2.optimise.starts import scattered, surveyed
+from covstep_nlmixr2.optimise.starts import (
+    Start,
+    from_initial_values,
+    from_parent,
+    from_scattered,
+    from_survey,
+)
 from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import r_columns
@@ -47,9 +53,6 @@ _ROUGH = (
     "known only to within the `tolerance` in fits.csv"
 )
 _FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
-
-Start = Callable[[Surface], tuple[Floats, Floats | None]]
-"""Gives x, and the modes if x is a nearby model's optimum."""
 
 
 @dataclass
@@ -115,7 +118,7 @@ class Nlmixr2Fitter:
         """Compile now, while another worker fits the base model. A fit will report any failure."""
         with suppress(*_FAILURES), np.errstate(all="ignore"):
             surface = self._surface(())
-            x, _ = _from_initial_values(surface)
+            x, _ = from_initial_values(surface)
             point = surface.around(x, surface.layout.prior(x).mean[: surface.layout.wiring.random])
             self._score(
                 [(surface.layout, x, replace(point.value, modes=np.nan_to_num(point.value.modes)))]
@@ -130,22 +133,22 @@ class Nlmixr2Fitter:
                 waiting = []
 
     def fit_scattered(self, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit:
-        starts = {"a scattered start": _scattered(_from_parent(fit), seed)}
+        starts = {"a scattered start": from_scattered(from_parent(fit), seed)}
         return self._scored([self._optimise(Request(effects, fit), starts)])[0]
 
     def _starts(self, request: Request) -> dict[str, Start]:
         starts: dict[str, Start] = {}
         if request.parent and self._is_new_form(request):
-            starts["its form's starts"] = _from_parent(request.parent, with_starts=True)
+            starts["its form's starts"] = from_parent(request.parent, with_starts=True)
         if request.parent:
-            starts["the parent's optimum"] = _from_parent(request.parent)
+            starts["the parent's optimum"] = from_parent(request.parent)
         elif self._spec.engine.estimation.start_with_saem:
             starts["SAEM's estimates"] = self._from_saem
-        centre = _from_parent(request.parent) if request.parent else _from_initial_values
-        starts["the initial values"] = _from_initial_values
+        centre = from_parent(request.parent) if request.parent else from_initial_values
+        starts["the initial values"] = from_initial_values
         if not request.parent:
-            starts["the best of many points around them"] = _from_survey
-        return starts | {f"scattered start {seed}": _scattered(centre, seed) for seed in (1, 2)}
+            starts["the best of many points around them"] = from_survey
+        return starts | {f"scattered start {seed}": from_scattered(centre, seed) for seed in (1, 2)}
 
     def _is_new_form(self, request: Request) -> bool:
         """A user's form may have no slope at its null, and a worse optimum near its starts."""
@@ -344,29 +347,6 @@ def _is_large(gaps: Floats, tolerances: float) -> bool:
     """Rounding in the solvers leaves each subject a small gap, and these add up."""
     allowed = 2 * TOLERANCE * tolerances * max(1.0, len(gaps) / 100)
     return bool(abs(gaps.sum()) > allowed or np.abs(gaps).max() > 4 * TOLERANCE * tolerances)
-
-
-def _from_parent(parent: Fit, with_starts: bool = False) -> Start:
-    def start(surface: Surface) -> tuple[Floats, Floats]:
-        starts = surface.layout.starts if with_starts else {}
-        return surface.layout.resume(
-            parent.warm | {"coefficients": starts | parent.warm["coefficients"]}
-        )
-
-    return start
-
-
-def _from_initial_values(surface: Surface) -> tuple[Floats, None]:
-    population = surface.layout.population
-    return surface.layout.start(population.initial_thetas, population.initial_omega), None
-
-
-def _from_survey(surface: Surface) -> tuple[Floats, None]:
-    return surveyed(surface, _from_initial_values(surface)[0]), None
-
-
-def _scattered(centre: Start, seed: int) -> Start:
-    return lambda surface: (scattered(surface.layout, centre(surface)[0], seed), None)
 
 
 def _flags(layout: Layout, x: Floats) -> Iterator[str]:

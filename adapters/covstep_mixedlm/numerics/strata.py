@@ -35,10 +35,10 @@ def strata(
     )
     if ratio < _SPENT:
         return found
-    system, roots = profile.system, []
+    system, roots = profile.system, list[Floats]()
     for grouping, root in zip(system.groupings, profile.roots):
         noise = np.eye(len(root)) * grouping.levels / system.products.records
-        roots.append(np.linalg.cholesky(ratio**2 * (root @ root.T + noise) - noise))
+        roots.append(np.linalg.cholesky(ratio**2 * (root @ root.T + noise) - noise).astype(float))
     return _at(system.at(roots), entries, places)
 
 

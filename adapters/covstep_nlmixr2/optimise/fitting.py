@@ -183,9 +183,7 @@ class Surface:
 
 def _height(expansion: Expansion, prior: Prior) -> Floats:
     """g at each centre, where it is exact. Infinite if the subject's stencil did not solve."""
-    at = Conditional(
-        expansion, prior, np.linalg.inv(prior.omega), expansion.centre[: len(prior.omega)]
-    )
+    at = Conditional(expansion, prior, prior.weights, expansion.centre[: len(prior.omega)])
     return np.where(np.isfinite(at.g + at.rows.sum(axis=(1, 2))), at.g, np.inf)
 
 

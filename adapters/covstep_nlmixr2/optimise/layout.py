@@ -38,6 +38,10 @@ class Prior:
     omega_slopes: Floats
     """By coordinate."""
 
+    @property
+    def weights(self) -> Floats:
+        return np.asarray(np.linalg.inv(self.omega), dtype=float)
+
     def of(self, subjects: Ints) -> "Prior":
         return Prior(
             self.mean[:, subjects], self.slopes[..., subjects], self.omega, self.omega_slopes

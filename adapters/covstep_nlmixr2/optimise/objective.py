@@ -94,7 +94,7 @@ class Conditional:
         except np.linalg.LinAlgError:
             pass
         expected = 2 * (self.information(self.q) + self.weights)
-        finite = np.isfinite(exact + expected).all(axis=(1, 2))[:, None, None]
+        finite = np.isfinite(exact + expected).all(axis=(1, 2), keepdims=True)
         exact, expected = (np.where(finite, part, np.eye(self.q)) for part in (exact, expected))
         expected += 1e-12 * np.einsum("naa->n", expected)[:, None, None] * np.eye(self.q)
         size = np.linalg.eigvalsh(exact)
@@ -108,7 +108,7 @@ def find_modes(
 
     Gives the last point, and the step that is left. That is zero for a subject held at its reach.
     """
-    weights, centre = np.linalg.inv(prior.omega), expansion.centre[: len(start)]
+    weights, centre = prior.weights, expansion.centre[: len(start)]
     low, high = centre - reach, centre + reach
     here = Conditional(expansion, prior, weights, np.clip(start, low, high))
     length = np.ones(start.shape[1])

@@ -1,10 +1,15 @@
-"""Other places to start from."""
+"""Places to start a fit from."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from covstep.adapter import Floats
+from covstep.adapter import Fit, Floats
 from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
+
+Start = Callable[[Surface], tuple[Floats, Floats | None]]
+"""Gives x, and the modes if x is a nearby model's optimum."""
 
 
 def _inside(layout: Layout, x: Floats, moved: Floats) -> Floats:
@@ -36,3 +41,26 @@ def surveyed(surface: Surface, x: Floats) -> Floats:
         loss = (2 * np.log1p((y - mean) ** 2 / variance) + np.log(variance)).sum(axis=1)
         x = trials[np.nan_to_num(loss, nan=np.inf).argmin()]
     return x
+
+
+def from_parent(parent: Fit, with_starts: bool = False) -> Start:
+    def start(surface: Surface) -> tuple[Floats, Floats]:
+        starts = surface.layout.starts if with_starts else {}
+        return surface.layout.resume(
+            parent.warm | {"coefficients": starts | parent.warm["coefficients"]}
+        )
+
+    return start
+
+
+def from_initial_values(surface: Surface) -> tuple[Floats, None]:
+    population = surface.layout.population
+    return surface.layout.start(population.initial_thetas, population.initial_omega), None
+
+
+def from_survey(surface: Surface) -> tuple[Floats, None]:
+    return surveyed(surface, from_initial_values(surface)[0]), None
+
+
+def from_scattered(centre: Start, seed: int) -> Start:
+    return lambda surface: (scattered(surface.layout, centre(surface)[0], seed), None)

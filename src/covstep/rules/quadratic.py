@@ -35,10 +35,11 @@ class Quadratic:
         scale: bool = True,
     ) -> "Quadratic":
         """From all parameters. Those that belong to no effect are maximised out."""
-        own = sorted({index for indices in columns.values() for index in indices})
+        kept = sorted({index for indices in columns.values() for index in indices})
+        own = np.array(kept, dtype=np.intp)
         rest = np.setdiff1d(np.arange(len(score)), own)
         size = np.sqrt(np.where(scale & (information.diagonal() > 0), information.diagonal(), 1.0))
-        scaled, place = information / size / size[:, None], {c: i for i, c in enumerate(own)}
+        scaled, place = information / size / size[:, None], {c: i for i, c in enumerate(kept)}
         inverse = np.linalg.pinv(scaled[np.ix_(rest, rest)], rcond=1e-12, hermitian=True)
         share = scaled[np.ix_(own, rest)] @ inverse
         return cls(
