@@ -72,6 +72,11 @@ def test_the_adapter_in_the_docs_installs_passes_the_contract_and_searches(tmp_p
 @pytest.mark.r
 def test_the_r_package_passes_its_checks_and_tests(tmp_path, monkeypatch):
     monkeypatch.setenv("COVSTEP_COMMAND", str(Path(sys.executable).with_name("covstep")))
+    # The check would ask CRAN about circular dependencies. It gets an empty folder instead.
+    (tmp_path / "src/contrib").mkdir(parents=True)
+    (tmp_path / "src/contrib/PACKAGES").touch()
+    (tmp_path / "profile.R").write_text(f'options(repos = c(CRAN = "{tmp_path.as_uri()}"))\n')
+    monkeypatch.setenv("R_PROFILE_USER", str(tmp_path / "profile.R"))
     check = ["R", "CMD", "check", "--no-manual", "covstep_0.2.0.tar.gz"]
     for step in (["R", "CMD", "build", ROOT / "r"], check):
         done = subprocess.run(step, cwd=tmp_path, capture_output=True, text=True)

@@ -45,15 +45,16 @@ class Strata:
         return sorted(found, key=lambda level: level[0])
 
     def of(self, columns: Ints, places: Mapping[str, Sequence[int]]) -> dict[str, Stratum]:
-        # With no dispersion to estimate, nothing is lost to few records.
         spent = max((units for units, _, _ in self._levels), default=0)
-        within = max(len(self._raw) - spent, spent) if self._spec.dispersion.names else 10**9
+        within = max(len(self._raw) - spent, spent)
         outer = np.any(
-            [spanned[columns] for _, spanned, _ in self._levels] or [0 * columns], axis=0
+            [spanned[columns] for _, spanned, _ in self._levels] or [columns < 0], axis=0
         )
         found = {}
         for name, own in ((name, list(own)) for name, own in places.items() if own):
-            found[name] = Stratum(within, max(0, within - int((~outer).sum())))
+            # With no dispersion to estimate, nothing is lost to few records.
+            if self._spec.model.distribution.dispersion:
+                found[name] = Stratum(within, max(0, within - int((~outer).sum())))
             for units, spanned, spread in self._levels:
                 if spanned[columns[own]].all():
                     count = max(len(own), math.ceil(spanned[columns].sum() / spread))

@@ -14,6 +14,8 @@ run_in <- function(place, command, quiet, options = list()) {
   result$selected <- as.character(unlist(result$selected))
   for (name in result$tables) result[[name]] <- read_table(file.path(place$folder, paste0(name, ".csv")))
   if ("final_fit.rds" %in% names(result$files)) result$final <- readRDS(file.path(place$folder, "final_fit.rds"))
+  # Reading a fit does not load its methods.
+  if (!is.null(result$final)) loadNamespace(if (inherits(result$final, "glmmTMB")) "glmmTMB" else "nlmixr2est")
   if (!result$complete) cli::cli_warn("The search is not complete. Print the result to see why.")
   result[c("plan_file", "folder", "summary")] <- list(place$plan, place$folder, summary)
   structure(result, class = "covstep")

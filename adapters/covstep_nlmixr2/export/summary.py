@@ -120,10 +120,15 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
         slope + information[:, own] @ (layout.coefficients(x) - layout.coefficients(0 * x))[free]
     )
     units = dict(zip(layout.free, np.eye(len(x))[own]))
+    # At its null a user's form may have coefficients that do nothing.
+    places = {
+        name: [i for i in indices if not spec.terms[name][0].form.own or information[i, i] > 1e-9]
+        for name, indices in layout.places().items()
+    }
     return Quadratic.profiled(
         information,
         score,
-        {name: [] for name in spec.terms} | layout.places(),
+        {name: [] for name in spec.terms} | places,
         {export.thetas[key]: units[key] for key in final.free},
     )
 

@@ -79,7 +79,7 @@ def _strata(fit: Fit, space: Space) -> Row:
     """One number for each of `effects`, in its order."""
     known = [fit.strata.get(name) for name in space.ordered(fit.model)] if fit.strata else []
     return {
-        key: " ".join(repr(getattr(stratum, key)) if stratum else "NA" for stratum in known)
+        key: " ".join(repr(float(getattr(stratum, key))) if stratum else "NA" for stratum in known)
         for key in ("units", "residual_df")
     }
 

@@ -96,8 +96,11 @@ class _Replay:
         self._vectors = np.column_stack([selection.quadratic.score, direction])
         fits = (*selection.fits.values(), self._final)
         self._strata = {name: stratum for fit in fits for name, stratum in fit.strata.items()}
-        units = {name: stratum.units for name, stratum in self._final.strata.items()}
-        self._units = units.get(effect, 1e12)
+        units = dict.fromkeys(self._final.model, 1e12)
+        units |= {
+            name: stratum.units for name, stratum in self._final.strata.items() if name in units
+        }
+        self._units = units[effect]
         self._finer = frozenset(name for name in units if units[name] > 2 * self._units)
         self._gain, self._parts = cache(self._find_gain), cache(self._find_parts)
 

@@ -225,7 +225,8 @@ class TestInOneProcess:
         surface = Nlmixr2Fitter(problem.spec)._surface(())
         with np.errstate(all="ignore"):
             x, modes = surface.layout.resume(general.warm)
-            moved = [surface.at(x + move, modes) for move in 0.1 * np.r_[np.eye(5), -np.eye(5)]]
+            near = x + 0.1 * np.r_[np.eye(5), -np.eye(5)]
+            moved = [surface.at(one, modes) for one in near.clip(surface.layout.lower, None)]
         scores = problem.spec.engine.score([(surface.layout, p.x, p.value) for p in moved])
         assert max(score.loglik for score in scores) < general.loglik + 0.005
 
