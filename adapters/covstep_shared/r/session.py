@@ -37,10 +37,7 @@ def _environment() -> dict[str, str]:
     """Unless one is chosen, the R beside this Python comes first, with its compilers."""
     environment, beside = dict(os.environ), Path(sys.executable).parent
     if chosen := environment.get("COVSTEP_R_HOME"):
-        # rpy2 may have been built for another R, which its ABI mode does not mind.
-        mode = {} if Path(chosen).is_relative_to(beside.parent) else {"RPY2_CFFI_MODE": "ABI"}
-        path = os.pathsep.join([str(Path(chosen, "bin")), environment.get("PATH", "")])
-        return {**environment, **mode, "R_HOME": chosen, "PATH": path}
+        return _with_chosen_r(environment, Path(chosen), beside)
     if not shutil.which("R", path=beside):
         return environment
     environment["PATH"] = f"{beside}{os.pathsep}{environment.get('PATH', '')}"
@@ -51,6 +48,19 @@ def _environment() -> dict[str, str]:
     # Otherwise rpy2 starts R once more, only to ask.
     home = beside.parent / "lib/R"
     return {"R_HOME": str(home), **environment} if home.is_dir() else environment
+
+
+def _with_chosen_r(environment: dict[str, str], home: Path, beside: Path) -> dict[str, str]:
+    first = {"PATH": home / "bin"}
+    if not home.is_relative_to(beside.parent):
+        # rpy2 may have been built for another R, which its ABI mode does not mind.
+        environment["RPY2_CFFI_MODE"] = "ABI"
+        if (home.parent.parent / "conda-meta").is_dir():
+            # Otherwise this Python loads the system's C++ library first, which is too old for it.
+            first["LD_LIBRARY_PATH"] = home.parent
+    for name, folder in first.items():
+        environment[name] = os.pathsep.join(filter(None, [str(folder), environment.get(name)]))
+    return environment | {"R_HOME": str(home)}
 
 
 def obstacle() -> str:
