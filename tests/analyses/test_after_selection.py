@@ -1,9 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import multivariate_normal, norm
 
 import covstep
+from covstep.adapter import Effect, Fit, Quadratic
+from covstep.rules.effects import Space
+from covstep.rules.methods import run_method
+from covstep.rules.selection import Selection
+from covstep.rules.walk import Rules
 from support import overlap, overlap_plan, write_plan
 
 FORMULA = "y ~ t + (1 | id)"
@@ -150,3 +157,15 @@ def test_validation_shows_overfitting_and_shares_its_folder(tmp_path):
 def test_more_folds_than_subjects_are_refused(tmp_path):
     with pytest.raises(covstep.InputError, match="too few for 9999 folds"):
         covstep.validate(overlap_plan(tmp_path, overlap()), folds=9999)
+
+
+def test_a_near_tie_between_forms_does_not_widen_a_strong_effects_interval():
+    forms = [Effect(name, name, group="cl~WT", covariates=("WT",), target="cl") for name in "ab"]
+    information, score = np.array([[1, 0.99], [0.99, 1]]), np.array([8.0, 7.99])
+    quadratic = Quadratic(information, score, {"a": [0], "b": [1]}, {})
+    gains = {frozenset(): 0.0, frozenset("a"): 32.0, frozenset("b"): 7.99**2 / 2}
+    fits = {model: Fit(gain, 3 + len(model), model=model) for model, gain in gains.items()}
+    source = SimpleNamespace(fits=lambda models, parent: [fits[model] for model in models])
+    trace = run_method(Space(forms), Rules(), source)
+    spans, _ = Selection(Space(forms), Rules(), trace, fits, quadratic).spans("a", np.eye(2)[0])
+    assert spans[-1] == (pytest.approx(1.96 - 8, abs=0.2), np.inf)

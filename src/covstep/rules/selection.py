@@ -150,11 +150,22 @@ class _Replay:
     ) -> list[float | None]:
         raise AssertionError("a replay does not simulate")
 
+    def _is_same(self, model: Model) -> bool:
+        """Whichever form an effect has. Forms often tie, and to hold the tie's winner fixed would
+        leave nothing to say about the effect's size.
+        """
+
+        def relations(names: Model) -> set[object]:
+            effects = (self._selection.space.effects[name] for name in names)
+            return {(e.group, e.covariates) if e.group and e.target else e.name for e in effects}
+
+        return relations(model) == relations(self._final.model)
+
     def agrees(self, shift: float) -> bool:
         self._shift, rules = shift, self._rules
         try:
             if rules.method != "best_subset":
-                return run_method(self._space, rules, self, None).final.model == self._final.model
+                return self._is_same(run_method(self._space, rules, self, None).final.model)
             walk = Walk(self._space, rules, self, None)
             if rules.screen is not None:
                 walk.screen(rules.screen)
@@ -163,4 +174,4 @@ class _Replay:
         models = [model for model in self._selection.rival_models if model <= walk.pool]
         fits = (fit for fit in self.fits([*models, BASE], self._final) if not fit.fault)
         best = min(fits, key=lambda fit: round(criterion(fit, rules.criterion, walk.base), 7))
-        return best.model == self._final.model
+        return self._is_same(best.model)
