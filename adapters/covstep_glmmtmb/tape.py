@@ -39,7 +39,7 @@ class Tape:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self._data = spec, spec.for_r()
-        self._key = digest(*(part for part in _arrays(self._data)), spec.model.family)
+        self._key = digest(*_arrays(self._data))
         self.unit = float(spec.response.std()) or 1.0 if LINKS[spec.model.link].has_units else 1.0
         sizes = [len(spec.names), len(spec.inflation.names), len(spec.dispersion.names)]
         ends = np.cumsum([0, *sizes, *map(_parameters, spec.blocks)])
@@ -91,11 +91,9 @@ class Tape:
         found = np.array([rows[index][free] for index in free.tolist()])
         return np.asarray((found + found.T) / 2)
 
-    def minimise(
-        self, start: Floats, free: Ints, near: Floats | None = None
-    ) -> tuple[Floats, float]:
+    def minimise(self, start: Floats, free: Ints, near: Floats) -> tuple[Floats, float]:
         """`near` is a point whose Hessian will do."""
-        x, hessian = start.copy(), positive(self.hessian(start if near is None else near, free))
+        x, hessian = start.copy(), positive(self.hessian(near, free))
 
         def function(own: Floats, _: object = None, fresh: bool = False) -> Value:
             x[free] = own
@@ -113,11 +111,7 @@ class Tape:
             left = slope @ np.linalg.solve(here.hessian, slope) / 2
             if left < 10 * GAIN or (left < STALL and before.value.total - here.value.total < GAIN):
                 return x, here.value.total
-            if (
-                before is not here
-                and before.value.total - here.value.total < GAIN
-                and before.hessian is not hessian
-            ):
+            if before.value.total - here.value.total < GAIN and before.hessian is not hessian:
                 raise Unsolved(f"the optimiser stalled with about {left:.2g} of deviance left")
             here = Descent(here.x, here.value, positive(self.hessian(x.copy(), free)))
         raise Unsolved(f"the deviance was still falling after {_ROUNDS} rounds")

@@ -99,7 +99,7 @@ class Nlmixr2Fitter:
         kept = {term.key for term in own.terms}
         terms = [term for name in effects for term in spec.terms[name] if term.key in kept]
         layout = Layout(spec.wiring, spec.engine.subjects, terms)
-        surface = Surface(layout, spec.predictor, spec.engine.estimation.interaction, {})
+        surface = spec.surface(layout)
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
                 point = surface.at(layout.adopt(own, own.resume(fit.warm)[0]))
@@ -109,10 +109,7 @@ class Nlmixr2Fitter:
         return -(score.each + np.bincount(units[spec.observed]) * LOG_2PI) / 2
 
     def _surface(self, effects: Sequence[str]) -> Surface:
-        spec = self._spec
-        return Surface(
-            spec.layout(effects), spec.predictor, spec.engine.estimation.interaction, self._memory
-        )
+        return self._spec.surface(self._spec.layout(effects), self._memory)
 
     def warm_up(self) -> None:
         """Compile now, while another worker fits the base model. A fit will report any failure."""

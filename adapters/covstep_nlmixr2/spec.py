@@ -10,7 +10,8 @@ from covstep.adapter import Column, Floats, Ints, Records, ReportSection
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
 from covstep_nlmixr2.engine import Engine
-from covstep_nlmixr2.optimise.expansion import Predictor
+from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
+from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
 from covstep_nlmixr2.optimise.wiring import Wiring
@@ -44,6 +45,10 @@ class Spec:
     def layout(self, effects: Sequence[str]) -> Layout:
         terms = estimable(unfixed([t for name in effects for t in self.terms[name]]), self.spanned)
         return Layout(self.wiring, self.engine.subjects, terms)
+
+    def surface(self, layout: Layout, memory: dict[str, Expansion] | None = None) -> Surface:
+        interaction = self.engine.estimation.interaction
+        return Surface(layout, self.predictor, interaction, {} if memory is None else memory)
 
     @cached_property
     def observed(self) -> Ints:

@@ -98,11 +98,7 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
     terms = unfixed([*final.terms, *(term for own in others for term in own if term.fixed is None)])
     layout = Layout(spec.wiring, spec.engine.subjects, terms)
     x, modes = layout.resume(fit.warm)
-    value = (
-        Surface(layout, spec.predictor, spec.engine.estimation.interaction, {})
-        .around(x, modes)
-        .value
-    )
+    value = spec.surface(layout).around(x, modes).value
     if not np.isfinite(value.total):
         return None
     # In the coefficients themselves: a hinge's coordinate also moves its line's slope.
