@@ -1,5 +1,6 @@
 """Fits: which columns count, where to start, and what to report."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,42 +16,45 @@ from covstep.adapter import (
     Prediction,
     Quadratic,
     Request,
+    Stratum,
     Summary,
     digest,
 )
 from covstep_mixedlm.groupings import build
-from covstep_mixedlm.numerics.deviance import PerfectFit, Profile, System
+from covstep_mixedlm.numerics.batch import Batches
+from covstep_mixedlm.numerics.deviance import Fitted
 from covstep_mixedlm.numerics.held_out import log_likelihoods
-from covstep_mixedlm.numerics.newton import Entries, Frame, Stalled, minimise
 from covstep_mixedlm.numerics.products import Products
-from covstep_mixedlm.numerics.strata import strata
 from covstep_mixedlm.spec import Spec
-from covstep_mixedlm.summary import coefficients, summarise, variances
+from covstep_mixedlm.summary import summarise, variances
 from covstep_mixedlm.variances import examine, simulate
 from covstep_shared.formula.fixed import independent
 from covstep_shared.formula.study import variables
 
-VERSIONS = {"covstep mixedlm fitter": "2"}
+VERSIONS = {"covstep mixedlm fitter": "3"}
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TOLERANCE = 1e-4
 """In log likelihood."""
-FEW_LEVELS = 30
-"""With fewer levels than this the likelihood often has a second maximum."""
+_PERFECT = "it fits the response perfectly, so its likelihood has no maximum"
 
 
 class MixedFitter:
     """Fits any model of one `Spec` from its cross-products."""
 
-    def __init__(self, spec: Spec, tested: bool = True) -> None:
-        """Fits that are not `tested` need no strata."""
-        self._tested = tested
-        self._spec, self._products = spec, Products(spec)
-        self._entries = Entries(spec.groupings)
-        self._response = spec.w.shape[1] - 1
-        everything = np.arange(self._response)
-        self._all_independent = len(independent(self._products.gram, everything)) == len(everything)
-        self._rough = min(grouping.levels for grouping in spec.groupings) < FEW_LEVELS
-        groupings = self._products.groupings
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._products, groupings = (
+            spec,
+            Products(spec.w, spec.groupings),
+            spec.groupings,
+        )
+        self._batches, self._entries = Batches(self._products), self._products.entries
+        self._response, self._gram = spec.w.shape[1] - 1, self._products.gram
+        self._all_independent = (
+            len(independent(self._gram, np.arange(self._response))) == self._response
+        )
+        self._granule = min(4, max([1, *map(len, spec.columns.values())]))
+        self._forced = {name for name, one in spec.candidates.items() if one.block.forced}
+        self._a = np.pad(spec.a, (0, 1))
         self._basis = Basis(
             records=digest(spec.response, *(grouping.codes for grouping in groupings)),
             likelihood="ML",
@@ -80,107 +84,141 @@ class MixedFitter:
     def held_out(self, effects: tuple[str, ...], fit: Fit, other: Fitter, units: Ints) -> Floats:
         assert isinstance(other, MixedFitter)
         columns, theirs = self._columns(effects), other._spec
-        profile = self._system(columns).at(_roots(fit))
-        values, _ = coefficients(self._spec, self._products.gram, columns, profile)
+        fitted = self._fitted(columns, fit)
+        values = self._coefficients([columns], columns[None], fitted.contrast[None])[0]
         residuals = theirs.w @ (theirs.a[:, -1] - theirs.a[:, columns] @ values)
-        return log_likelihoods(theirs.groupings, residuals, profile, units)
+        return log_likelihoods(theirs.groupings, residuals, fitted, units)
 
     def _columns(self, effects: Sequence[str]) -> Ints:
         columns = self._spec.chosen(effects)
-        return columns if self._all_independent else independent(self._products.gram, columns)
+        return columns if self._all_independent else independent(self._gram, columns)
 
-    def _system(self, columns: Ints) -> System:
-        return System(self._products, np.append(columns, self._response))
+    def _fitted(self, columns: Ints, fit: Fit) -> Fitted:
+        return self._batches.fitted(
+            np.append(columns, self._response), self._entries.join(fit.warm)
+        )
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
-        for request in requests:
-            warm = [_roots(request.parent)] if request.parent else []
-            yield self._fit(request.effects, warm, request.thorough or self._rough or not warm)
+        """In batches, which are small where fits are slow, so that each is stored soon."""
+        widest = len(self._spec.chosen(requests[0].effects)) + 1 if requests else 1
+        size = self._batches.at_once(widest) ** 2
+        for start in range(0, len(requests), size):
+            batch = requests[start : start + size]
+            columns = [self._columns(request.effects) for request in batch]
+            alike: dict[tuple[int, bool, int], list[int]] = {}
+            for index, (request, own) in enumerate(zip(batch, columns)):
+                key = self._width(len(own), request.parent), request.thorough, id(request.parent)
+                alike.setdefault(key, []).append(index)
+            fits: dict[int, Fit] = {}
+            for (width, thorough, _), indices in alike.items():
+                parent = batch[indices[0]].parent
+                found = self._fit(
+                    {batch[index].effects: columns[index] for index in indices},
+                    width,
+                    self._entries.join(parent.warm) if parent else None,
+                    thorough or self._batches.rough,
+                    parent.model if parent else frozenset(),
+                )
+                fits |= {index: found[batch[index].effects] for index in indices}
+            yield from (fits[index] for index in range(len(batch)))
+
+    def _width(self, count: int, parent: Fit | None) -> int:
+        """Padded so that most of a step's models are alike, yet by the request alone."""
+        before = (parent.parameters or 0) - self._entries.count - 1 if parent else count
+        return count + (before - count) % self._granule
 
     def fit_scattered(self, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit:
-        return self._fit(effects, [self._random_start(seed)], wide=False)
+        columns, start = self._columns(effects), self._entries.scattered(seed)
+        return self._fit({effects: columns}, len(columns), start, False, fit.model)[effects]
 
-    def _random_start(self, seed: int) -> list[Floats]:
-        rng, entries = np.random.default_rng(seed), self._entries
-        lower = np.zeros((entries.size, entries.size))
-        lower[entries.i, entries.j] = rng.standard_normal(len(entries.i))
-        return entries.split(np.exp(rng.standard_normal(entries.size))[:, None] * lower)
-
-    def _other_starts(self) -> Iterator[list[Floats]]:
-        for size in (1.0, 0.1, 6.0):
-            yield self._entries.split(size * np.eye(self._entries.size))
-        if self._entries.size > 1:
-            yield from map(self._random_start, (101, 102))
-
-    def _fit(self, effects: Sequence[str], starts: Sequence[list[Floats]], wide: bool) -> Fit:
-        """A wide search tries several starts. A failure or a singular optimum makes it wide."""
-        columns = self._columns(effects)
-        system = self._system(columns)
-        found: list[tuple[Profile, Frame]] = []
-        retries: list[str] = []
-
-        def attempt(roots: list[Floats]) -> None:
-            try:
-                found.append(minimise(system, self._entries, roots))
-            except (Stalled, np.linalg.LinAlgError) as error:
-                retries.append(str(error))
-
-        try:
-            for roots in starts:
-                attempt(roots)
-            if wide or not found or not found[0][1].sizes.all():
-                for roots in self._other_starts():
-                    attempt(roots)
-        except PerfectFit:
-            reason = "it fits the response perfectly, so its likelihood has no maximum"
-            return Fit.failed(reason, basis=self._basis)
-        if not found:
-            return Fit.failed(retries[0], retries=tuple(retries), basis=self._basis)
-        least = min(profile.deviance for profile, _ in found)
-        profile, frame = next(pair for pair in found if pair[0].deviance <= least + 1e-6)
-        return self._report(effects, columns, profile, frame, tuple(retries))
-
-    def _report(
+    def _fit(
         self,
-        effects: Sequence[str],
-        columns: Ints,
-        profile: Profile,
-        frame: Frame,
-        retries: tuple[str, ...],
-    ) -> Fit:
-        spec = self._spec
-        values, _ = coefficients(spec, self._products.gram, columns, profile)
-        estimates = dict(zip((spec.names[index] for index in columns), values.tolist()))
-        estimates |= {name: value for name, _, value in variances(spec, profile)}
-        flags = [
+        models: Mapping[tuple[str, ...], Ints],
+        width: int,
+        start: Floats | None,
+        wide: bool,
+        before: frozenset[str],
+    ) -> dict[tuple[str, ...], Fit]:
+        """A model that adds one effect to those `before` gets its stratum, for the test to come."""
+        spec, entries, before = self._spec, self._entries, before | self._forced
+        rows = np.full((len(models), width + 1), self._products.blank)
+        rows[:, -1] = self._response
+        for row, columns in zip(rows, models.values()):
+            row[: len(columns)] = columns
+        starts = None if start is None else start[None].repeat(len(rows), axis=0)
+        found, sizes = self._batches.fit(rows, starts, wide)
+        deviances, last = found.deviance.tolist(), found.solution[:, -1:]
+
+        tested: dict[int, tuple[str, list[int]]] = {}
+        for index, (effects, columns) in enumerate(models.items()):
+            added = [name for name in effects if name not in before]
+            wanted = len(added) == 1 and math.isfinite(deviances[index])
+            if wanted and (places := spec.places(added, columns)[added[0]]):
+                tested[index] = added[0], places
+        which, where = list(tested), [places for _, places in tested.values()]
+        strata = dict(zip(which, self._batches.strata(rows[which], found.roots[which], where)))
+
+        values = self._coefficients(list(models.values()), rows[:, :-1], found.solution / last)
+        components = variances(spec, entries.split(found.roots), last[:, 0] ** -2 / len(spec.w))
+        warm = zip(*(roots.tolist() for roots in entries.split(found.roots)))
+        fits = {}
+        for index, ((effects, columns), own, roots) in enumerate(
+            zip(models.items(), components, warm)
+        ):
+            retries = tuple(found.failures[index])
+            if not math.isfinite(deviances[index]):
+                reason = _PERFECT if deviances[index] < 0 else retries[0]
+                fits[effects] = Fit.failed(reason, retries=retries, basis=self._basis)
+                continue
+            names = map(spec.names.__getitem__, columns.tolist())
+            fits[effects] = Fit(
+                -deviances[index] / 2,
+                len(columns) + entries.count + 1,
+                self._basis,
+                TOLERANCE,
+                estimates=dict(zip(names, values[index].tolist())) | own,
+                flags=self._flags(sizes[index].tolist()),
+                retries=retries,
+                strata={tested[index][0]: strata[index]} if index in tested else {},
+                warm=list(roots),
+            )
+        return fits
+
+    def _coefficients(self, models: Sequence[Ints], rows: Ints, contrasts: Floats) -> Floats:
+        """The fixed effects on the raw columns. `rows` are the `models`, padded."""
+        a = self._a.take(rows[:, :, None] * len(self._a) + rows[:, None])
+        np.einsum("mii->mi", a)[rows == self._products.blank] = 1
+        for own, columns in zip(a, () if self._all_independent else models):
+            own[: len(columns), : len(columns)] = self._spec.turn(self._gram, columns)
+        wanted = self._a[rows, self._response] - contrasts[:, :-1]
+        return np.asarray(np.linalg.solve(a, wanted[..., None])[..., 0])
+
+    def _flags(self, sizes: Sequence[float]) -> tuple[str, ...]:
+        if all(sizes):
+            return ()
+        return tuple(
             f"the covariance of the random effects by {grouping.name} is singular (a variance of "
             "zero, or a correlation of +-1)"
-            for grouping, place in zip(spec.groupings, self._entries.factors)
-            if not frame.sizes[place].all()
-        ]
-        return Fit(
-            -profile.deviance / 2,
-            len(columns) + len(self._entries.i) + 1,
-            self._basis,
-            TOLERANCE,
-            estimates=estimates,
-            flags=tuple(flags),
-            retries=retries,
-            strata=strata(profile, self._entries, spec.places(effects, columns))
-            if self._tested
-            else {},
-            warm=[root.tolist() for root in profile.roots],
+            for grouping, place in zip(self._spec.groupings, self._entries.factors)
+            if not all(sizes[place])
         )
+
+    def strata(self, effects: tuple[str, ...], fit: Fit) -> dict[str, Stratum]:
+        columns, root = self._columns(effects), self._entries.join(fit.warm)
+        places = self._spec.places([name for name in effects if name not in fit.strata], columns)
+        places = {name: own for name, own in places.items() if own}
+        row = np.append(columns, self._response)
+        return dict(zip(places, self._batches.strata(row[None], root[None], [*places.values()])))
 
     def predict(
         self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
     ) -> dict[str, Prediction]:
         """A score test: the drop in deviance with Psi held where it is."""
-        s = self._system(np.arange(self._response)).at(_roots(fit)).s
+        s = self._fitted(np.arange(self._response), fit).s
 
         def unexplained(columns: Ints) -> float:
             chosen = np.append(columns, self._response)
-            return float(np.linalg.cholesky(s[chosen][:, chosen])[-1, -1])
+            return float(np.linalg.cholesky(s[np.ix_(chosen, chosen)])[-1, -1])
 
         current, predictions = self._columns(effects), {}
         before = unexplained(current)
@@ -194,39 +232,35 @@ class MixedFitter:
     def null_drops(
         self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
     ) -> list[float | None]:
-        """On responses simulated from `fit`."""
-        profile, drops = self._system(self._columns(effects)).at(_roots(fit)), list[float | None]()
-        narrow = self._spec.narrowed((*effects, added))
-        for number in numbers:
-            simulated = MixedFitter(
-                simulate(narrow, profile, np.random.default_rng([seed, number])), False
-            )
-            (smaller,) = simulated.fit([Request(effects, fit)])
-            (larger,) = simulated.fit(
-                [Request((*effects, added), fit if smaller.fault else smaller)]
-            )
-            drops.append(
-                None if smaller.fault or larger.fault else smaller.deviance - larger.deviance
-            )
-        return drops
+        """On responses simulated from `fit`, which are fitted together as further columns."""
+        spec, entries, start = self._spec, self._entries, self._entries.join(fit.warm)
+        kept = spec.chosen((*effects, added))
+        seeds = (np.random.default_rng([seed, number]) for number in numbers)
+        responses = [simulate(spec.groupings, entries.split(start), rng) for rng in seeds]
+        batches = Batches(Products(np.column_stack([spec.w[:, kept], *responses]), spec.groupings))
+        starts, deviances = start[None].repeat(len(numbers), axis=0), []
+        for model in (effects, (*effects, added)):
+            shared = np.searchsorted(kept, self._columns(model))
+            rows = np.array([[*shared, len(kept) + index] for index in range(len(numbers))])
+            found, _ = batches.fit(rows, starts, batches.rough)
+            deviances.append(found.deviance.tolist())
+            starts = np.where(np.isfinite(found.deviance)[:, None, None], found.roots, starts)
+        # The last digits of the cross-products depend on which responses came together.
+        return [round(a - b, 5) if math.isfinite(a - b) else None for a, b in zip(*deviances)]
 
     def examine(self, effects: tuple[str, ...], fit: Fit) -> list[str]:
         columns = self._columns(effects)
-        return examine(self._spec, columns, self._system(columns).at(_roots(fit)))
+        return examine(self._spec, columns, self._fitted(columns, fit))
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         columns = self._columns(effects)
-        profile = self._system(columns).at(_roots(fit))
-        summary = summarise(self._spec, self._products.gram, effects, columns, profile, final)
-        return replace(summary, quadratic=self._quadratic(columns, profile)) if final else summary
-
-    def _quadratic(self, columns: Ints, profile: Profile) -> Quadratic:
-        """With the variances held where they are."""
-        spec = self._spec
-        s = self._system(np.arange(self._response)).at(profile.roots).s / profile.sigma2
-        weights = spec.weights(self._products.gram, columns, self._response)
-        return Quadratic.profiled(s[:-1, :-1], s[-1, :-1], spec.columns, weights)
-
-
-def _roots(fit: Fit) -> list[Floats]:
-    return [np.array(root) for root in fit.warm]
+        fitted = self._fitted(columns, fit)
+        values = self._coefficients([columns], columns[None], fitted.contrast[None])[0]
+        summary = summarise(self._spec, self._gram, effects, columns, values, fitted, final)
+        if not final:
+            return summary
+        # With the variances held where they are.
+        s = self._fitted(np.arange(self._response), fit).s / fitted.sigma2
+        weights = self._spec.weights(self._gram, columns, self._response)
+        quadratic = Quadratic.profiled(s[:-1, :-1], s[-1, :-1], self._spec.columns, weights)
+        return replace(summary, quadratic=quadratic)

@@ -1,6 +1,5 @@
 """All that a fitter needs: the conditioned columns, the groups, and what they mean."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,17 +39,6 @@ class Spec(Fixed):
         weights = np.zeros(self.w.shape[1])
         weights[np.append(columns, -1)] = contrast
         return self.w @ weights
-
-    def narrowed(self, effects: Sequence[str]) -> "Spec":
-        """Without the columns of other candidates."""
-        own = (column for name in effects for column in self.columns[name])
-        kept = [*sorted([*self.base, *own]), len(self.a) - 1]
-        places = self.places(effects, np.array(kept))
-        names = tuple(self.names[column] for column in kept[:-1])
-        columns = {name: tuple(found) for name, found in places.items()}
-        return replace(
-            self, w=self.w[:, kept], a=self.a[np.ix_(kept, kept)], names=names, columns=columns
-        )
 
     def take(self, rows: Ints, units: Ints) -> "Spec":
         taken, groupings = self.at(rows, units), []

@@ -9,7 +9,7 @@ import pandas as pd
 
 from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Summary, listing
 from covstep_mixedlm.groupings import inseparable
-from covstep_mixedlm.numerics.deviance import Profile
+from covstep_mixedlm.numerics.deviance import Fitted
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.variances import robust
 from covstep_shared.formula.fixed import WITH_PARTNER
@@ -18,38 +18,42 @@ _LABELS = {
     "difference": "the response",
     "standard errors": "Standard errors take the variances as known.",
 }
-Kind = Literal["variance", "correlation", "residual"]
+_KINDS: dict[str, Literal["variance", "correlation"]] = {"var": "variance", "cor": "correlation"}
+_RESIDUAL = "var(residual)"
 
 
-def coefficients(
-    spec: Spec, gram: Floats, columns: Ints, profile: Profile
-) -> tuple[Floats, Floats]:
-    """The fixed effects on the raw columns, and the matrix that turns them into ones on W."""
-    a = spec.turn(gram, columns)
-    return np.linalg.solve(a, spec.a[columns, -1] - profile.contrast[:-1]), a
-
-
-def variances(spec: Spec, profile: Profile) -> Iterator[tuple[str, Kind, float]]:
-    for grouping, root in zip(spec.groupings, profile.roots):
-        natural = grouping.to_natural @ root
-        covariance, terms = (profile.sigma2 * natural @ natural.T).tolist(), grouping.terms
+def variances(spec: Spec, roots: Sequence[Floats], sigma2: Floats) -> list[dict[str, float]]:
+    """For a stack of models, each one's variances and correlations by name."""
+    columns = {}
+    for grouping, root in zip(spec.groupings, roots):
+        natural, terms = grouping.to_natural @ root, grouping.terms
+        covariance = sigma2[:, None, None] * natural @ natural.mT
         for i, term in enumerate(terms):
-            yield f"var({term} | {grouping.name})", "variance", covariance[i][i]
+            columns[f"var({term} | {grouping.name})"] = covariance[:, i, i].tolist()
         for block in grouping.blocks:
             for i in range(block.start, block.stop):
                 for j in range(block.start, i):
-                    if scale := math.sqrt(covariance[i][i] * covariance[j][j]):
-                        name = f"cor({terms[j]}, {terms[i]} | {grouping.name})"
-                        yield name, "correlation", max(-1.0, min(1.0, covariance[i][j] / scale))
-    yield "var(residual)", "residual", profile.sigma2
+                    scale = np.sqrt(covariance[:, i, i] * covariance[:, j, j])
+                    found = (covariance[:, i, j] / np.where(scale, scale, np.nan)).clip(-1, 1)
+                    columns[f"cor({terms[j]}, {terms[i]} | {grouping.name})"] = found.tolist()
+    columns[_RESIDUAL] = sigma2.tolist()
+    rows = zip(*columns.values())
+    return [{name: x for name, x in zip(columns, row) if not math.isnan(x)} for row in rows]
 
 
 def summarise(
-    spec: Spec, gram: Floats, effects: Sequence[str], columns: Ints, profile: Profile, final: bool
+    spec: Spec,
+    gram: Floats,
+    effects: Sequence[str],
+    columns: Ints,
+    values: Floats,
+    fitted: Fitted,
+    final: bool,
 ) -> Summary:
-    values, a = coefficients(spec, gram, columns, profile)
+    """`values` are the fixed effects."""
+    a = spec.turn(gram, columns)
     # The coefficients' covariance is spread @ spread'.
-    spread = math.sqrt(profile.sigma2) * np.linalg.solve(a, profile.inverse[:-1, :-1])
+    spread = math.sqrt(fitted.sigma2) * np.linalg.solve(a, fitted.inverse[:-1, :-1])
     owners = {index: name for name in effects for index in spec.columns[name]}
     estimates = [
         Estimate(spec.names[index], value, "fixed", se, effect=owners.get(index))
@@ -61,10 +65,12 @@ def summarise(
         if (size := spec.candidates[name].block.fixed) is not None:
             estimates.append(Estimate(name, size, estimated=False, effect=name))
 
-    predicted = [root @ root.T @ u for root, u in zip(profile.roots, profile.u)]
+    predicted = [own[0] for own in fitted.predicted(fitted.contrast)]
     natural = [g.to_natural @ b for g, b in zip(spec.groupings, predicted)]
     sds = iter([sd for b in natural for sd in b.std(axis=1, ddof=1).tolist()])
-    for name, kind, value in variances(spec, profile):
+    (components,) = variances(spec, [r[None] for r in fitted.roots], np.array([fitted.sigma2]))
+    for name, value in components.items():
+        kind = "residual" if name == _RESIDUAL else _KINDS[name[:3]]
         sd = next(sds) if kind == "variance" else None
         shrinkage = 1 - sd / math.sqrt(value) if sd and value else None
         estimates.append(Estimate(name, value, kind, shrinkage=shrinkage))
@@ -78,7 +84,7 @@ def summarise(
     return Summary(
         equations=(spec.equation(effects),),
         flags=tuple(flags),
-        robust=robust(spec, effects, columns, profile) if final else {},
+        robust=robust(spec, effects, columns, fitted) if final else {},
         covariance=pd.DataFrame(spread @ spread.T, names, names) if final else None,
         labels=_LABELS | ({"contrasts": WITH_PARTNER} if spec.interacts(effects) else {}),
         estimates=tuple(estimates),
@@ -86,7 +92,7 @@ def summarise(
             c for name in effects for c in _contrasts(spec, name, columns, values, spread)
         ),
         random_effects=_random_effects(spec, natural),
-        residuals=_residuals(spec, columns, profile, predicted) if final else None,
+        residuals=_residuals(spec, columns, fitted, predicted) if final else None,
     )
 
 
@@ -110,9 +116,9 @@ def _random_effects(spec: Spec, natural: Sequence[Floats]) -> pd.DataFrame:
 
 
 def _residuals(
-    spec: Spec, columns: Ints, profile: Profile, predicted: Sequence[Floats]
+    spec: Spec, columns: Ints, fitted: Fitted, predicted: Sequence[Floats]
 ) -> pd.DataFrame:
-    marginal = spec.residuals(columns, profile.contrast)
+    marginal = spec.residuals(columns, fitted.contrast)
     random = sum((g.z * b.T[g.codes]).sum(axis=1) for g, b in zip(spec.groupings, predicted))
     residual, subjects = marginal - random, spec.records.subjects
     return pd.DataFrame(
@@ -123,6 +129,6 @@ def _residuals(
             "population": spec.response - marginal,
             "individual": spec.response - residual,
             "residual": residual,
-            "standardised": residual / math.sqrt(profile.sigma2),
+            "standardised": residual / math.sqrt(fitted.sigma2),
         }
     )

@@ -1,13 +1,12 @@
 """Whether the model's variances are right, and responses simulated from them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from covstep.adapter import Floats, Ints, listing
-from covstep_mixedlm.numerics.deviance import Profile
-from covstep_mixedlm.spec import Spec
+from covstep_mixedlm.numerics.deviance import Fitted
+from covstep_mixedlm.spec import Grouping, Spec
 from covstep_shared.formula.study import resampling_units
 from covstep_shared.variance_checks import MANY_CLUSTERS, Within, robust_p_values
 
@@ -15,16 +14,18 @@ MOST_RECORDS = 20_000
 """More would find only faults too small to matter."""
 
 
-def simulate(spec: Spec, profile: Profile, rng: np.random.Generator) -> Spec:
+def simulate(
+    groupings: Sequence[Grouping], roots: Sequence[Floats], rng: np.random.Generator
+) -> Floats:
     """A drop depends neither on the fixed effects that both models have, nor on the scale."""
-    noise = rng.standard_normal(len(spec.w))
-    for grouping, root in zip(spec.groupings, profile.roots):
+    noise = rng.standard_normal(len(groupings[0].codes))
+    for grouping, root in zip(groupings, roots):
         effects = rng.standard_normal((grouping.levels, grouping.size)) @ root.T
-        noise += (grouping.z * effects[grouping.codes]).sum(axis=1)
-    return replace(spec, w=np.column_stack([spec.w[:, :-1], noise]), response=noise)
+        noise += np.vecdot(grouping.z, effects[grouping.codes])
+    return noise
 
 
-def examine(spec: Spec, columns: Ints, profile: Profile) -> list[str]:
+def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
     records, subject = spec.records, spec.records.subject
     subjects = records.subjects.codes
     in_base = [
@@ -39,14 +40,14 @@ def examine(spec: Spec, columns: Ints, profile: Profile) -> list[str]:
     rows = np.flatnonzero(subjects <= subjects.max() * MOST_RECORDS / len(subjects))
     rows = rows[np.lexsort((varying[time][rows] if time else rows, subjects[rows]))]
 
-    residuals, random = spec.residuals(columns, profile.contrast), list[Floats]()
-    for grouping, root, u in zip(spec.groupings, profile.roots, profile.u):
+    residuals, random = spec.residuals(columns, fitted.contrast), list[Floats]()
+    for grouping, (effects,) in zip(spec.groupings, fitted.predicted(fitted.contrast)):
         home = np.empty(subjects.max() + 1, dtype=np.intp)
         home[subjects] = grouping.codes
         if (home[subjects] == grouping.codes).all():
             random += list(grouping.z[rows].T)
         else:
-            residuals = residuals - (grouping.z * (root @ root.T @ u).T[grouping.codes]).sum(axis=1)
+            residuals = residuals - np.vecdot(grouping.z, effects.T[grouping.codes])
     within = Within(subjects[rows], residuals[rows], random)
     found, y = [], spec.response
     if 0 <= y.min() < 5 and not (y % 1).any() and ((y - y.mean()) ** 3).mean() > y.std() ** 3:
@@ -71,21 +72,21 @@ def examine(spec: Spec, columns: Ints, profile: Profile) -> list[str]:
     return found
 
 
-def robust(spec: Spec, effects: Sequence[str], columns: Ints, profile: Profile) -> dict[str, float]:
+def robust(spec: Spec, effects: Sequence[str], columns: Ints, fitted: Fitted) -> dict[str, float]:
     if isinstance(units := resampling_units(spec.records), str) or not effects:
         return {}
-    residuals, x = spec.residuals(columns, profile.contrast), spec.w[:, columns]
+    residuals, x = spec.residuals(columns, fitted.contrast), spec.w[:, columns]
     clusters = units.max() + 1
     # inv(V) X = X - Z Psi Z' inv(V) X
     weighted = x.copy()
-    for grouping, root, crossed in zip(spec.groupings, profile.roots, profile.crossed):
-        for z, predicted in zip(grouping.z.T, np.tensordot(root @ root.T, crossed[:, :-1], 1)):
+    for grouping, own in zip(spec.groupings, fitted.predicted(np.eye(len(columns) + 1)[:-1])):
+        for z, predicted in zip(grouping.z.T, own.swapaxes(0, 1)):
             weighted -= z[:, None] * predicted.T[grouping.codes]
     scores = np.array([np.bincount(units, own * residuals) for own in weighted.T], dtype=float).T
-    information = profile.s[:-1, :-1]
+    information = fitted.s[:-1, :-1]
     if clusters <= MANY_CLUSTERS and clusters * len(columns) ** 2 < 1e7:
         members = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])
         information = np.array([x[rows].T @ weighted[rows] for rows in members])
     return robust_p_values(
-        -profile.contrast[:-1], scores, information, spec.places(effects, columns)
+        -fitted.contrast[:-1], scores, information, spec.places(effects, columns)
     )

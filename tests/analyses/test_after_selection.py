@@ -167,5 +167,6 @@ def test_a_near_tie_between_forms_does_not_widen_a_strong_effects_interval():
     fits = {model: Fit(gain, 3 + len(model), model=model) for model, gain in gains.items()}
     source = SimpleNamespace(fits=lambda models, parent: [fits[model] for model in models])
     trace = run_method(Space(forms), Rules(), source)
-    spans, _ = Selection(Space(forms), Rules(), trace, fits, quadratic).spans("a", np.eye(2)[0])
+    selection = Selection(Space(forms), Rules(), trace, fits, quadratic)
+    ((spans, _),) = selection.spans([("a", np.eye(2)[0])])
     assert spans[-1] == (pytest.approx(1.96 - 8, abs=0.2), np.inf)

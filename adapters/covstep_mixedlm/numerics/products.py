@@ -10,21 +10,20 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import block_diag
 
 from covstep.adapter import Floats
-from covstep_mixedlm.spec import Grouping, Spec
+from covstep_mixedlm.numerics.entries import Entries
+from covstep_mixedlm.spec import Grouping
 
 _CHUNK = 50_000
-_SMALL = 20_000_000
-"""Up to so many multiplications, dense products cost less than setting up sparse ones."""
+_SPARSE_COST, _MOST_PAIRS = 25, 30_000_000
+"""A sparse multiplication against a dense one, and how many may be stored."""
 
 
-def indicator(grouping: Grouping, columns: Floats, by_level: bool) -> sparse.csr_array:
-    """Records by (level, column) if `by_level`, else by (column, level)."""
+def indicator(grouping: Grouping, columns: Floats) -> sparse.csr_array:
+    """Records by (column, level)."""
     records, size = columns.shape
-    codes, place = grouping.codes[:, None], np.arange(size)
-    indices = codes * size + place if by_level else place * grouping.levels + codes
+    indices = np.arange(size) * grouping.levels + grouping.codes[:, None]
     return sparse.csr_array(
         (columns.ravel(), indices.ravel(), np.arange(0, records * size + 1, size)),
         shape=(records, grouping.levels * size),
@@ -48,44 +47,85 @@ def _qr_by_level(grouping: Grouping) -> tuple[Floats, Floats]:
 
 
 class Products:
-    """R_g, C_g and the sums of squares of the remainders."""
+    """R_g, C_g and the sums of squares of the remainders. A last, blank column is for padding."""
 
-    def __init__(self, spec: Spec) -> None:
-        w, (first, *others) = spec.w, spec.groupings
-        self.groupings, width = spec.groupings, w.shape[1]
-        self.records = len(w)
+    def __init__(self, w: Floats, groupings: Sequence[Grouping]) -> None:
+        (first, *others), (self.records, self.blank) = groupings, w.shape
+        self.groupings, self.entries = groupings, Entries(groupings)
         basis, self.r = _qr_by_level(first)
-        q = indicator(first, basis, by_level=False)
-        z = (
-            sparse.hstack([indicator(g, g.z, True) for g in others], format="csr")
-            if others
-            else None
-        )
-        chunks = [slice(start, start + _CHUNK) for start in range(0, self.records, _CHUNK)]
+        q = indicator(first, basis)
+        z = sparse.hstack([indicator(g, g.z) for g in others], format="csr") if others else None
+        self.outside = 0 if z is None else z.shape[1]
+        """How many random effects the other factors have."""
 
-        c = np.zeros((q.shape[1], width))
-        for column in range(width):
-            c[:, column] = w[:, column] @ q
-        self.c = np.ascontiguousarray(c.T).reshape(width, first.size, first.levels)
-        self.within = np.zeros((width, width))
-        self.z_within_w = np.zeros((0 if z is None else z.shape[1], width))
-        for rows in chunks:
-            remainder = w[rows] - q[rows] @ c
-            self.within += remainder.T @ remainder
+        c = np.zeros((self.blank + 1, first.size, first.levels))
+        for column, values in zip(c, w.T):
+            column[:] = [np.bincount(first.codes, own * values, first.levels) for own in basis.T]
+        self.c, flat = c, c[:-1].reshape(self.blank, -1)
+        self.within, self.w_z = np.zeros((len(c), len(c))), np.zeros((len(c), self.outside))
+        for start in range(0, self.records, _CHUNK):
+            rows = slice(start, start + _CHUNK)
+            remainder = w[rows] - (q[rows] if self.records > _CHUNK else q) @ flat.T
+            self.within[:-1, :-1] += remainder.T @ remainder
             if z is not None:
-                self.z_within_w += z[rows].T @ remainder
-        self.gram = (self.within + c.T @ c) / self.records
+                self.w_z[:-1] += (z[rows].T @ remainder).T
+        self.gram = (self.within[:-1, :-1] + flat @ flat.T) / self.records
         if z is not None:
             # The other factors' columns, split in the same way.
-            z_c = sparse.csr_array(q.T @ z)
-            self.z_within = (z.T @ z - z_c.T @ z_c).toarray()
-            self._small = z_c.shape[0] * z_c.shape[1] ** 2 <= _SMALL
-            self.z_c: Any = z_c.toarray() if self._small else z_c
+            self.coupling = Coupling(sparse.csr_array(q.T @ z), first.size)
+            identity = np.eye(first.size)[None, :, :, None] * np.ones(first.levels)
+            self.z_z = (z.T @ z).toarray() - self.coupling.summed(identity)[0]
 
-    def spread(self, roots: Sequence[Floats]) -> Any:
-        """The block-diagonal matrix that has each other factor's root once for each level."""
-        pairs = zip((grouping.levels for grouping in self.groupings[1:]), roots)
-        if not self._small:
-            return sparse.block_diag([sparse.kron(sparse.eye_array(n), r) for n, r in pairs], "csr")
-        blocks = [np.kron(np.eye(levels), root) for levels, root in pairs]
-        return block_diag(*blocks) if blocks[1:] else blocks[0]
+
+class Coupling:
+    """C_g for the random effects of the other factors. Most levels meet only a few of them."""
+
+    def __init__(self, c: sparse.csr_array, size: int) -> None:
+        rows, self._outside = c.shape
+        self._shape, self._c, self._turned = (size, rows // size), c, c.T
+        count = (np.diff(c.indptr).reshape(self._shape).sum(axis=0).astype(float) ** 2).sum()
+        cells = rows * self._outside
+        self._pairs: Any = None
+        if count * _SPARSE_COST + 1e5 < cells * self._outside and count < max(_MOST_PAIRS, cells):
+            parts = [c[a * self._shape[1] : (a + 1) * self._shape[1]] for a in range(size)]
+            self._pairs = sparse.vstack([_row_pairs(a, b) for a in parts for b in parts], "csr")
+        else:
+            self._dense = c.toarray().reshape(*self._shape, -1)
+
+    def times(self, x: Floats) -> Floats:
+        """C_g x, by (..., random effect, level)."""
+        found = np.ascontiguousarray((self._c @ x.reshape(-1, self._outside).T).T)
+        return found.reshape(*x.shape[:-1], *self._shape)
+
+    def gathered(self, x: Floats) -> Floats:
+        """The sum of C_g' x_g."""
+        found = np.ascontiguousarray((self._turned @ x.reshape(-1, self._c.shape[0]).T).T)
+        return found.reshape(*x.shape[:-2], -1)
+
+    def summed(self, blocks: Floats) -> Floats:
+        """The sum of C_g' M_g C_g."""
+        if self._pairs is not None:
+            found = np.array([own.ravel() @ self._pairs for own in blocks])
+            return found.reshape(len(blocks), self._outside, -1)
+        flat = self._dense.reshape(-1, self._outside)
+        weighted = np.einsum("mabg,bgx->magx", blocks, self._dense)
+        return np.asarray(flat.T @ weighted.reshape(len(blocks), *flat.shape))
+
+    def by_level(self, matrices: Floats) -> Floats:
+        """C_g K C_g'."""
+        if self._pairs is not None:
+            found = np.array([self._pairs @ own.ravel() for own in matrices])
+            return found.reshape(len(matrices), self._shape[0], *self._shape)
+        return np.asarray(np.vecdot((self._dense @ matrices[:, None])[:, :, None], self._dense))
+
+
+def _row_pairs(first: Any, second: Any) -> sparse.csr_array:
+    """Each row is the flattened outer product of the two matrices' rows."""
+    counts, others, width = np.diff(first.indptr), np.diff(second.indptr), first.shape[1]
+    each = others.repeat(counts)
+    partners = np.arange(each.sum())
+    partners += (second.indptr[:-1].repeat(counts) + each - each.cumsum()).repeat(each)
+    values = first.data.repeat(each) * second.data[partners]
+    columns = (first.indices * width).repeat(each) + second.indices[partners]
+    starts = np.append(0, (counts * others).cumsum()).astype(columns.dtype)
+    return sparse.csr_array((values, columns, starts), shape=(len(counts), width**2))

@@ -10,71 +10,66 @@ M is twice the information on the parameters. That of ML gives the units, and th
 residual df. In a balanced design they are n and n - k exactly.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from covstep.adapter import Floats, Stratum
+from covstep.adapter import Floats
 from covstep_mixedlm.numerics.deviance import Profile
-from covstep_mixedlm.numerics.newton import Entries
+from covstep_mixedlm.numerics.products import Products
+from covstep_mixedlm.numerics.variance import flatten
 
-_SPENT = 1.3
-
-
-def strata(
-    profile: Profile, entries: Entries, places: Mapping[str, Sequence[int]]
-) -> dict[str, Stratum]:
-    """`places` are each effect's columns among the model's.
-
-    Where coefficients use up much of a stratum, ML shrinks its variance, most of all when D is
-    large. Unequal group sizes would then cost too many df, so the shrinkage is undone first.
-    """
-    found = _at(profile, entries, places)
-    ratio = max(
-        (s.units / max(s.residual_df, s.units / 3) for s in found.values() if s.units), default=1
-    )
-    if ratio < _SPENT:
-        return found
-    system, roots = profile.system, list[Floats]()
-    for grouping, root in zip(system.groupings, profile.roots):
-        noise = np.eye(len(root)) * grouping.levels / system.products.records
-        roots.append(np.linalg.cholesky(ratio**2 * (root @ root.T + noise) - noise).astype(float))
-    return _at(system.at(roots), entries, places)
+SPENT = 1.3
+"""Past this ratio of units to residual df, `unshrunk` matters."""
 
 
-def _at(
-    profile: Profile, entries: Entries, places: Mapping[str, Sequence[int]]
-) -> dict[str, Stratum]:
-    inverse, records = profile.inverse[:-1, :-1], profile.system.products.records
-    count, changes = len(inverse), entries.changes
-    b = [inverse.T @ part[:, :-1] for part in profile.crossed]
-    moved = [np.tensordot(e, part, 1) for e, part in zip(changes, b)]
-    q = sum((m @ part.transpose(0, 2, 1)).sum(axis=1) for m, part in zip(moved, b))
-    q = np.concatenate([np.eye(count)[None], q])
-    flat = q.reshape(len(q), -1)
+def degrees(profile: Profile, places: Sequence[Sequence[int]]) -> Floats:
+    """The units and residual df of effects with these columns: one a model, or all of the one."""
+    variance, inverse = profile.variance, profile.inverse[:, :-1, :-1]
+    products, (models, width, _) = variance.products, inverse.shape
+    b = profile.pulled(profile.inverse.mT[:, :-1])
+    q = np.zeros((models, products.entries.count + 1, width**2))
+    q[:, 0, :: width + 1] = profile.columns[:, :-1] != products.blank
+    for changes, part in zip(products.entries.changes, b):
+        for entry, i, j in np.argwhere(np.tril(changes)).tolist():
+            half = part[:, :, i] @ part[:, :, j].mT
+            q[:, entry + 1] = (half if i == j else half + half.mT).reshape(models, -1)
 
-    ml = np.empty((len(q), len(q)))
-    ml[0, 0], ml[1:, 1:] = records, profile.trace_products(changes)
-    ml[0, 1:] = ml[1:, 0] = sum(np.tensordot(e, t, 2) for e, t in zip(changes, profile.traces))
-    twice = flat @ flat.T
-    pairs = zip(moved, profile.times_t(moved))
-    twice[1:, 1:] = sum(m.reshape(len(m), -1) @ t.reshape(len(m), -1).T for m, t in pairs)
+    squares, (single, double) = q @ q.mT, variance.traces
+    both = np.empty((2, *squares.shape))
+    both[..., 0, 0], both[..., 1:, 1:] = products.records, double
+    both[..., 0, 1:] = both[..., 1:, 0] = single
     # The ridge leaves a parameter that nothing informs with a huge variance, and no df.
-    ridge = np.diag(1e-9 * ml.diagonal() + 1e-300)
-    weights = np.linalg.inv([ml + ridge, ml - 2 * twice + flat @ flat.T + ridge])
+    flatten(both.reshape(2 * models, 1, -1))[..., :: q.shape[1] + 1] *= 1 + 1e-9
+    both += 1e-300 * np.eye(q.shape[1])
+    twice = squares.copy()
+    twice[:, 1:, 1:] = variance.sandwich(b)
+    both[1] += squares - 2 * twice
+    weights = flatten(np.linalg.inv(both))
 
-    found = {}
-    for size in {len(columns) for columns in places.values()} - {0}:
-        names = [name for name, columns in places.items() if len(columns) == size]
-        u = _orthonormal(inverse[[places[name] for name in names]])
-        own = (u[:, None] @ q @ u.transpose(0, 2, 1)[:, None]).reshape(len(names), len(q), -1)
-        both = size / np.einsum("wij,eij->ew", weights, own @ own.transpose(0, 2, 1))
-        for name, (units, residual) in zip(names, both.tolist()):
-            found[name] = Stratum(round(units, 3), round(min(max(residual, 0), units), 3))
-    return found
+    found, q = np.empty((len(places), 2)), q.reshape(models, -1, width, width)
+    for size in set(map(len, places)):
+        effects = np.array([index for index, own in enumerate(places) if len(own) == size])
+        owners = effects if models > 1 else np.zeros(1, dtype=np.intp)
+        u = _orthonormal(inverse[owners[:, None], [places[index] for index in effects]])
+        own = flatten(u[:, None] @ q[owners] @ u.mT[:, None])
+        spread = (own @ own.mT).reshape(len(own), -1)
+        found[effects] = size / np.vecdot(weights[:, owners], spread).T
+    found[:, 1] = found[:, 1].clip(0, found[:, 0])
+    return found.round(3)
+
+
+def unshrunk(products: Products, roots: Floats, ratios: Floats) -> Floats:
+    """Where coefficients use up much of a stratum, ML shrinks its variance, most of all when D is
+    large. Unequal group sizes would then cost too many df, so this undoes the shrinkage.
+    """
+    shares = [g.levels / products.records for g in products.groupings for _ in range(g.size)]
+    noise = np.diag(shares)
+    grown = ratios[:, None, None] ** 2 * (roots @ roots.mT + noise) - noise
+    return np.asarray(np.linalg.cholesky(grown), dtype=float)
 
 
 def _orthonormal(rows: Floats) -> Floats:
     if rows.shape[1] == 1:
-        return np.asarray(rows / np.sqrt((rows**2).sum(axis=2, keepdims=True)))
-    return np.asarray(np.linalg.solve(np.linalg.cholesky(rows @ rows.transpose(0, 2, 1)), rows))
+        return np.asarray(rows / np.sqrt(np.vecdot(rows, rows))[:, None])
+    return np.asarray(np.linalg.solve(np.linalg.cholesky(rows @ rows.mT), rows))

@@ -8,6 +8,7 @@ from covstep.adapter.fitter import (
     Resampler,
     Restarter,
     Simulator,
+    Stratifier,
     Summariser,
     Validator,
 )
@@ -85,6 +86,7 @@ __all__ = [
     "SearchError",
     "Section",
     "Simulator",
+    "Stratifier",
     "Stratum",
     "Study",
     "Summariser",

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 from covstep.adapter.summary import Summary
 from covstep.data.columns import Floats, Ints
 from covstep.rules.fit import Fit, Prediction
+from covstep.rules.reference import Stratum
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,14 @@ class Summariser(Protocol):
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         """Standard errors and the rest, for one model. Files and `quadratic` only if `final`."""
+
+
+@runtime_checkable
+class Stratifier(Protocol):
+    """Lets a fit leave out `strata` that may never be needed."""
+
+    def strata(self, effects: tuple[str, ...], fit: Fit) -> Mapping[str, Stratum]:
+        """Those that `fit` lacks."""
 
 
 @runtime_checkable

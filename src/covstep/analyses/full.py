@@ -33,6 +33,7 @@ def _fault(job: Job, smaller: Fit, model: Model) -> tuple[Fit, str]:
     fit = job.driver.fit_alone(model, smaller)
     if fit.fault or model == smaller.model:
         return fit, fit.fault
+    fit = job.driver.with_strata(fit)
     tests = (compare(smaller, fit, name) for name in sorted(model - smaller.model))
     return fit, next((test.reason for test in tests if not test.decided), "")
 

@@ -1,7 +1,13 @@
 """Our CSV files: text that a spreadsheet would run is written behind an apostrophe."""
 
+import csv
+import io
+from collections.abc import Iterable
+from typing import Any
+
 import pandas as pd
 
+_CHUNK = 100_000
 _GUARDED = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
@@ -14,6 +20,16 @@ def unescape(cell: str) -> str:
 
 
 def to_csv(frame: pd.DataFrame) -> bytes:
-    text = {name: frame[name].map(escape) for name in frame if frame[name].dtype.kind == "O"}
-    safe = frame.assign(**text).rename(columns=escape)  # type: ignore[arg-type]
-    return safe.to_csv(index=False, lineterminator="\n").encode()
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(escape, frame.columns))
+    for start in range(0, len(frame), _CHUNK):
+        columns = [_cells(column) for _, column in frame.iloc[start : start + _CHUNK].items()]
+        writer.writerows(zip(*columns))
+    return text.getvalue().encode()
+
+
+def _cells(column: "pd.Series[Any]") -> Iterable[object]:
+    cells = column.to_numpy(dtype=object, copy=True)
+    cells[pd.isna(column.array)] = None
+    return map(escape, cells.tolist()) if column.dtype.kind == "O" else cells.tolist()

@@ -62,7 +62,8 @@ class Folder:
                 "Choose another --out."
             )
         if changed:
-            self.journal.put("fit", {}, replace_all=True)
+            for kind in ("fit", "effect"):
+                self.journal.put(kind, {}, replace_all=True)
         self.journal.put("identity", identity, replace_all=bool(changed))
 
     def _holds_work(self) -> bool:

@@ -1,12 +1,12 @@
 """Estimates and contrasts with their intervals: plain, and adjusted for the search."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import starmap
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy.special import ndtr, stdtrit
 
 from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
@@ -14,13 +14,14 @@ from covstep.plan import band_scale
 from covstep.results.tables import Row
 from covstep.rules import truncated
 from covstep.rules.fit import Fit
+from covstep.rules.quadratic import Floats
 from covstep.rules.selection import Selection
 from covstep.rules.truncated import Spans
 
 
 def plain_estimate(estimate: Estimate) -> Row:
     """A variance's interval is symmetric in its log, and a correlation's in Fisher's z."""
-    row, value, se = asdict(estimate), estimate.value, estimate.se
+    row, value, se = dict(vars(estimate)), estimate.value, estimate.se
     del row["key"]
     row["null"] = null = estimate.null if estimate.kind == "fixed" else None
     if not se:
@@ -57,8 +58,16 @@ def _labelled(row: Row) -> Row:
     return row | copies | {"interval": "plain"}
 
 
+class _Aim(NamedTuple):
+    """An estimate or contrast of a selected effect, as the search sees it."""
+
+    effect: str
+    slopes: Mapping[str, float]
+    se: float
+
+
 class Adjuster:
-    """The final model's rows. Each direction is replayed once, when it is first needed."""
+    """The final model's rows. All directions are replayed together, when one is first needed."""
 
     def __init__(
         self,
@@ -68,12 +77,11 @@ class Adjuster:
         band: Sequence[float] | None = None,
     ) -> None:
         self._summary, self._fit, self._selection, self._band = summary, fit, selection, band
-        self._found: dict[bytes, tuple[Spans, float] | None] = {}
 
     def estimates(self) -> list[Row]:
         rows = list(map(plain_estimate, self._summary.estimates))
-        for row in filter(self._is_selected, rows):
-            if found := self._spans(row["effect"], {row["name"]: 1.0}, row["se"]):
+        for row, found in zip(rows, self._found):
+            if found:
                 spans, scale = found
                 low, high = (
                     row["value"] + row["se"] * scale * end for end in truncated.interval(spans)
@@ -82,56 +90,73 @@ class Adjuster:
                 if row["null"] is not None:
                     mean = (row["null"] - row["value"]) / row["se"] / scale
                     row["p_value"] = truncated.p_value(spans, mean)
-            row["interval"] = "adjusted" if found else "unadjusted"
+            self._label(row, bool(found))
         return rows
 
     def contrasts(self) -> list[Row]:
-        return [judged(self._contrast(one), self._band) for one in self._summary.contrasts]
+        rows = list(map(plain_contrast, self._summary.contrasts))
+        for row, found in zip(rows, self._found[len(self._summary.estimates) :]):
+            if found:
+                low, high = (_moved(row, found[1] * end) for end in truncated.interval(found[0]))
+                row |= {"low": low, "high": high}
+            self._label(row, bool(found))
+        return [judged(row, self._band) for row in rows]
 
-    def _contrast(self, contrast: Contrast) -> Row:
-        row, covariance = plain_contrast(contrast), self._summary.covariance
-        if not self._is_selected(row):
-            return row
-        row["interval"] = "unadjusted"
-        slopes: pd.Series[Any] = pd.Series(contrast.weights, dtype=float)
-        if covariance is None or slopes.empty:
-            return row
-        moves = covariance[slopes.index] @ slopes
-        se = part = math.sqrt(slopes @ moves[slopes.index])
-        chosen = [e.name for e in self._summary.estimates if e.se and e.effect in self._fit.model]
-        if not slopes.index.isin(chosen).all():
-            # The search answers only to the part of it that goes with the selected coefficients.
-            block = covariance.loc[chosen, chosen].to_numpy()
-            slopes = pd.Series(np.linalg.lstsq(block, moves[chosen])[0], index=chosen)
-            part = math.sqrt(slopes @ moves[chosen])
-        if found := self._spans(contrast.effect, dict(zip(slopes.index, slopes)), part**2 / se):
-            low, high = (_moved(row, found[1] * end) for end in truncated.interval(found[0]))
-            row |= {"low": low, "high": high, "interval": "adjusted"}
-        return row
+    def _label(self, row: Row, adjusted: bool) -> None:
+        if "interval" in row and row["effect"] in self._fit.model:
+            row["interval"] = "adjusted" if adjusted else "unadjusted"
 
-    def _is_selected(self, row: Row) -> bool:
-        return "interval" in row and row["effect"] in self._fit.model
+    def _aims(self) -> Iterator[_Aim | None]:
+        """One for each estimate, and then for each contrast."""
+        model, covariance, chosen = self._fit.model, self._summary.covariance, []
+        for e in self._summary.estimates:
+            chosen += [e.name] if e.se and e.effect in model else []
+            yield _Aim(e.effect, {e.name: 1.0}, e.se) if e.se and e.effect in model else None
+        place = {name: index for index, name in enumerate(() if covariance is None else covariance)}
+        matrix, selected = np.asarray(covariance), set(chosen)
+        for contrast in self._summary.contrasts:
+            slopes = contrast.weights
+            if not (place and slopes and contrast.effect in model) or contrast.low is None:
+                yield None
+                continue
+            own, values = [place[name] for name in slopes], list(slopes.values())
+            moves = matrix[:, own] @ values
+            se = part = math.sqrt(moves[own] @ values)
+            if not slopes.keys() <= selected:
+                # The search answers only to the part that goes with the selected coefficients.
+                own = [place[name] for name in chosen]
+                shares = np.linalg.lstsq(matrix[np.ix_(own, own)], moves[own])[0]
+                slopes, part = dict(zip(chosen, shares)), math.sqrt(shares @ moves[own])
+            yield _Aim(contrast.effect, slopes, part**2 / se) if se and part else None
 
-    def _spans(
-        self, effect: str, slopes: Mapping[str, float], se: float
-    ) -> tuple[Spans, float] | None:
+    @cached_property
+    def _found(self) -> list[tuple[Spans, float] | None]:
         """In units of `se` times a factor, which allows for variances that few units estimate."""
-        if self._selection is None or not set(slopes) <= set(self._selection.quadratic.weights):
-            return None
-        known = self._selection.quadratic.weights
-        weight = np.sum([slope * known[name] for name, slope in slopes.items()], axis=0)
-        if not (size := float(weight[np.abs(weight).argmax()])) or not se:
-            return None
-        if (key := (np.round(weight / size, 8) + 0.0).tobytes()) not in self._found:
-            self._found[key] = self._selection.spans(effect, weight / size)
-        if (found := self._found[key]) is None:
-            return None
-        factor = 1.0
-        if stratum := self._fit.strata.get(effect):
-            df = max(stratum.residual_df, 1.0)
-            factor = math.sqrt(max(stratum.units / df, 1.0)) * float(stdtrit(df, 0.975)) / Z95
-        unit = found[1] * size / (se * factor)
-        return [(min(a * unit, b * unit), max(a * unit, b * unit)) for a, b in found[0]], factor
+        aims, selection = list(self._aims()), self._selection
+        known = selection.quadratic.weights if selection else {}
+        directions, keys = dict[bytes, tuple[str, Floats]](), dict[int, tuple[bytes, float]]()
+        for index, aim in enumerate(aims):
+            if aim and aim.slopes.keys() <= known.keys():
+                weight = np.sum([slope * known[name] for name, slope in aim.slopes.items()], axis=0)
+                if size := float(weight[np.abs(weight).argmax()]):
+                    keys[index] = (np.round(weight / size, 8) + 0.0).tobytes(), size
+                    directions.setdefault(keys[index][0], (aim.effect, weight / size))
+        replayed = selection.spans(list(directions.values())) if selection and directions else []
+        by_key = dict(zip(directions, replayed))
+
+        def scaled(index: int, aim: _Aim | None) -> tuple[Spans, float] | None:
+            if not (aim and index in keys and (found := by_key[keys[index][0]])):
+                return None
+            factor = 1.0
+            if stratum := self._fit.strata.get(aim.effect):
+                df = max(stratum.residual_df, 1.0)
+                factor = math.sqrt(max(stratum.units / df, 1.0)) * float(stdtrit(df, 0.975)) / Z95
+            unit = found[1] * keys[index][1] / (aim.se * factor)
+            return tuple(
+                (min(a * unit, b * unit), max(a * unit, b * unit)) for a, b in found[0]
+            ), factor
+
+        return list(starmap(scaled, enumerate(aims)))
 
 
 def _moved(row: Row, errors: float) -> float:

@@ -1,7 +1,7 @@
 """From a job to the record of its search."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -49,6 +49,7 @@ class Search:
 
         driver, faults = job.driver, _examined(job)
         trace = driver.run(job.study.rules, on_step)
+        trace = replace(trace, final=driver.with_strata(trace.final))
         fits, simulations = list(driver.used.values()), driver.simulations
         return cls(
             job.study,

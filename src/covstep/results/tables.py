@@ -2,8 +2,10 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from covstep.data.safe_csv import unescape
@@ -71,10 +73,18 @@ SCHEMAS: dict[str, Schema] = {
 
 def typed(rows: Any, schema: Schema) -> pd.DataFrame:
     """The schema's columns, in its types, and then any others. Missing text is empty."""
-    frame = pd.DataFrame(rows).reset_index(drop=True)
-    frame = frame.reindex(columns=list(dict.fromkeys([*schema, *frame.columns])))
-    text = {c: frame[c].astype(object).fillna("") for c, kind in schema.items() if kind == "str"}
-    return frame.assign(**text).astype(schema)
+    if isinstance(rows, pd.DataFrame):
+        given: dict[Any, Any] = {name: cells.to_numpy() for name, cells in rows.items()}
+    else:
+        given = {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))}
+    columns = {}
+    for name in dict.fromkeys([*schema, *given]):
+        cells, kind = given.get(name, [None] * len(rows)), schema.get(name)
+        if kind == "str":
+            cells = np.array(cells, dtype=object)
+            cells[pd.isna(cells)] = ""
+        columns[name] = pd.Series(cells, dtype=kind)
+    return pd.DataFrame(columns, copy=False)
 
 
 def read_csv(content: bytes, schema: Schema, where: object) -> pd.DataFrame:

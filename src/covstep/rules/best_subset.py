@@ -2,15 +2,16 @@
 
 A node stands for every legal model M with must <= M <= top. No such M fits better than top, and
 each has at least top's parameters less the df of the effects it leaves out. Together these bound
-the criterion at each size; a node that can win at no size is skipped.
+the criterion at each size; a node that can win at no size is skipped. One that can win only at its
+smallest sizes has few models there, and those are simply fitted.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, combinations
 
 from covstep.errors import InputError
-from covstep.rules.comparison import Comparison, Test, compare
+from covstep.rules.comparison import DIGITS, Comparison, Test, compare
 from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
 from covstep.rules.walk import Criterion, Walk, penalty
@@ -51,6 +52,7 @@ class _Tree:
         self.best = {0: walk.base}
         self.usable: dict[Model, Fit | None] = {BASE: walk.base}
         self.undecided: dict[Model, Test] = {}
+        self._failed: dict[Model, Test] = {}
         self.most_df = self._most_df()
 
     def _most_df(self) -> dict[str, float]:
@@ -65,31 +67,39 @@ class _Tree:
         return most_df
 
     def fit(self, models: Sequence[Model], parent: Fit) -> None:
+        """Models that the search cannot do without."""
+        self._try(models, parent)
+        self.undecided |= {m: self._failed[m] for m in models if m in self._failed}
+
+    def _try(self, models: Sequence[Model], parent: Fit) -> None:
         new = [model for model in dict.fromkeys(models) if model not in self.usable]
-        for fit in self.walk.source.fits(new, parent):
+        for fit in self.walk.source.fits(new, parent) if new else ():
             test = compare(self.walk.base, fit)
             self.usable[fit.model] = fit if test.decided else None
             if not test.decided:
-                self.undecided[fit.model] = test
+                self._failed[fit.model] = test
                 continue
-            size = len(fit.model)
-            self.best[size] = min(self.best.get(size, fit), fit, key=self._rank)
+            best = self.best.setdefault(len(fit.model), fit)
+            if self._score(fit) <= self._score(best):
+                self.best[len(fit.model)] = min(best, fit, key=self._rank)
             if fit.model < parent.model and (test := compare(fit, parent)).inverted:
                 self.usable[parent.model] = None
                 self.undecided[parent.model] = test
 
+    def _score(self, fit: Fit) -> float:
+        return round(fit.deviance + self.penalty * (fit.parameters or 0), DIGITS)
+
     def _rank(self, fit: Fit) -> tuple[float, list[int]]:
-        score = fit.deviance + self.penalty * (fit.parameters or 0)
-        return round(score, 7), sorted(self.space.position[name] for name in fit.model)
+        return self._score(fit), sorted(self.space.position[name] for name in fit.model)
 
     def explore(self, must: Model, top: Model, near: Fit) -> None:
         if clash := self.space.conflict(top):
             self._branch_on(next(name for name in clash if name not in must), must, top, near)
             return
         self.fit([top], near)
-        if top == must or ((bound := self.usable[top]) and self._cannot_win(must, bound)):
+        if top == must or ((bound := self.usable[top]) and self._settled(must, bound)):
             return
-        near = bound or near
+        near = self.usable[top] or near
         drops = {name: self.space.without(top, [name]) for name in self.space.ordered(top - must)}
         self.fit(list(drops.values()), near)
 
@@ -113,15 +123,22 @@ class _Tree:
             self.explore(with_it, self.space.without(top, self.space.rivals(with_it)), near)
         self.explore(must, self.space.without(top, [name]), near)
 
-    def _cannot_win(self, must: Model, top: Fit) -> bool:
+    def _settled(self, must: Model, top: Fit) -> bool:
+        """Whether every model of the node that could win has been fitted, if they are few."""
+        free = self.space.ordered(top.model - must)
+        counts = [size - len(must) for size in self._open_sizes(must, top)]
+        if sum(math.comb(len(free), count) for count in counts) > 2 * len(free):
+            return False
+        every = (must.union(more) for count in counts for more in combinations(free, count))
+        models = [model for model in every if self.space.closure(model) == model]
+        self._try(models, top)
+        # Where one fails, a bound may yet rule it out.
+        return all(self.usable[model] for model in (*models, top.model))
+
+    def _open_sizes(self, must: Model, top: Fit) -> Iterator[int]:
         savings = accumulate(sorted((self.most_df[n] for n in top.model - must), reverse=True))
-        for size, saved in zip(range(len(top.model) - 1, -1, -1), savings):
-            if size == 0:
-                break
-            if size not in self.best:
-                return False
+        for size, saved in zip(range(len(top.model) - 1, 0, -1), savings):
             parameters = max((top.parameters or 0) - saved, self.walk.base.parameters or 0)
             bound = top.deviance - 2 * top.tolerance + self.penalty * parameters
-            if bound <= self._rank(self.best[size])[0] + 1e-6:
-                return False
-        return True
+            if size not in self.best or bound <= self._score(self.best[size]) + 1e-6:
+                yield size

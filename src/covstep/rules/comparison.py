@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 
 from covstep.rules.effects import Model, join_names
 from covstep.rules.fit import Fit, Prediction
-from covstep.rules.reference import ChiSquare, Reference
+from covstep.rules.quadratic import Floats
+from covstep.rules.reference import ChiSquare, Reference, Simulated, log_ps
 
 Direction = Literal["screen", "forward", "backward"]
 Decision = Literal["added", "qualified", "rejected", "removed", "retained", "undecided", "skipped"]
 
 # Rounding noise must not break a tie: twin covariates go by declared order.
-_DIGITS = 7
+DIGITS = 7
 CHI_SQUARE = ChiSquare()
 FEWEST_DF = 0.5
 
@@ -58,6 +59,13 @@ class Test(NamedTuple):
             return self.decided and self.weakness[0] < 0
         return self.decided and self.log_p < math.log(level)
 
+    def margins(self, statistics: Floats, level: float) -> Floats:
+        """For each of other statistics, its weakness less the most that would pass."""
+        if self.penalty is not None:
+            return self.penalty * self.df - statistics * bool(self.df)
+        assert not isinstance(self.reference, Simulated)
+        return log_ps(self.reference, statistics, self.df) - math.log(level)
+
 
 def compare(smaller: Fit, larger: Fit, effect: str | None = None) -> Test:
     """Against chi-square, or by what the larger fit knows of the `effect` that it adds."""
@@ -70,7 +78,7 @@ def compare(smaller: Fit, larger: Fit, effect: str | None = None) -> Test:
         return Test(smaller, larger, reason="the fits differ in " + " and ".join(differences))
 
     assert smaller.parameters is not None and larger.parameters is not None
-    statistic = round(smaller.deviance - larger.deviance, _DIGITS)
+    statistic = round(smaller.deviance - larger.deviance, DIGITS)
     df = larger.parameters - smaller.parameters
     slack = 2 * max(smaller.tolerance, larger.tolerance)
     if statistic < -slack:

@@ -23,7 +23,7 @@ def _stages(walk: Walk, last_first: bool = False) -> Iterator[None]:
 
 
 def stepwise(walk: Walk) -> str:
-    walk.begin_at(walk.space.start)
+    walk.begin_at(walk.start)
     for _ in _stages(walk):
         _remove_all(walk)
         seen = {walk.current.model}
@@ -36,7 +36,7 @@ def stepwise(walk: Walk) -> str:
 
 
 def forward(walk: Walk) -> str:
-    walk.begin_at(walk.space.start)
+    walk.begin_at(walk.start)
     for _ in _stages(walk):
         while walk.add():
             pass
@@ -69,6 +69,9 @@ def scm(walk: Walk) -> str:
 def _remove_all(walk: Walk) -> None:
     while walk.remove():
         pass
+
+
+STEPWISE_METHODS = {"stepwise": stepwise, "forward": forward, "backward": backward, "scm": scm}
 
 
 @dataclass(frozen=True)
@@ -106,8 +109,7 @@ def run_method(
         walk.current = min(subsets, key=lambda fit: criterion(fit, rules.criterion, walk.base))
         stopped = f"every subset was fitted or ruled out by a bound on {rules.criterion.upper()}"
     else:
-        method = {"stepwise": stepwise, "forward": forward, "backward": backward, "scm": scm}
-        stopped = method[rules.method](walk)
+        stopped = STEPWISE_METHODS[rules.method](walk)
     steps, path, visited = tuple(walk.steps), tuple(walk.path), tuple(walk.visited)
     reason = STUCK if walk.stuck else stopped
     return Trace(walk.base, walk.current, steps, path, visited, tuple(subsets), reason)

@@ -68,15 +68,19 @@ class Quadratic:
         return sorted({index for name in model for index in self.columns[name]})
 
     def whitened(self, model: Model, vectors: Floats) -> tuple[Floats, int]:
-        """Columns whose products are v' inv(information) w within `model`, and its rank."""
+        """Columns whose products are v' inv(information) w within `model`, and its rank.
+
+        They are NaN where the information is not positive.
+        """
         if not (own := self.indices(model)):
             return vectors[:0], 0
-        block = self.information[own][:, own] + _RIDGE * np.eye(len(own))
-        upper, failed = lapack.dpotrf(block)
+        block = self.information.take(own, 0).take(own, 1)
+        block.flat[:: len(own) + 1] += _RIDGE
+        upper, failed = lapack.dpotrf(block.T)
         if failed:
-            raise np.linalg.LinAlgError("the information is not positive")
-        rank = int((upper.diagonal() ** 2 > _ALIASED).sum())
-        return lapack.dtrtrs(upper, vectors[own], trans=1)[0], rank
+            return np.full((1, vectors.shape[1]), np.nan), len(own)
+        rank = int(np.count_nonzero(upper.diagonal() > _ALIASED**0.5))
+        return lapack.dtrtrs(upper, vectors.take(own, 0), trans=1)[0], rank
 
     def aliased(self, model: Model) -> set[str]:
         """The effects of `model` that others of it, or the base model, partly stand in for."""

@@ -61,6 +61,9 @@ class Source(Protocol):
 
     def fits(self, models: Sequence[Model], parent: Fit | None) -> list[Fit]: ...
 
+    def with_strata(self, fit: Fit) -> Fit:
+        """The same fit, with every stratum that its fitter can give."""
+
     def predictions(self, parent: Fit, names: Sequence[str]) -> Mapping[str, Prediction]: ...
 
     def null_drops(
@@ -77,7 +80,7 @@ class Walk:
     ) -> None:
         """Without `on_step` no steps are kept, for callers that want only the final model."""
         self.space, self.rules, self.source, self._on_step = space, rules, source, on_step
-        self.pool = space.reachable()
+        self.pool, self.start = space.reachable(), space.start
         self.steps: list[Step] = []
         self.path: list[str] = []
         self.stage: int | None = None
@@ -99,29 +102,43 @@ class Walk:
         self.current = first
         self.visited = [first]
 
-    def screen(self, level: float) -> None:
-        """Narrow the pool to the effects that show promise alone."""
+    def alone(self) -> dict[str, Test]:
+        """Each effect of the pool, given just those that it requires."""
         names = self.space.ordered(self.pool)
         models = [self.space.closure([name]) for name in names]
         givens = [model - {name} for model, name in zip(models, names)]
         fits = self.source.fits(givens + models, self.base)
-        tests = dict(zip(names, map(self._test, fits, fits[len(names) :], names)))
-        for name in names if self.rules.test == "simulated" else ():
-            if abs(tests[name].log_p - math.log(level)) < DOUBT:
-                tests[name] = self._simulated(tests[name], level)
+        return dict(zip(names, map(self._test, fits, fits[len(names) :], names)))
 
-        why: dict[str, str] = {}
-        for name, test in tests.items():
-            if not test.decided:
-                why[name] = f"{test.reason}; handed on to the search"
-            elif test.passes(level):
-                why[name] = f"p < {level:g}"
+    def admitted(self, passed: Mapping[str, str]) -> dict[str, str]:
+        """The effects that get through a screen, each with its reason."""
+        why = {}
+        for name in self.space.ordered(self.pool):
+            if name in passed:
+                why[name] = passed[name]
             elif self.space.effects[name].justified or name in self.space.start:
                 role = "a start effect" if name in self.space.start else "justified"
                 why[name] = f"{role}, so it passes whatever its p"
         for name in list(why):
             for needed in self.space.closure([name]):
                 why.setdefault(needed, f"required by {name}")
+        return why
+
+    def screen(self, level: float) -> None:
+        """Narrow the pool to the effects that show promise alone."""
+        tests = self.alone()
+        for name in tests if self.rules.test == "simulated" else ():
+            if abs(tests[name].log_p - math.log(level)) < DOUBT:
+                tests[name] = self._simulated(tests[name], level)
+        why = self.admitted(
+            {
+                name: f"p < {level:g}"
+                if test.decided
+                else f"{test.reason}; handed on to the search"
+                for name, test in tests.items()
+                if test.passes(level) or not test.decided
+            }
+        )
         self.pool = frozenset(why)
 
         def judge(name: str, test: Test) -> Comparison:
@@ -135,7 +152,7 @@ class Walk:
     def add(self) -> bool:
         """Add the strongest effect that qualifies. False when there is none."""
         model, level = self.current.model, self.rules.enter
-        names = self._open(name for name in self.space.eligible(model) if name in self.pool)
+        names = self.entrants()
         if self.stuck or not names:
             return False
         predicted = self.source.predictions(self.current, names) if self.rules.shortcut else {}
@@ -143,7 +160,7 @@ class Walk:
         while batch := contenders(names, predicted, tests, level):
             fits = self.source.fits([model | {name} for name in batch], self.current)
             tests |= {
-                name: self._step_test(self.current, fit, name) for name, fit in zip(batch, fits)
+                name: self.step_test(self.current, fit, name) for name, fit in zip(batch, fits)
             }
         self._confirm(tests, level, adding=True)
         qualified = [name for name in names if name in tests and tests[name].passes(level)]
@@ -174,11 +191,11 @@ class Walk:
     def remove(self) -> bool:
         """Drop the weakest effect that fails `stay`. False when all stay."""
         model, level = self.current.model, self.rules.stay
-        names = self._open(self.space.removable(model))
+        names = self.leavers()
         if self.stuck or not names:
             return False
         fits = self.source.fits([model - {name} for name in names], self.current)
-        tests = {name: self._step_test(fit, self.current, name) for name, fit in zip(names, fits)}
+        tests = {name: self.step_test(fit, self.current, name) for name, fit in zip(names, fits)}
         self._confirm(tests, level, adding=False)
         failing = [name for name, test in tests.items() if test.decided and not test.passes(level)]
         self.stuck = any(test.inverted for test in tests.values())
@@ -208,14 +225,23 @@ class Walk:
         return loser is not None
 
     def _test(self, smaller: Fit, larger: Fit, name: str) -> Test:
-        return compare(smaller, larger, None if self.rules.test == "chisq" else name)
+        if self.rules.test == "chisq":
+            return compare(smaller, larger)
+        known = larger if name in larger.strata else self.source.with_strata(larger)
+        return compare(smaller, known, name)
 
-    def _step_test(self, smaller: Fit, larger: Fit, name: str) -> Test:
+    def step_test(self, smaller: Fit, larger: Fit, name: str) -> Test:
         test, subjects = self._test(smaller, larger, name), self.space.effects[name].subjects
         if not self.rules.steered:
             return test
         each = math.log(subjects) if subjects else penalty(self.rules.criterion, self.base)
         return test._replace(penalty=each)
+
+    def entrants(self) -> list[str]:
+        return self._open(n for n in self.space.eligible(self.current.model) if n in self.pool)
+
+    def leavers(self) -> list[str]:
+        return self._open(self.space.removable(self.current.model))
 
     def _open(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.stage in (None, self.space.effects[name].stage)]

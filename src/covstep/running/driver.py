@@ -8,13 +8,14 @@ from typing import Any, Generic, TypeVar
 import pluggy
 from pydantic import TypeAdapter
 
-from covstep.adapter.fitter import Fitter, Predictor, Request, Simulator
+from covstep.adapter.fitter import Fitter, Predictor, Request, Simulator, Stratifier
 from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError
 from covstep.rules.comparison import Step, compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit, Prediction
 from covstep.rules.methods import Trace, run_method
+from covstep.rules.reference import Stratum
 from covstep.rules.walk import Rules
 from covstep.running.journal import Journal
 from covstep.running.workers import Lost, Task, Workers
@@ -36,6 +37,10 @@ def _predict(
     fitter: Fitter, effects: tuple[str, ...], fit: Fit, names: Sequence[str]
 ) -> Mapping[str, Prediction]:
     return fitter.predict(effects, fit, names) if isinstance(fitter, Predictor) else {}
+
+
+def _strata(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Mapping[str, Stratum]:
+    return fitter.strata(effects, fit) if isinstance(fitter, Stratifier) else {}
 
 
 def _null_drops(fitter: Fitter, *arguments: Any) -> list[float | None]:
@@ -71,7 +76,12 @@ class Driver:
         self.space, self.workers, self.journal = space, workers, journal
         self._observers, self._retry_failed = observers, retry_failed
         self._known: dict[Model, Fit] = {}
+        self._bit = {name: 1 << place for place, name in enumerate(space.candidates)}
+        self._by_bits: dict[int, Model] = {}
+        self._noted: set[str] = set()
+        self._keys: dict[Model, str] = {}
         self._predicted: dict[tuple[Model, float | None], Mapping[str, Prediction]] = {}
+        self._stratified: set[tuple[Model, float | None]] = set()
         self.used: dict[Model, Fit] = {}
         """The fits of the latest pass, in the order in which it asked for them."""
         self.new: set[Model] = set()
@@ -100,8 +110,7 @@ class Driver:
 
     def earlier(self) -> list[str]:
         """The effects that were fitted in this folder, and that the plan no longer has."""
-        fits = self.journal.all("fit", dict).values() if self.journal else ()
-        noted = {key: name for fit in fits for key, name in fit.get("effects", {}).items()}
+        noted = self.journal.all("effect", str) if self.journal else {}
         now = {digest(effect.definition) for effect in self.space.effects.values()}
         return sorted(
             name + " (with other settings)" * (name in self.space.effects)
@@ -111,7 +120,10 @@ class Driver:
 
     def key(self, model: Model) -> str:
         """The folder's identity covers the rest: records, base model, controls and versions."""
-        return digest(sorted(self.space.effects[n].definition for n in model | self.space.forced))
+        if model not in self._keys:
+            effects = map(self.space.effects.__getitem__, model | self.space.forced)
+            self._keys[model] = digest(sorted(effect.definition for effect in effects))
+        return self._keys[model]
 
     def fits(self, models: Sequence[Model], parent: Fit | None) -> list[Fit]:
         arrivals = [model for model in dict.fromkeys(models) if model not in self.used]
@@ -121,6 +133,19 @@ class Driver:
         self._repair(arrivals, parent)
         self.used |= {model: self._known[model] for model in arrivals}
         return [self.used[model] for model in models]
+
+    def with_strata(self, fit: Fit) -> Fit:
+        model, known = fit.model, self._known[fit.model]
+        asked = model, known.loglik
+        if asked not in self._stratified and not known.fault and not model <= known.strata.keys():
+            self._stratified.add(asked)
+            ((_, found),) = self.workers.run([(_strata, (self.space.whole(model), known))])
+            if isinstance(found, Lost):
+                raise SearchError(f"Cannot test {self.space.label(model)}: {found.reason}.")
+            if found:
+                self._store(model, replace(known, strata={**found, **known.strata}))
+                self.used[model] = self._known[model]
+        return self._known[model]
 
     def predictions(self, parent: Fit, names: Sequence[str]) -> Mapping[str, Prediction]:
         key = parent.model, parent.loglik
@@ -184,7 +209,7 @@ class Driver:
         stored = self.journal.get("fit", self.key(model), load_fit) if self.journal else None
         if stored is None or (stored.failure and self._retry_failed):
             return False
-        self._known[model] = replace(stored, model=model)
+        self._know(replace(stored, model=model))
         self.reused.add(model)
         return True
 
@@ -212,17 +237,25 @@ class Driver:
 
     def _store(self, model: Model, fit: Fit) -> None:
         if self.journal and not fit.transient:
-            effects = (self.space.effects[name] for name in self.space.ordered(model))
-            named = {"effects": {digest(effect.definition): effect.name for effect in effects}}
-            self.journal.put("fit", {self.key(model): dump_fit(fit) | named})
-        self._known[model] = fit
+            new = {digest(self.space.effects[n].definition): n for n in model - self._noted}
+            self.journal.put("fit", {self.key(model): dump_fit(fit)}, effect=new)
+            self._noted.update(new.values())
+        self._know(fit)
+
+    def _know(self, fit: Fit) -> None:
+        self._known[fit.model], self._by_bits[self._bits(fit.model)] = fit, fit.model
+
+    def _bits(self, model: Model) -> int:
+        """As a number, whose neighbours are far quicker to look up than a set's."""
+        return sum(map(self._bit.__getitem__, model))
 
     def _shortfalls(self, arrivals: Sequence[Model], parent: Fit | None) -> dict[Model, Fit]:
         """Each model that fits worse than a nested neighbour, with the best such neighbour."""
         fresh = set(arrivals)
         worst: dict[Model, Fit] = {}
         for model in arrivals:
-            neighbours = [model ^ {name} for name in self.space.candidates]
+            flipped = map(self._bits(model).__xor__, self._bit.values())
+            neighbours = filter(None, map(self._by_bits.get, flipped))
             for other in (*neighbours, BASE, parent.model if parent else BASE):
                 if (other not in self.used and other not in fresh) or other == model:
                     continue

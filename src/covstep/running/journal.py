@@ -92,9 +92,16 @@ class Journal:
             f"{self.path} is not a readable covstep journal: {cause}. Choose another --out."
         )
 
-    def put(self, kind: str, values: Mapping[str, Any], replace_all: bool = False) -> None:
-        """Commit these values, all or none."""
-        rows = [(kind, key, json.dumps(value)) for key, value in values.items()]
+    def put(
+        self,
+        kind: str,
+        values: Mapping[str, Any],
+        replace_all: bool = False,
+        **more: Mapping[str, Any],
+    ) -> None:
+        """Commit these values, and those of `more` kinds, all or none."""
+        kinds = {kind: values, **more}.items()
+        rows = [(k, key, json.dumps(value)) for k, own in kinds for key, value in own.items()]
         with self._translated(), self._db:
             self._db.execute("BEGIN")
             if replace_all:

@@ -1,0 +1,67 @@
+"""Psi, the random effects' covariance over sigma^2, as one block-diagonal matrix."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from covstep.adapter import Floats
+from covstep_mixedlm.spec import Grouping
+
+
+class Entries:
+    """Where the free entries of Psi stand. Psi itself is held as any root: root @ root'."""
+
+    def __init__(self, groupings: Sequence[Grouping]) -> None:
+        ends = np.cumsum([0, *(grouping.size for grouping in groupings)]).tolist()
+        self.size = ends[-1]
+        self.factors = [slice(start, stop) for start, stop in pairwise(ends)]
+        self.blocks = [
+            slice(start + block.start, start + block.stop)
+            for start, grouping in zip(ends, groupings)
+            for block in grouping.blocks
+        ]
+        pairs = [
+            (i, j)
+            for b in self.blocks
+            for i in range(b.start, b.stop)
+            for j in range(b.start, i + 1)
+        ]
+        self.i, self.j = np.array(pairs).T
+        self.count = len(pairs)
+        lower = np.zeros((self.count, self.size, self.size))
+        lower[range(self.count), self.i, self.j] = 1
+        self.lower = lower.reshape(self.count, -1)
+        self.whole = np.maximum(lower, lower.mT)
+        """How each free entry changes Psi."""
+        self.changes = [self.whole[:, place, place].copy() for place in self.factors]
+        self.fine = np.repeat(
+            [np.bincount(g.codes).max() ** -0.5 for g in groupings], np.diff(ends)
+        )
+        """By row, the least relative standard deviation that any level would notice."""
+
+    def split(self, root: Floats) -> list[Floats]:
+        """By grouping factor."""
+        return [root[..., place, place] for place in self.factors]
+
+    def join(self, roots: Sequence[Sequence[Sequence[float]]]) -> Floats:
+        whole = np.zeros((self.size, self.size))
+        for place, root in zip(self.factors, roots):
+            whole[place, place] = root
+        return whole
+
+    def axes(self, roots: Floats) -> tuple[Floats, Floats]:
+        """Each Psi's eigenvectors and the roots of its eigenvalues, largest first in each block."""
+        axes, sizes = np.zeros(roots.shape), np.empty(roots.shape[:2])
+        for block in self.blocks:
+            part = roots[:, block, block]
+            if part.shape[1] == 1:
+                axes[:, block, block], sizes[:, block] = 1, np.abs(part[:, 0])
+            else:
+                axes[:, block, block], sizes[:, block], _ = np.linalg.svd(part)
+        return axes, sizes
+
+    def scattered(self, seed: int) -> Floats:
+        rng, lower = np.random.default_rng(seed), np.zeros((self.size, self.size))
+        lower[self.i, self.j] = rng.standard_normal(self.count)
+        return np.asarray(np.exp(rng.standard_normal(self.size))[:, None] * lower)

@@ -1,0 +1,119 @@
+"""The next step from each of a stack of covariance matrices, which may be singular at the optimum.
+
+Write Psi = U L L' U', with U its eigenvectors from largest to smallest and L lower triangular,
+starting as the diagonal of their roots. L is unconstrained, and in this order a singular Psi that
+is not a minimum always shows as negative curvature. So Newton's method in L ends rightly, but from
+afar it is slow. There Fisher scoring in Psi is tried first, which is exact in a balanced design.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covstep.adapter import Floats
+from covstep_mixedlm.numerics.deviance import Local
+from covstep_mixedlm.numerics.entries import Entries
+
+ERROR = 1e-7
+"""Stop when the deviance at the optimum is known to within this."""
+LAST_GAIN = 1e-4
+"""The most that a step may gain for its end not to be evaluated."""
+FAR = 0.3
+"""Of a step, relative to the standard deviation that it changes."""
+ENOUGH = 0.2
+"""The share of its promise that a step must keep."""
+
+
+class Steps(NamedTuple):
+    """If `points` gain less than they `need`, halves of `move` from `roots` are tried."""
+
+    points: Floats
+    need: Floats
+    roots: Floats
+    move: Floats
+    gain: Floats
+    """What is left, by the quadratic."""
+    last: NDArray[np.bool_]
+
+
+class Stepper:
+    """Holds what depends on the layout of Psi alone."""
+
+    def __init__(self, entries: Entries) -> None:
+        self._entries, i, j, size = entries, entries.i, entries.j, entries.size
+        # d Psi / d L_ij = s_j (u_i u_j' + u_j u_i')
+        self._of_axes = np.array([i, j])[:, None] * size + i[:, None]
+        self._of_roots = np.array([j, i])[:, None] * size + j[:, None]
+        self._rows, self._same_column = i[:, None] * size + i, 2.0 * (j[:, None] == j)
+        self._whole, self._places = entries.whole.reshape(len(i), -1), i * size + j
+        self._halves = self._whole / self._whole.sum(axis=1, keepdims=True)
+        self._ridge = 1 + 1e-9 * np.eye(len(i)), 1e-100 * np.eye(len(i))
+
+    def _by_lower(self, axes: Floats, roots: Floats, local: Local) -> tuple[Floats, Floats]:
+        """The gradient and Hessian by the entries of L."""
+        halves = axes.reshape(len(axes), -1).take(self._of_axes, 1)
+        halves *= roots.reshape(len(axes), -1).take(self._of_roots, 1)
+        jacobian, gradient = halves[:, 0] + halves[:, 1], local.gradient[:, None]
+        slope = axes.mT @ (gradient @ self._halves).reshape(axes.shape) @ axes
+        bend = slope.reshape(len(axes), -1).take(self._rows, 1) * self._same_column
+        return gradient @ jacobian.mT, jacobian @ local.hessian @ jacobian.mT + bend
+
+    def steps(self, points: Floats, local: Local) -> Steps:
+        entries = self._entries
+        axes, sizes = entries.axes(points)
+        roots = axes * sizes[:, None]
+        gradient, hessian = self._by_lower(axes, roots, local)
+        reach = sizes[:, entries.i] + 0.5
+        scale = 1 / np.sqrt(np.abs(hessian.diagonal(0, 1, 2)) + 1e-8 / reach**2)[:, :, None]
+        values, vectors = np.linalg.eigh(hessian * scale * scale.mT)
+        vectors *= scale
+        along = (gradient @ vectors)[:, 0]
+        lengths = along / np.maximum(np.abs(values), 1e-8)
+        step, gain = -np.vecdot(vectors, lengths[:, None]), np.vecdot(along, lengths) / 2
+
+        relative = np.abs(step / (sizes + entries.fine).take(entries.i, 1)).max(axis=1)
+        saddle = values[:, 0] < -1e-6
+        # The quadratic's error shrinks with the step, except along a narrow valley.
+        error = gain * np.where(values[:, 0] > 0.3, np.minimum(relative, 1), 1)
+        last = (error <= ERROR) & (gain <= LAST_GAIN) & ~saddle
+        far = ((relative > FAR) | saddle) & ~last
+        if not far.any():
+            move = self._move(axes, step)
+            return Steps(roots + move, ENOUGH * gain, roots, move, gain, last)
+
+        # A step through zero would lead back up the other side.
+        floor = np.where(entries.i == entries.j, -0.9 * sizes.take(entries.i, 1), -np.inf)
+        first = np.where(far[:, None], np.maximum(step, floor), step)
+        first, share = first * _share(first, reach), _share(step, reach)
+        step, promise = step * share, gain * share[:, 0]
+        if (stuck := saddle & (gain < 1e-5)).any():
+            escape = vectors[stuck, :, 0] * np.where(along[stuck, :1] > 0, -1, 1)
+            length = 1 / np.abs(escape / reach[stuck]).max(axis=1)
+            first[stuck] = step[stuck] = escape * length[:, None]
+            promise[stuck] = -values[stuck, 0] * length**2
+        points, (scored, expected) = roots + self._move(axes, first), self._scored(roots, local)
+        far &= expected > np.minimum(gain / 2, 0.5) + ERROR
+        points[far], promise[far] = scored[far], np.minimum(promise, expected)[far]
+        move = self._move(axes, step * (1 + far[:, None]))
+        return Steps(points, ENOUGH * promise, roots, move, gain, last)
+
+    def _move(self, axes: Floats, step: Floats) -> Floats:
+        return np.asarray(axes @ (step[:, None] @ self._entries.lower).reshape(axes.shape))
+
+    def _scored(self, roots: Floats, local: Local) -> tuple[Floats, Floats]:
+        """Where scoring leads, with no variance below zero, and the gain that it expects."""
+        psi, information = roots @ roots.mT, local.information * self._ridge[0] + self._ridge[1]
+        change = np.linalg.solve(information, -local.gradient[:, :, None]).mT
+        # The residual variance, which Psi is measured in, moves too.
+        change /= np.maximum(1 - change @ local.shares[:, :, None], 1e-2)
+        values, vectors = np.linalg.eigh(psi + (change @ self._whole).reshape(psi.shape))
+        scored = vectors * np.sqrt(np.maximum(values, 0))[:, None] @ vectors.mT
+        change = (scored @ scored - psi).reshape(len(psi), -1).take(self._places, 1)
+        slope = local.gradient + np.vecdot(information, change[:, None]) / 2
+        return scored, -np.vecdot(slope, change)
+
+
+def _share(step: Floats, reach: Floats) -> Floats:
+    """How much of a step stays within twice its reach."""
+    return np.asarray(2 / np.maximum(np.abs(step / reach).max(axis=1, keepdims=True), 2))
