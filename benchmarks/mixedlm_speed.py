@@ -17,7 +17,7 @@ from loky import ProcessPoolExecutor
 from threadpoolctl import threadpool_limits
 
 import covstep
-from covstep.plan import read_plan
+from covstep.data.plan_files import read_plan
 
 HERE = Path(__file__).parent
 PBC, CROSSED = HERE.parent / "examples/pbc/search.toml", HERE / "cases/insteval/search.toml"

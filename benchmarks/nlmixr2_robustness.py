@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 
 from covstep.adapter import Request
-from covstep.plan import Plan, read_plan
+from covstep.data.plan_files import read_plan
+from covstep.plan import Plan
 from covstep.running.checked import checked
 from covstep.running.driver import Driver
 from covstep.running.workers import Host

@@ -26,7 +26,7 @@ import psutil
 import tomli_w
 
 import covstep
-from covstep.plan import read_plan
+from covstep.data.plan_files import read_plan
 from covstep.rules.effects import split_names
 from covstep.running.checked import checked
 from covstep.running.driver import Driver

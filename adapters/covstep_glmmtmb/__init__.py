@@ -1,20 +1,23 @@
-"""Generalised linear mixed models and correlated errors, with real glmmTMB as the likelihood."""
+"""Generalised linear mixed models and correlated errors, with real glmmTMB as the likelihood.
+
+Every run loads this module, so the rest is imported only when it is used.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
-from covstep_glmmtmb import prepare
-from covstep_glmmtmb.fitter import GlmmFitter
 from covstep_shared.formula.choosing import holds_formula_fit, is_formula, is_general
-from covstep_shared.r.session import probe
 
 
 @hookimpl
 def covstep_backend(thorough: bool) -> Backend:
+    from covstep_glmmtmb.prepare import HOW_TO_GET_R
+    from covstep_shared.r.session import probe
+
     summary = "counts, yes/no outcomes and correlated visits in glmmTMB (R)"
-    return probe("covstep_glmmtmb", summary, prepare.HOW_TO_GET_R, thorough)
+    return probe("covstep_glmmtmb", summary, HOW_TO_GET_R, thorough)
 
 
 @hookimpl
@@ -30,14 +33,20 @@ def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, 
 
 @hookimpl
 def covstep_prepare(study: Study) -> Problem:
-    return prepare.prepare(study)
+    from covstep_glmmtmb.prepare import prepare
+
+    return prepare(study)
 
 
 @hookimpl
 def covstep_open(problem: Problem) -> Fitter:
+    from covstep_glmmtmb.fitter import GlmmFitter
+
     return GlmmFitter(problem.spec)
 
 
 @hookimpl
 def covstep_outline(study: Study) -> Outline:
-    return prepare.outline(study)
+    from covstep_glmmtmb.prepare import outline
+
+    return outline(study)

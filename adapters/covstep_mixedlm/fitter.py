@@ -23,7 +23,6 @@ from covstep.adapter import (
 from covstep_mixedlm.groupings import build
 from covstep_mixedlm.numerics.batch import Batches
 from covstep_mixedlm.numerics.deviance import Fitted
-from covstep_mixedlm.numerics.held_out import log_likelihoods
 from covstep_mixedlm.numerics.products import Products
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.summary import summarise, variances
@@ -82,6 +81,9 @@ class MixedFitter:
         return MixedFitter(build(formula, candidates, records, values))
 
     def held_out(self, effects: tuple[str, ...], fit: Fit, other: Fitter, units: Ints) -> Floats:
+        # Imported here: it takes longer than most searches.
+        from covstep_mixedlm.numerics.held_out import log_likelihoods
+
         assert isinstance(other, MixedFitter)
         columns, theirs = self._columns(effects), other._spec
         fitted = self._fitted(columns, fit)

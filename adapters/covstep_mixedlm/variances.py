@@ -75,18 +75,18 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
 def robust(spec: Spec, effects: Sequence[str], columns: Ints, fitted: Fitted) -> dict[str, float]:
     if isinstance(units := resampling_units(spec.records), str) or not effects:
         return {}
-    residuals, x = spec.residuals(columns, fitted.contrast), spec.w[:, columns]
+    residuals, x = spec.residuals(columns, fitted.contrast), spec.w.T[columns]
     clusters = units.max() + 1
-    # inv(V) X = X - Z Psi Z' inv(V) X
+    # By column, inv(V) X = X - Z Psi Z' inv(V) X
     weighted = x.copy()
     for grouping, own in zip(spec.groupings, fitted.predicted(np.eye(len(columns) + 1)[:-1])):
-        for z, predicted in zip(grouping.z.T, own.swapaxes(0, 1)):
-            weighted -= z[:, None] * predicted.T[grouping.codes]
-    scores = np.array([np.bincount(units, own * residuals) for own in weighted.T], dtype=float).T
+        for column, predicted in zip(weighted, own):
+            column -= (grouping.z.T * predicted.take(grouping.codes, 1)).sum(axis=0)
+    scores = np.array([np.bincount(units, own * residuals) for own in weighted], dtype=float).T
     information = fitted.s[:-1, :-1]
     if clusters <= MANY_CLUSTERS and clusters * len(columns) ** 2 < 1e7:
         members = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])
-        information = np.array([x[rows].T @ weighted[rows] for rows in members])
+        information = np.array([x[:, rows] @ weighted[:, rows].T for rows in members])
     return robust_p_values(
         -fitted.contrast[:-1], scores, information, spec.places(effects, columns)
     )

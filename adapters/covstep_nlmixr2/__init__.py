@@ -1,4 +1,7 @@
-"""Nonlinear mixed-effects models, with real nlmixr2 as the likelihood."""
+"""Nonlinear mixed-effects models, with real nlmixr2 as the likelihood.
+
+Every run loads this module, so the rest is imported only when it is used.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -6,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
-from covstep_nlmixr2 import prepare
-from covstep_nlmixr2.fitter import Nlmixr2Fitter
-from covstep_nlmixr2.prepare import HOW_TO_GET_R
 from covstep_shared.formula.choosing import holds_formula_fit
-from covstep_shared.r.session import probe
 
 
 @hookimpl
 def covstep_backend(thorough: bool) -> Backend:
+    from covstep_nlmixr2.prepare import HOW_TO_GET_R
+    from covstep_shared.r.session import probe
+
     summary = "nonlinear mixed-effects models in nlmixr2 (R)"
     return probe("covstep_nlmixr2", summary, HOW_TO_GET_R, thorough)
 
@@ -32,14 +34,20 @@ def covstep_accepts(model: object) -> Mapping[str, Any] | None:
 
 @hookimpl
 def covstep_prepare(study: Study) -> Problem:
-    return prepare.prepare(study)
+    from covstep_nlmixr2.prepare import prepare
+
+    return prepare(study)
 
 
 @hookimpl
 def covstep_open(problem: Problem) -> Fitter:
+    from covstep_nlmixr2.fitter import Nlmixr2Fitter
+
     return Nlmixr2Fitter(problem.spec)
 
 
 @hookimpl
 def covstep_outline(study: Study) -> Outline:
-    return prepare.outline(study)
+    from covstep_nlmixr2.prepare import outline
+
+    return outline(study)

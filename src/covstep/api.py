@@ -11,8 +11,9 @@ from covstep.adapter import plugins
 from covstep.analyses.analysis import Analysis, named
 from covstep.analyses.conduct import conduct
 from covstep.analyses.result import REPORT, Result, load
+from covstep.data.plan_files import read_plan, read_text
 from covstep.errors import InputError, suggestion
-from covstep.plan import DataSection, Plan, SearchSection, read_plan, read_text
+from covstep.plan import DataSection, Plan, SearchSection
 from covstep.results.folder import Folder
 from covstep.running.job import Options
 

@@ -1,9 +1,6 @@
 """The plan: what to search, read from TOML or from keyword arguments."""
 
-import hashlib
 import math
-import os
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -28,7 +25,9 @@ class Section(BaseModel):
     """A table of the plan. An unknown key is an error that names the nearest known one."""
 
     heading: ClassVar[str] = "[model]"
-    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, arbitrary_types_allowed=True, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -317,50 +316,3 @@ class Plan(Section):
                     f"[search]: `{key}` has no effect on {self.search.method}; it serves "
                     f"{listing(_USED_BY[key])}. Remove it, or change `method`."
                 )
-
-    def inputs(self, folder: Path) -> list[Path]:
-        """Whatever in it may name a file to read."""
-        named = [self.data.path, *self.model.values()]
-        return [folder / name for name in named if isinstance(name, str | Path)]
-
-    def checksums(self, folder: Path) -> dict[str, str]:
-        """SHA-256 of each input file, by its name."""
-        found = {}
-        for path in filter(os.path.isfile, self.inputs(folder)):
-            with path.open("rb") as file:
-                found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-        return found
-
-
-def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
-    try:
-        return path.read_text(encoding=encoding)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def read_plan(path: Path) -> Plan:
-    try:
-        plan = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
-    return Plan.parse(_from_format_1(plan), str(path))
-
-
-def _from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
-    """The replay.toml of a format 1 run spells out every key, whether or not it was used."""
-    match plan:
-        case {
-            "model": {"backend": "recorded", "file": "fits.csv"},
-            "search": {"method": str(), "enter": _, "stay": _, "criterion": _} as search,
-            "candidates": [*blocks],
-        } if all(isinstance(block, dict) for block in blocks):
-            if "screen" not in search:
-                blocks = [{**block, "justified": False} for block in blocks]
-            search = {"test": "chisq", **search}
-            if search["method"] != "best_subset":
-                del search["criterion"]
-            return {**plan, "search": used_keys(search), "candidates": blocks}
-    return plan

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from covstep.adapter import Floats, Ints
+from covstep_mixedlm.numerics.coupling import indicator
 from covstep_mixedlm.numerics.deviance import Fitted
-from covstep_mixedlm.numerics.products import indicator
 from covstep_mixedlm.spec import Grouping
 
 
@@ -16,9 +17,6 @@ def log_likelihoods(
     groupings: Sequence[Grouping], residuals: Floats, fitted: Fitted, units: Ints
 ) -> Floats:
     """By unit. With V = I + M M', all that is needed is I + M'M, which has a block for each."""
-    # Imported here: it takes longer than most searches.
-    from scipy.sparse.linalg import splu
-
     parts, owners = [], []
     for grouping, root in zip(groupings, fitted.roots):
         parts.append(indicator(grouping, grouping.z @ root))

@@ -109,7 +109,8 @@ class JointVariance(Variance):
         self._inverses = products.entries.split((axes / sizes).mT)[1:]
         self._ends = np.cumsum([0, *(g.size * g.levels for g in products.groupings[1:])])
         weights = np.einsum("mabg,macg->mbcg", self.whiten, self.whiten)
-        inner = self._both_sides(products.z_z + products.coupling.summed(weights), self._roots)
+        coupling = products.coupling
+        inner = self._both_sides(coupling.within + coupling.summed(weights), self._roots)
         _diagonal(inner)[:] += 1
         self._uppers = []
         for member, matrix in enumerate(inner):

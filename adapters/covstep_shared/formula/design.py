@@ -8,7 +8,7 @@ as in X, whatever the scale or offset of the covariates.
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from covstep_shared.formula.values import Values
 
 MAX_COLUMNS = 2000
 MAX_CELLS = 500_000_000
+_BLOCK, _BLOCK_CELLS = 32, 4_000_000
+"""So many of a wide term's columns are conditioned at once."""
 
 
 def width(term: Term, values: Values) -> int:
@@ -101,6 +103,8 @@ class Design:
         self.names: list[str] = []
         self.ranges: list[float] = []
         """By raw column, the 5th to 95th percentile range of an interaction's numeric part."""
+        self._context: tuple[bytes | None, Floats, Floats] = None, self.w, self.a
+        """The latest one, its columns and the inverse of their products. Most terms share it."""
 
     def add_all(self, terms: Sequence[Term], values: Values) -> list[list[int]]:
         """The terms of one formula, as R would code them."""
@@ -119,27 +123,40 @@ class Design:
         """Append what the term adds to the columns in `context`, and return where it went."""
         records = len(self.w)
         start, known = len(self.names), np.array(context, dtype=np.intp)
-        around = self.columns(known)
-        inverse = np.linalg.pinv(around.T @ around, rcond=1e-11, hermitian=True)
-        for raw in raw_columns(term, values, records, contrasts, alone=not len(known)):
-            end = len(self.names)
-            rest, own, coordinates = raw.values, self.w[:, start:end], np.zeros(len(self.a))
-            size = math.sqrt(rest @ rest)
+        if self._context[0] != (key := known.tobytes()):
+            around = self.columns(known)
+            self._context = key, around, np.linalg.pinv(around.T @ around, 1e-11, hermitian=True)
+        _, around, inverse = self._context
+        columns = raw_columns(term, values, records, contrasts, alone=not len(known))
+        while block := list(islice(columns, max(1, min(_BLOCK, _BLOCK_CELLS // records)))):
+            first, rests = len(self.names), np.array([raw.values for raw in block])
+            sizes, coordinates = np.linalg.norm(rests, axis=1), np.zeros((len(block), len(self.a)))
             # Twice, because the first pass leaves rounding error of the size of the offset.
             for _ in range(2):
-                outer, inner = inverse @ (rest @ around), rest @ own / records
-                rest = rest - around @ outer - own @ inner
-                coordinates[known] += outer
-                coordinates[start:end] += inner
-            left = math.sqrt(rest @ rest)
-            if left > size * max(1e-7 * raw.variation, 1e-13):
-                coordinates[end] = left / math.sqrt(records)
-                self.w[:, end], self.a[:, end] = rest / coordinates[end], coordinates
-                self.names.append(raw.name)
-                self.ranges.append(
-                    1.0 if raw.numeric is None or len(term) < 2 else _range(raw.numeric)
-                )
+                outer = rests @ around @ inverse
+                rests -= outer @ around.T
+                coordinates[:, known] += outer
+                self._project(rests, coordinates, slice(start, first))
+            for raw, rest, size, own in zip(block, rests, sizes.tolist(), coordinates):
+                end = len(self.names)
+                for _ in range(2):
+                    self._project(rest, own, slice(first, end))
+                left = math.sqrt(rest @ rest)
+                if left > size * max(1e-7 * raw.variation, 1e-13):
+                    own[end] = left / math.sqrt(records)
+                    self.w[:, end], self.a[:, end] = rest / own[end], own
+                    self.names.append(raw.name)
+                    self.ranges.append(
+                        1.0 if raw.numeric is None or len(term) < 2 else _range(raw.numeric)
+                    )
         return list(range(start, len(self.names)))
+
+    def _project(self, rests: Floats, coordinates: Floats, own: slice) -> None:
+        """Move to `coordinates` what some orthonormal columns explain of `rests`."""
+        if own.start < own.stop:
+            inner = rests @ self.w[:, own] / len(self.w)
+            rests -= inner @ self.w[:, own].T
+            coordinates[..., own] += inner
 
     def finish(self, response: Floats, base: int) -> None:
         """Append the response less its fit on the first `base` columns. Its scale is kept."""

@@ -10,6 +10,7 @@ import pandas as pd
 from covstep.analyses.analysis import Analysis, Findings, every
 from covstep.analyses.diagnostics import Diagnostics
 from covstep.analyses.result import REPORT, Result, schemas
+from covstep.data.plan_files import inputs
 from covstep.plan import Plan
 from covstep.results.folder import RESULT, Folder
 from covstep.results.formats import REPLAY, as_files, table_sources
@@ -41,7 +42,7 @@ def conduct(
             tables = [f"{name}.csv" for name in (*SCHEMAS, *analyses[-1].tables)]
             files = [RESULT, REPLAY, REPORT, *tables, *problem.exports]
             folder = stack.enter_context(closing(Folder(Path(out), files, problem.slow)))
-            folder.refuse_inputs(plan.inputs(home))
+            folder.refuse_inputs(inputs(plan, home))
             folder.claim(study.identity if problem.journalled else {"backend": study.backend})
         journal, width = folder.journal if folder else None, analyses[-1].width(study)
         with job(study, journal, watchers, options, width) as work:

@@ -7,7 +7,7 @@ import numpy as np
 
 from covstep.adapter.summary import Summary
 from covstep.analyses.analysis import Analysis, Findings
-from covstep.data.findings import bases, few_subjects
+from covstep.data.findings import few_subjects, products
 from covstep.data.records import Records
 from covstep.errors import listing
 from covstep.reporting.chapter import Chapter, Line
@@ -246,10 +246,9 @@ def _covariates(records: Records, effects: Sequence[Effect]) -> Iterator[Diagnos
         names = list(dict.fromkeys(n for e in effects if e.target == target for n in e.covariates))
         if len(names) < 2:
             continue
-        spans = bases(records, names)
-        whole = np.hstack(spans)
-        inverse = np.linalg.inv(whole.T @ whole + 1e-9 * np.eye(whole.shape[1]))
-        parts = np.split(np.diag(inverse), np.cumsum([span.shape[1] for span in spans])[:-1])
+        inner, places = products(records, names)
+        inflation = np.linalg.inv(inner + 1e-9 * np.eye(len(inner))).diagonal()
+        parts = (inflation[own] for own in places)
         inflated = {n: p.max() for n, p in zip(names, parts) if p.max(initial=0) > HIGH_INFLATION}
         if inflated:
             shown = listing(f"{name} {factor:.3g}" for name, factor in inflated.items())

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from covstep.data.plan_files import read_plan
 from covstep.data.records import Records
 from covstep.errors import listing
-from covstep.plan import read_plan
 from covstep.reporting.numbers import format_number
 from covstep.reporting.terminal import Terminal
 from covstep.results.searching import declared

@@ -1,6 +1,9 @@
 """The `covstep` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import atexit
+import gc
 import inspect
+import os
 import shlex
 import signal
 import sys
@@ -173,6 +176,11 @@ def backends() -> None:
 
 
 def main() -> None:
+    # Fits use one BLAS thread, and starting more costs time. So does searching the libraries'
+    # objects for garbage, above all at exit.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # A batch system ends a job with SIGTERM. It deserves the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A name that the terminal cannot show must not end a run.

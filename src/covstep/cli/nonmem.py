@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from covstep.data.expressions.syntax import Literal, Name, deparse
+from covstep.data.plan_files import read_text
 from covstep.data.table import Table
 from covstep.errors import InputError
-from covstep.plan import DataSection, read_text
+from covstep.plan import DataSection
 
 _DATES = ("DATE", "DAT1", "DAT2", "DAT3")
 _UNHONOURED = ("L2", "PCMT", "CALL", "CONT")

@@ -1,5 +1,6 @@
 """What a column holds: numbers, or labels. Anything between the two is an error."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Collection
@@ -94,8 +95,10 @@ class _Cells:
             self.refuse(i, 'may have a decimal mark or a thousands mark. Set decimal = "," or "."')
         if self.decimal == ",":
             text = text.translate(_TO_POINT)
-        text = _FORTRAN.sub(r"\1e\2", text)
-        return float(text) if _NUMBER.fullmatch(text) and np.isfinite(float(text)) else None
+        is_number = _NUMBER.fullmatch(text) or _NUMBER.fullmatch(
+            text := _FORTRAN.sub(r"\1e\2", text)
+        )
+        return float(text) if is_number and math.isfinite(float(text)) else None
 
     def row(self, i: int) -> int:
         return int(self.table.row_numbers[np.argmax(self.index == i)])
@@ -161,9 +164,9 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
         values: Floats = cells.to_numpy(dtype=np.float64, na_value=np.nan)
     elif table.decimal == "." and cells.dtype == object:
         try:
-            if re.search(r"[^-+.\deE]", "".join(cells), re.ASCII):
-                return None
-            values = cells.to_numpy().astype(float)
+            values = _floats(
+                cells.to_numpy(), MISSING.union(c for c in codes if isinstance(c, str))
+            )
         except (TypeError, ValueError):
             return None
     else:
@@ -172,6 +175,18 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
         return None
     coded = np.isin(values, [code for code in codes if isinstance(code, int | float)])
     return Column(np.where(coded, np.nan, values) if coded.any() else values)
+
+
+def _floats(cells: NDArray[np.object_], missing: frozenset[str]) -> Floats:
+    """Python would also read inf, 1_000 and other alphabets' digits, which are left to `_Cells`."""
+    values, known = np.full(len(cells), np.nan), np.ones(len(cells), dtype=bool)
+    if not missing.isdisjoint(cells):
+        known = ~np.fromiter(map(missing.__contains__, cells), bool, len(cells))
+    texts = cells[known].tolist()
+    if "".join(texts).encode("ascii").translate(None, b"-+.0123456789eE"):
+        raise ValueError
+    values[known] = np.fromiter(map(float, texts), float, len(texts))
+    return values
 
 
 def read_numbers(

@@ -113,7 +113,7 @@ def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
                 cell.count("\n") and cell.count(separator) > max(len(cells), 2) for cell in cells
             ):
                 raise csv.Error("a quote opens here and runs over later records")
-            yield start, [cell.strip() for cell in cells]
+            yield start, list(map(str.strip, cells))
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, row {start}: {error}. Check its quotes.") from None

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, pairwise, starmap
 
 import numpy as np
 
-from covstep.data.columns import Floats
+from covstep.data.columns import Column, Floats
 from covstep.data.records import Records
 from covstep.errors import listing
 from covstep.rules.effects import Effect
@@ -62,37 +62,46 @@ def _codes(records: Records, name: str) -> list[str]:
     return [f"{value:g}" for value in values] if 2 < len(values) <= MOST_CODES else []
 
 
-def bases(records: Records, names: Sequence[str]) -> list[Floats]:
-    """For each covariate, orthonormal columns that span its centred values or levels."""
+def products(records: Records, names: Sequence[str]) -> tuple[Floats, list[slice]]:
+    """Of orthonormal columns that span each covariate's centred values or levels, and its place."""
     rows = slice(None, None, max(1, len(records) // _SAMPLE))
-    found = []
-    for name in names:
-        column = records.columns[name]
-        values = column.values[rows, None]
-        if column.levels is not None:
-            values = (values == np.unique(values)[1:]).astype(float)
-        centred = values - values.mean(axis=0)
-        if centred.any():
-            q, r = np.linalg.qr(centred)
-            centred = q * np.where(r.diagonal() < 0, -1, 1)
-        found.append(centred)
+    spans = [_span(records.columns[name], rows) for name in names]
+    ends = np.cumsum([0, *map(len, spans)]).tolist()
+    whole = np.vstack(spans) if spans else np.zeros((0, 0))
+    return whole @ whole.T, list(starmap(slice, pairwise(ends)))
+
+
+def _span(column: Column, rows: slice) -> Floats:
+    values = column.values[rows]
+    if column.levels is None:
+        centred = values - values.mean()
+        return np.asarray(centred[None] / (np.linalg.norm(centred) or 1))
+    # Records of one level are alike, so each level stands for all of its own.
+    _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
+    weights = np.sqrt(counts)[:, None]
+    q, _ = np.linalg.qr(weights * (np.eye(len(counts)) - counts / len(values))[:, 1:])
+    return np.asarray((q / weights).T.take(codes, 1))
+
+
+def correlations(records: Records, names: Sequence[str]) -> Floats:
+    """By pair: Pearson's between numbers, and with a factor the first canonical correlation."""
+    inner, places = products(records, names)
+    found = np.full((len(names), len(names)), np.nan)
+    numbers = [index for index, name in enumerate(names) if records.columns[name].levels is None]
+    starts = [places[index].start for index in numbers]
+    found[np.ix_(numbers, numbers)] = inner[np.ix_(starts, starts)]
+    factors = [i for i, own in enumerate(places) if i not in numbers and own.start < own.stop]
+    for a in factors:
+        found[a, numbers] = found[numbers, a] = np.linalg.norm(inner[places[a], starts], axis=0)
+    for a, b in combinations(factors, 2):
+        found[a, b] = found[b, a] = np.linalg.svdvals(inner[places[a], places[b]])[0]
     return found
 
 
 def _correlated(records: Records, names: Sequence[str]) -> Iterator[str]:
-    """By the first canonical correlation, which for two numeric columns is |r|."""
-    spans = bases(records, names)
-    if len(spans) < 2:
-        return
-    ends = np.cumsum([0, *(span.shape[1] for span in spans)])
-    whole = np.hstack(spans)
-    products = whole.T @ whole
-    for a, b in combinations(range(len(names)), 2):
-        block = products[ends[a] : ends[a + 1], ends[b] : ends[b + 1]]
-        if np.vdot(block, block) < STRONG_CORRELATION**2:
-            continue
-        if (r := np.linalg.norm(block, 2)) >= STRONG_CORRELATION:
-            yield (
-                f"{names[a]} and {names[b]} are strongly correlated (|r| = {r:.2f}); "
-                "one may stand in for the other."
-            )
+    sizes = np.abs(correlations(records, names))
+    for a, b in np.argwhere(np.triu(sizes >= STRONG_CORRELATION, 1)).tolist():
+        yield (
+            f"{names[a]} and {names[b]} are strongly correlated (|r| = {sizes[a, b]:.2f}); "
+            "one may stand in for the other."
+        )

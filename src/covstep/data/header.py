@@ -80,9 +80,9 @@ class Opening:
             return False
         cells = self._sample[index][1]
         own = {(i, cell) for i, cell in enumerate(cells) if cell not in _NULLS}
-        later = {pair for _, row in self._sample[index + 1 :] for pair in enumerate(row)}
+        later = (pair for _, row in self._sample[index + 1 :] for pair in enumerate(row))
         numbers, words = self._kinds(cells)
-        return not numbers and words > 0 and not own & later and not cells[0].startswith("#")
+        return not numbers and words > 0 and own.isdisjoint(later) and not cells[0].startswith("#")
 
 
 def _uncommented(cells: list[str]) -> list[str]:

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -120,8 +121,11 @@ class Table:
         if not may_be_empty:
             _check_size(str(path), len(numbers))
 
+        # A column is mostly asked for several times in a row.
+        @lru_cache(1)
         def cells_of(index: int) -> "pd.Series[Any]":
-            return pd.Series(_GLUE.join(columns[index]).split(_GLUE), dtype=object)
+            cells = np.fromiter(_GLUE.join(columns[index]).split(_GLUE), object, len(numbers))
+            return pd.Series(cells, dtype=object, copy=False)
 
         likeliest = marks.most_common(1)[0][0] if marks else None if separator == ";" else "."
         decimal = options.decimal or likeliest if separator else "."
@@ -198,6 +202,9 @@ def _records(
 
 
 def _decimal_marks(rows: Sequence[Row]) -> Counter[str]:
-    cells = {cell for _, row in rows[:2000] for cell in row}
-    found = (_DECIMAL.fullmatch(cell) for cell in cells if not _EITHER.fullmatch(cell))
-    return Counter(match[1] for match in found if match)
+    """How many distinct numbers show each. They are not all counted where there is no comma."""
+    cells = list(chain.from_iterable(row for _, row in rows[:2000]))
+    contested = "," in "".join(cells)
+    plain = (cell for cell in (set(cells) if contested else cells) if "." in cell or "," in cell)
+    found = (_DECIMAL.fullmatch(cell) for cell in plain if not _EITHER.fullmatch(cell))
+    return Counter(islice((match[1] for match in found if match), None if contested else 1))

@@ -6,13 +6,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Self
-
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
+from typing import Any, Self
 
 from covstep.adapter.hooks import hookimpl
 from covstep.reporting.chapter import Chapter, Grid, present
@@ -22,18 +16,16 @@ from covstep.results.rows import StepTable
 from covstep.rules.fit import Fit
 
 QUIET_SECONDS = 10
-_STYLES = {
-    "added": "bold green",
-    "removed": "bold red",
-    "undecided": "bold yellow",
-    "skipped": "dim",
-}
+MOST_SHOWN = 20
+"""Of a step's tests, on a screen. A log has them all."""
+_NOTABLE = ("added", "removed", "undecided")
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _NUMERIC = re.compile(r"|[-+]?[\d.,]+(e[-+]?\d+)?%?")
 
 
 def _printable(text: str) -> str:
     """Control characters in a user's text would steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+    return _CONTROLS.sub("?", text)
 
 
 def print_line(text: str) -> None:
@@ -49,30 +41,24 @@ class Terminal:
 
     def __init__(self, chapters: Sequence[Chapter] = (), live: bool = True) -> None:
         self._chapters, self._last_line = chapters, time.monotonic()
-        self._console = Console(highlight=False, markup=False, emoji=False)
-        self._live = live and sys.stdout.isatty()
-        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
-        self._progress = Progress(
-            *columns,
-            TimeElapsedColumn(),
-            TextColumn("{task.fields[detail]}", markup=False),
-            console=self._console,
-            transient=True,
-        )
-        self._task = self._progress.add_task("starting", total=None, detail="")
+        self._live = None
+        if live and sys.stdout.isatty():
+            from covstep.reporting.live import Live
+
+            self._live = Live()
 
     def __enter__(self) -> Self:
         if self._live:
-            self._progress.start()
+            self._live.progress.start()
         return self
 
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
         if self._live:
-            self._progress.stop()
+            self._live.progress.stop()
 
     def say(self, text: str, style: str | None = None) -> None:
         if self._live:
-            self._console.print(Text(_printable(text), style=style or ""))
+            self._live.say(_printable(text), style)
             return
         self._last_line = time.monotonic()
         self.write(_printable(text))
@@ -81,21 +67,19 @@ class Terminal:
         print_line(text)
 
     def table(self, header: Sequence[str], body: Iterable[Sequence[str]]) -> None:
-        rows = [[_printable(cell) for cell in row] for row in body]
+        rows = list(body)
         columns = list(zip(header, *rows))
         right = [all(map(_NUMERIC.fullmatch, column[1:])) for column in columns]
-        if not self._live:
-            widths = [max(map(len, column)) for column in columns]
-            for row in (header, *rows):
-                cells = (c.rjust(w) if r else c.ljust(w) for c, w, r in zip(row, widths, right))
-                self.say(("  " + "  ".join(cells)).rstrip())
+        if self._live:
+            self._live.table(header, [list(map(_printable, row)) for row in rows], right)
             return
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-        for name, is_number in zip(header, right):
-            table.add_column(Text(name), justify="right" if is_number else "left", overflow="fold")
-        for row in rows:
-            table.add_row(*map(Text, row), style=_STYLES.get(row[-1].partition(":")[0]))
-        self._console.print(table)
+        widths = [max(map(len, column)) for column in columns]
+        line = "".join(f"  {{:{'<>'[side]}{width}}}" for side, width in zip(right, widths))
+        self.say("\n".join(line.format(*row).rstrip() for row in (header, *rows)))
+
+    def _advance(self, by: int, **changes: Any) -> None:
+        if self._live:
+            self._live.progress.update(self._live.task, advance=by, **changes)
 
     @hookimpl
     def covstep_search_started(self, title: str, notes: Sequence[str]) -> None:
@@ -105,16 +89,17 @@ class Terminal:
 
     @hookimpl
     def covstep_work_started(self, what: str, count: int) -> None:
-        self._progress.reset(self._task, total=count, description=what, detail="")
+        if self._live:
+            self._live.progress.reset(self._live.task, total=count, description=what, detail="")
 
     @hookimpl
     def covstep_work_finished(self, label: str) -> None:
-        self._progress.advance(self._task)
+        self._advance(1)
         self._break_silence(label)
 
     @hookimpl
     def covstep_fit_progressed(self, text: str) -> None:
-        self._progress.update(self._task, detail=_printable(text)[-60:])
+        self._advance(0, detail=_printable(text)[-60:])
         self._break_silence(f"fitting: {text}")
 
     def _break_silence(self, line: str) -> None:
@@ -125,7 +110,7 @@ class Terminal:
     @hookimpl
     def covstep_fit_finished(self, label: str, fit: Fit) -> None:
         outcome = f"failed: {fit.failure}" if fit.failure else f"-2 loglik {fit.deviance:.3f}"
-        self._progress.advance(self._task)
+        self._advance(1)
         if not self._live:
             self.say(f"fit: {label}: {outcome}")
 
@@ -144,6 +129,9 @@ class Terminal:
         level += f", stage {stage}" if (stage := step.rows[0]["stage"]) else ""
         self.say(f"\nStep {step.number}: {step.direction}{level}", "bold")
         rows = sorted(step.rows, key=lambda row: row.get("log10_p", 1))
+        if self._live and len(rows) > MOST_SHOWN + 5:
+            near = rows[-MOST_SHOWN:] if step.direction == "backward" else rows[:MOST_SHOWN]
+            rows = [r for r in rows if r["decision"] in _NOTABLE or any(r is own for own in near)]
         self.table(
             ["effect", "df", "drop in -2 loglik", "needs", "test", "p", "decision"],
             (
@@ -159,6 +147,8 @@ class Terminal:
                 for row in rows
             ),
         )
+        if hidden := len(step.rows) - len(rows):
+            self.say(f"  {hidden} more are in comparisons.csv.", "dim")
 
     @hookimpl
     def covstep_search_finished(self, result: Record) -> None:

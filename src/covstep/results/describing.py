@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import pandas as pd
 import tomli_w
 
 from covstep.adapter.problem import Problem
-from covstep.data.findings import bases
+from covstep.data.findings import correlations
 from covstep.data.records import Records
 from covstep.plan import Plan
 from covstep.results.tables import Row
@@ -28,15 +27,21 @@ def endpoints(problem: Problem) -> Iterator[Row]:
         yield {"endpoint": name, "subjects": len(np.unique(own)), "observations": len(own)}
 
 
-def by_subject(records: Records, names: Sequence[str]) -> Any:
-    frames = []
-    for name in names:
-        values, levels = records.by_subject(name), records.columns[name].levels
-        content = {"level": np.array(levels)[values.astype(int)]} if levels else {"value": values}
-        frames.append(
-            pd.DataFrame({"subject": records.subjects.levels, "covariate": name, **content})
-        )
-    return pd.concat(frames) if frames else []
+def by_subject(records: Records, names: Sequence[str]) -> pd.DataFrame:
+    subjects = np.array(records.subjects.levels, dtype=object)
+    values = np.array([records.by_subject(name) for name in names]).reshape(-1, len(subjects))
+    labels = np.full(values.shape, "", dtype=object)
+    for own, row, name in zip(values, labels, names):
+        if levels := records.columns[name].levels:
+            row[:], own[:] = np.array(levels, dtype=object)[own.astype(int)], np.nan
+    return pd.DataFrame(
+        {
+            "subject": np.tile(subjects, len(names)),
+            "covariate": np.array(names, dtype=object).repeat(len(subjects)),
+            "value": values.ravel(),
+            "level": labels.ravel(),
+        }
+    )
 
 
 def covariates(records: Records, names: Sequence[str]) -> Iterator[Row]:
@@ -52,16 +57,12 @@ def covariates(records: Records, names: Sequence[str]) -> Iterator[Row]:
         yield row | {"subjects": len(each), **centre, "min": values.min(), "max": values.max()}
 
 
-def correlations(records: Records, names: Sequence[str]) -> Iterator[Row]:
-    """Over records: Pearson's between numbers, and with a factor the first canonical one."""
-    names = names[:MOST_PAIRED]
-    spans = dict(zip(names, bases(records, names)))
-    for first, second in combinations(names, 2):
-        block = spans[first].T @ spans[second]
-        if not (records.columns[first].levels or records.columns[second].levels):
-            yield {"first": first, "second": second, "r": block[0, 0]}
-        elif block.size:
-            yield {"first": first, "second": second, "r": np.linalg.norm(block, 2)}
+def pairs(records: Records, names: Sequence[str]) -> pd.DataFrame:
+    """Their correlations over records."""
+    shown = np.array(names[:MOST_PAIRED], dtype=object)
+    first, second = np.triu_indices(len(shown), 1)
+    r = correlations(records, list(shown))[first, second]
+    return pd.DataFrame({"first": shown[first], "second": shown[second], "r": r}).dropna()
 
 
 def plan_text(plan: Plan) -> str:

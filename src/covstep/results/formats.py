@@ -12,9 +12,10 @@ import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from covstep.data.digest import digest
+from covstep.data.plan_files import read_text
 from covstep.data.safe_csv import to_csv
 from covstep.errors import InputError
-from covstep.plan import read_text, used_keys
+from covstep.plan import used_keys
 from covstep.results.folder import JOURNAL, RESULT
 from covstep.results.record import FORMAT, Outcome, Record
 from covstep.results.tables import Schema, Source, Tables, read_csv

@@ -153,7 +153,7 @@ class Search:
             sources["subjects"] = partial(describing.by_subject, records, names)
             sources["endpoints"] = lambda: list(describing.endpoints(study.problem))
             sources["covariates"] = lambda: list(describing.covariates(records, names))
-            sources["correlations"] = lambda: list(describing.correlations(records, names))
+            sources["correlations"] = partial(describing.pairs, records, names)
         return sources
 
 

@@ -12,6 +12,7 @@ from covstep.adapter import plugins
 from covstep.adapter.problem import Problem, Study
 from covstep.data.digest import digest
 from covstep.data.findings import Finding, findings
+from covstep.data.plan_files import checksums
 from covstep.errors import InputError, suggestion
 from covstep.plan import Plan, band_scale
 from covstep.rules.effects import Effect, Space
@@ -133,4 +134,4 @@ def checked(
             rules = replace(rules, test="chisq")
             if rules.method != "best_subset" or rules.screen:
                 problem = replace(problem, notes=(*problem.notes, _NO_STRATA))
-        yield Checked(plan, problem, space, rules, plan.checksums(folder))
+        yield Checked(plan, problem, space, rules, checksums(plan, folder))

@@ -1,0 +1,83 @@
+"""How the levels of the largest grouping factor meet the random effects of the others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from covstep.adapter import Floats
+from covstep_mixedlm.spec import Grouping
+
+_SPARSE_COST, _MOST_PAIRS = 25, 30_000_000
+"""A sparse multiplication against a dense one, and how many may be stored."""
+
+
+def indicator(grouping: Grouping, columns: Floats) -> sparse.csr_array:
+    """Records by (column, level)."""
+    records, size = columns.shape
+    indices = np.arange(size) * grouping.levels + grouping.codes[:, None]
+    return sparse.csr_array(
+        (columns.ravel(), indices.ravel(), np.arange(0, records * size + 1, size)),
+        shape=(records, grouping.levels * size),
+    )
+
+
+class Coupling:
+    """C_g for the random effects of the other factors. Most levels meet only a few of them."""
+
+    def __init__(self, first: Grouping, basis: Floats, others: Sequence[Grouping]) -> None:
+        """`basis` is Q_g."""
+        self.z = sparse.hstack([indicator(g, g.z) for g in others], format="csr")
+        c, size = sparse.csr_array(indicator(first, basis).T @ self.z), first.size
+        rows, self._outside = c.shape
+        self._shape, self._c, self._turned = (size, rows // size), c, c.T
+        count = (np.diff(c.indptr).reshape(self._shape).sum(axis=0).astype(float) ** 2).sum()
+        cells = rows * self._outside
+        self._pairs: Any = None
+        if count * _SPARSE_COST + 1e5 < cells * self._outside and count < max(_MOST_PAIRS, cells):
+            parts = [c[a * self._shape[1] : (a + 1) * self._shape[1]] for a in range(size)]
+            self._pairs = sparse.vstack([_row_pairs(a, b) for a in parts for b in parts], "csr")
+        else:
+            self._dense = c.toarray().reshape(*self._shape, -1)
+        identity = np.eye(size)[None, :, :, None] * np.ones(first.levels)
+        self.within = (self.z.T @ self.z).toarray() - self.summed(identity)[0]
+        """The sums of squares of their remainders."""
+
+    def times(self, x: Floats) -> Floats:
+        """C_g x, by (..., random effect, level)."""
+        found = np.ascontiguousarray((self._c @ x.reshape(-1, self._outside).T).T)
+        return found.reshape(*x.shape[:-1], *self._shape)
+
+    def gathered(self, x: Floats) -> Floats:
+        """The sum of C_g' x_g."""
+        found = np.ascontiguousarray((self._turned @ x.reshape(-1, self._c.shape[0]).T).T)
+        return found.reshape(*x.shape[:-2], -1)
+
+    def summed(self, blocks: Floats) -> Floats:
+        """The sum of C_g' M_g C_g."""
+        if self._pairs is not None:
+            found = np.array([own.ravel() @ self._pairs for own in blocks])
+            return found.reshape(len(blocks), self._outside, -1)
+        flat = self._dense.reshape(-1, self._outside)
+        weighted = np.einsum("mabg,bgx->magx", blocks, self._dense)
+        return np.asarray(flat.T @ weighted.reshape(len(blocks), *flat.shape))
+
+    def by_level(self, matrices: Floats) -> Floats:
+        """C_g K C_g'."""
+        if self._pairs is not None:
+            found = np.array([self._pairs @ own.ravel() for own in matrices])
+            return found.reshape(len(matrices), self._shape[0], *self._shape)
+        return np.asarray(np.vecdot((self._dense @ matrices[:, None])[:, :, None], self._dense))
+
+
+def _row_pairs(first: Any, second: Any) -> sparse.csr_array:
+    """Each row is the flattened outer product of the two matrices' rows."""
+    counts, others, width = np.diff(first.indptr), np.diff(second.indptr), first.shape[1]
+    each = others.repeat(counts)
+    partners = np.arange(each.sum())
+    partners += (second.indptr[:-1].repeat(counts) + each - each.cumsum()).repeat(each)
+    values = first.data.repeat(each) * second.data[partners]
+    columns = (first.indices * width).repeat(each) + second.indices[partners]
+    starts = np.append(0, (counts * others).cumsum()).astype(columns.dtype)
+    return sparse.csr_array((values, columns, starts), shape=(len(counts), width**2))
