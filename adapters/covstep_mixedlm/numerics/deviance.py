@@ -35,22 +35,42 @@ class Local(NamedTuple):
     """tr(T E) / n."""
 
 
-class Profile:
-    """Each row of `columns` is a model, with its response last. They may share one Psi.
+class Models(NamedTuple):
+    """Each row of `columns` is a model, with its response last. A blank stands for no column."""
 
-    The deviance is inf where the fixed effects are singular, and -inf for a perfect fit.
+    columns: Ints
+    shared: Ints = np.zeros(0, dtype=np.intp)
+    """What the rows begin with, but for blanks. At one Psi their work is done once."""
+
+    def take(self, models: Ints | slice) -> "Models":
+        return Models(self.columns[models], self.shared)
+
+
+class Profile:
+    """Models at a Psi each, or all at one.
+
+    The deviance is -inf for a perfect fit, and inf or NaN where the model is singular.
     """
 
-    def __init__(self, variance: Variance, columns: Ints) -> None:
-        self.variance, self.columns, products = variance, columns, variance.products
-        self._d = apply(variance.whiten, products.c[columns])
-        self._rows = flatten(self._d)
-        self.s = self._rows @ self._rows.mT
+    def __init__(self, variance: Variance, models: Models) -> None:
+        self.variance, self.models, products = variance, models, variance.products
+        columns, shared = models.columns, len(models.shared)
+        self.used = columns != products.blank
+        whitened = apply(variance.whiten, products.c.take(columns[:, shared:], 0))
+        self._own = own = flatten(whitened)
+        self.s = products.within.take(columns[:, :, None] * len(products.c) + columns[:, None])
         """[X y]' inv(V) [X y]."""
-        self.s += products.within.take(columns[:, :, None] * len(products.c) + columns[:, None])
-        flatten(self.s[:, None])[:, 0, :: columns.shape[1] + 1] += columns == products.blank
+        self.s[:, shared:, shared:] += own @ own.mT
+        if shared:
+            self._shared = rows = flatten(apply(variance.whiten, products.c[models.shared][None]))
+            self.s[:, :shared, :shared] += rows @ rows.mT
+            self.s[:, :shared, shared:] += rows @ own.mT
+            self.s[:, shared:, :shared] = self.s[:, :shared, shared:].mT
+            self.s *= self.used[:, :, None] & self.used[:, None]
+        flatten(self.s[:, None])[:, 0, :: columns.shape[1] + 1] += ~self.used
         if isinstance(variance, JointVariance):
-            self._met = variance.met(self._d, products.w_z[columns])
+            assert not shared
+            self._met = variance.met(whitened, products.w_z[columns])
             self.s -= variance.explained(self._met)
 
         self.inverse, self.deviance = np.empty(self.s.shape), np.empty(len(columns))
@@ -65,27 +85,32 @@ class Profile:
             else:
                 self.inverse[member] = lapack.dtrtri(upper, overwrite_c=True)[0]
                 self.deviance[member] = records * (1 + math.log(math.tau * r2 / records))
-        np.add(self.deviance, variance.log_det, self.deviance, where=variance.log_det < np.inf)
-        np.copyto(self.deviance, np.inf, where=~(variance.log_det < np.inf))
+        self.deviance += variance.log_det
 
     def pulled(self, weights: Floats) -> Parts:
-        """Z' inv(V) [X y] w, for each row w of `weights`."""
-        variance = self.variance
+        """Z' inv(V) [X y] w, for each row w of `weights`. They may end with the shared columns."""
+        variance, shared = self.variance, len(self.models.shared)
+        rows = weights[..., :shared] @ self._shared if shared else weights @ self._own
+        if 0 < shared < weights.shape[2]:
+            rows += weights[..., shared:] @ self._own
+        whitened = rows.reshape(*rows.shape[:2], *variance.f.shape[2:])
         rest: Parts = ()
-        whitened = (weights @ self._rows).reshape(*weights.shape[:2], *self._d.shape[2:])
         if isinstance(variance, JointVariance):
             predicted, rest = variance.predicted(weights @ self._met)
             whitened -= predicted
         return [apply(variance.f.swapaxes(1, 2), whitened), *rest]
 
     def derivatives(self) -> Local:
-        variance, records = self.variance, self.variance.products.records
-        left, right = variance.pushed(variance.moved(self.pulled(self.inverse.mT[:, -1:])))
-        rows = self._rows
+        variance, records, rows = self.variance, self.variance.products.records, self._own
+        solution = self.inverse[:, :, -1].copy()
+        left, right = variance.pushed(variance.moved(self.pulled(solution[:, None])))
         if isinstance(variance, JointVariance):
             rows = np.concatenate([rows, self._met], axis=2)
+        a = left[:, :, : rows.shape[2]] @ rows.mT
+        if len(self.models.shared):
+            a = np.concatenate([left @ self._shared.mT, a], axis=2) * self.used[:, None]
         # Its last column is u'Eu.
-        a = left[:, :, : rows.shape[2]] @ rows.mT @ self.inverse
+        a = a @ self.inverse
         single, double = variance.traces
         gradient = single - records * a[:, :, -1]
         a[:, :, -1] *= math.sqrt(0.5)
@@ -94,7 +119,7 @@ class Profile:
         expected = double - single[:, :, None] * shares[:, None]
         if len(shares) < len(gradient):
             expected, shares = (x.repeat(len(gradient), axis=0) for x in (expected, shares))
-        return Local(self.deviance, self.inverse[:, :, -1], gradient, hessian, expected, shares)
+        return Local(self.deviance, solution, gradient, hessian, expected, shares)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,13 @@ class Entries:
         ]
         self.i, self.j = np.array(pairs).T
         self.count = len(pairs)
+        self.local = [
+            (factor, i - place.start, j - place.start)
+            for i, j in pairs
+            for factor, place in enumerate(self.factors)
+            if place.start <= i < place.stop
+        ]
+        """Each entry's grouping factor, and its row and column there."""
         lower = np.zeros((self.count, self.size, self.size))
         lower[range(self.count), self.i, self.j] = 1
         self.lower = lower.reshape(self.count, -1)
@@ -39,6 +46,15 @@ class Entries:
             [np.bincount(g.codes).max() ** -0.5 for g in groupings], np.diff(ends)
         )
         """By row, the least relative standard deviation that any level would notice."""
+        self._floor = 1 + 1e-12 * np.eye(self.size), np.diag(self.fine**2)
+
+    def distances(self, roots: Floats, others: Floats) -> Floats:
+        """How far each Psi is from the other, relative to that one."""
+        theirs = others @ others.mT
+        change = np.linalg.solve(
+            theirs * self._floor[0] + self._floor[1], roots @ roots.mT - theirs
+        )
+        return np.asarray(np.abs((change * change.mT).reshape(len(change), -1).sum(axis=1)) ** 0.5)
 
     def split(self, root: Floats) -> list[Floats]:
         """By grouping factor."""

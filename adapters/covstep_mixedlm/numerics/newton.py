@@ -29,8 +29,7 @@ class Newton:
     """Minimises deviances over Psi."""
 
     def __init__(self, entries: Entries) -> None:
-        self._stepper = Stepper(entries)
-        self._floor = 1 + 1e-12 * np.eye(entries.size), np.diag(entries.fine**2)
+        self._entries, self._stepper = entries, Stepper(entries)
 
     def minimise(self, evaluate: Callable[[Ints, Floats], Local], starts: Floats) -> Optima:
         """`starts` are by (model, start). `evaluate` is given the models' numbers, and roots."""
@@ -77,11 +76,8 @@ class Newton:
     def _apart(self, active: Ints, points: Floats, deviance: Floats, each: int) -> Ints:
         """Those that have not joined their model's best start. The others are struck out."""
         leaders = deviance.reshape(-1, each).argmin(axis=1)[active // each] + active // each * each
-        psi = points @ points.mT
-        theirs = psi[leaders]
-        change = np.linalg.solve(theirs * self._floor[0] + self._floor[1], psi[active] - theirs)
-        distance = (change * change.mT).reshape(len(change), -1).sum(axis=1)
-        joined = (distance < JOINED**2) & (leaders != active)
+        near = self._entries.distances(points[active], points[leaders]) < JOINED
+        joined = near & (leaders != active)
         deviance[active[joined]] = np.inf
         return np.asarray(active[~joined])
 

@@ -16,9 +16,9 @@ from covstep_mixedlm.numerics.deviance import Local
 from covstep_mixedlm.numerics.entries import Entries
 
 ERROR = 1e-7
-"""Stop when the deviance at the optimum is known to within this."""
-LAST_GAIN = 1e-4
-"""The most that a step may gain for its end not to be evaluated."""
+"""Stop when less deviance than this is left to gain."""
+LAST_GAIN, LAST_ERROR = 2e-3, 2e-6
+"""Or take one more step on trust, if its gain and the quadratic's error are below these."""
 FAR = 0.3
 """Of a step, relative to the standard deviation that it changes."""
 ENOUGH = 0.2
@@ -75,8 +75,8 @@ class Stepper:
         relative = np.abs(step / (sizes + entries.fine).take(entries.i, 1)).max(axis=1)
         saddle = values[:, 0] < -1e-6
         # The quadratic's error shrinks with the step, except along a narrow valley.
-        error = gain * np.where(values[:, 0] > 0.3, np.minimum(relative, 1), 1)
-        last = (error <= ERROR) & (gain <= LAST_GAIN) & ~saddle
+        trusted = (gain * relative <= LAST_ERROR) & (gain <= LAST_GAIN) & (values[:, 0] > 0.3)
+        last = trusted | ((gain <= ERROR) & ~saddle)
         far = ((relative > FAR) | saddle) & ~last
         if not far.any():
             move = self._move(axes, step)

@@ -13,29 +13,36 @@ residual df. In a balanced design they are n and n - k exactly.
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from covstep.adapter import Floats
 from covstep_mixedlm.numerics.deviance import Profile
 from covstep_mixedlm.numerics.products import Products
-from covstep_mixedlm.numerics.variance import flatten
+from covstep_mixedlm.numerics.variance import Parts, flatten
 
 SPENT = 1.3
 """Past this ratio of units to residual df, `unshrunk` matters."""
 
 
 def degrees(profile: Profile, places: Sequence[Sequence[int]]) -> Floats:
-    """The units and residual df of effects with these columns: one a model, or all of the one."""
-    variance, inverse = profile.variance, profile.inverse[:, :-1, :-1]
-    products, (models, width, _) = variance.products, inverse.shape
-    b = profile.pulled(profile.inverse.mT[:, :-1])
-    q = np.zeros((models, products.entries.count + 1, width**2))
-    q[:, 0, :: width + 1] = profile.columns[:, :-1] != products.blank
-    for changes, part in zip(products.entries.changes, b):
-        for entry, i, j in np.argwhere(np.tril(changes)).tolist():
-            half = part[:, :, i] @ part[:, :, j].mT
-            q[:, entry + 1] = (half if i == j else half + half.mT).reshape(models, -1)
+    """The units and residual df of effects with these columns: one a model, or all of the one.
 
-    squares, (single, double) = q @ q.mT, variance.traces
+    They must lie past the shared columns, of which none may be blank.
+    """
+    variance, shared = profile.variance, len(profile.models.shared)
+    products, inverse = variance.products, profile.inverse[:, shared:-1, shared:-1]
+    models, width, _ = inverse.shape
+    b = profile.pulled(profile.inverse.mT[:, shared:-1])
+    q = _changes(products, b, b, profile.used[:, shared:-1])
+    squares, sandwich = q @ q.mT, variance.sandwich(b)
+    if shared:
+        usable = [np.isfinite(profile.deviance).argmax()] if len(variance.f) == 1 else slice(None)
+        first = profile.pulled(np.ascontiguousarray(profile.inverse[usable, :shared, :shared].mT))
+        among, across = _changes(products, first, first, True), _changes(products, first, b)
+        squares += among @ among.mT + 2 * across @ across.mT
+        sandwich += variance.sandwich(first)
+
+    single, double = variance.traces
     both = np.empty((2, *squares.shape))
     both[..., 0, 0], both[..., 1:, 1:] = products.records, double
     both[..., 0, 1:] = both[..., 1:, 0] = single
@@ -43,7 +50,7 @@ def degrees(profile: Profile, places: Sequence[Sequence[int]]) -> Floats:
     flatten(both.reshape(2 * models, 1, -1))[..., :: q.shape[1] + 1] *= 1 + 1e-9
     both += 1e-300 * np.eye(q.shape[1])
     twice = squares.copy()
-    twice[:, 1:, 1:] = variance.sandwich(b)
+    twice[:, 1:, 1:] = sandwich
     both[1] += squares - 2 * twice
     weights = flatten(np.linalg.inv(both))
 
@@ -51,7 +58,8 @@ def degrees(profile: Profile, places: Sequence[Sequence[int]]) -> Floats:
     for size in set(map(len, places)):
         effects = np.array([index for index, own in enumerate(places) if len(own) == size])
         owners = effects if models > 1 else np.zeros(1, dtype=np.intp)
-        u = _orthonormal(inverse[owners[:, None], [places[index] for index in effects]])
+        rows = np.array([places[index] for index in effects]) - shared
+        u = _orthonormal(inverse[owners[:, None], rows])
         own = flatten(u[:, None] @ q[owners] @ u.mT[:, None])
         spread = (own @ own.mT).reshape(len(own), -1)
         found[effects] = size / np.vecdot(weights[:, owners], spread).T
@@ -59,13 +67,25 @@ def degrees(profile: Profile, places: Sequence[Sequence[int]]) -> Floats:
     return found.round(3)
 
 
-def unshrunk(products: Products, roots: Floats, ratios: Floats) -> Floats:
+def _changes(products: Products, x: Parts, y: Parts, identity: ArrayLike = False) -> Floats:
+    """A block of each Q, flattened. That of V itself is first, with `identity` on its diagonal."""
+    q = np.zeros((len(y[0]), products.entries.count + 1, x[0].shape[1], y[0].shape[1]))
+    q[:, 0].reshape(len(q), -1)[:, :: q.shape[3] + 1] = identity
+    for entry, (factor, i, j) in enumerate(products.entries.local, 1):
+        half = x[factor][:, :, i] @ y[factor][:, :, j].mT
+        if i != j:
+            half = half + (half.mT if x is y else x[factor][:, :, j] @ y[factor][:, :, i].mT)
+        q[:, entry] = half
+    return flatten(q)
+
+
+def unshrunk(products: Products, roots: Floats, ratio: float) -> Floats:
     """Where coefficients use up much of a stratum, ML shrinks its variance, most of all when D is
     large. Unequal group sizes would then cost too many df, so this undoes the shrinkage.
     """
     shares = [g.levels / products.records for g in products.groupings for _ in range(g.size)]
     noise = np.diag(shares)
-    grown = ratios[:, None, None] ** 2 * (roots @ roots.mT + noise) - noise
+    grown = ratio**2 * (roots @ roots.mT + noise) - noise
     return np.asarray(np.linalg.cholesky(grown), dtype=float)
 
 

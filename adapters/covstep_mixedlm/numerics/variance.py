@@ -116,7 +116,7 @@ class JointVariance(Variance):
         for member, matrix in enumerate(inner):
             upper, failed = lapack.dpotrf(matrix.T, overwrite_a=True)
             self._uppers.append(np.eye(len(upper)) if failed else upper)
-            self.log_det[member] += np.inf if failed else 2 * np.log(upper.diagonal()).sum()
+            self.log_det[member] += np.nan if failed else 2 * np.log(upper.diagonal()).sum()
 
     def _split(self, x: Floats) -> Parts:
         spans = zip(self._ends, self._ends[1:], self._roots)

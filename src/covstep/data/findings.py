@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, pairwise, starmap
+from itertools import accumulate, combinations, pairwise, starmap
 
 import numpy as np
 
-from covstep.data.columns import Column, Floats
+from covstep.data.columns import Floats, Ints
 from covstep.data.records import Records
 from covstep.errors import listing
 from covstep.rules.effects import Effect
@@ -65,22 +65,35 @@ def _codes(records: Records, name: str) -> list[str]:
 def products(records: Records, names: Sequence[str]) -> tuple[Floats, list[slice]]:
     """Of orthonormal columns that span each covariate's centred values or levels, and its place."""
     rows = slice(None, None, max(1, len(records) // _SAMPLE))
-    spans = [_span(records.columns[name], rows) for name in names]
-    ends = np.cumsum([0, *map(len, spans)]).tolist()
-    whole = np.vstack(spans) if spans else np.zeros((0, 0))
-    return whole @ whole.T, list(starmap(slice, pairwise(ends)))
+    columns = [records.columns[name] for name in names]
+    numbers = np.array([c.values[rows] for c in columns if c.levels is None], ndmin=2)
+    numbers -= numbers.mean(axis=1, keepdims=True) if numbers.size else 0
+    numbers /= np.maximum(np.linalg.norm(numbers, axis=1, keepdims=True), 1e-300)
+    factors = {i: _by_level(c.values[rows]) for i, c in enumerate(columns) if c.levels is not None}
+    sizes = [factors[i][1].shape[1] if i in factors else 1 for i in range(len(names))]
+    places = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
+    starts = [place.start for i, place in enumerate(places) if i not in factors]
+    found = np.eye(sum(sizes))
+    found[np.ix_(starts, starts)] = numbers @ numbers.T
+    for a, (codes, span) in factors.items():
+        for start, values in zip(starts, numbers):
+            found[start, places[a]] = found[places[a], start] = np.bincount(codes, values) @ span
+        for b, (others, theirs) in ((b, factor) for b, factor in factors.items() if b < a):
+            counts = np.bincount(codes * len(theirs) + others, minlength=len(span) * len(theirs))
+            found[places[a], places[b]] = span.T @ counts.reshape(len(span), -1) @ theirs
+            found[places[b], places[a]] = found[places[a], places[b]].T
+    return found, places
 
 
-def _span(column: Column, rows: slice) -> Floats:
-    values = column.values[rows]
-    if column.levels is None:
-        centred = values - values.mean()
-        return np.asarray(centred[None] / (np.linalg.norm(centred) or 1))
-    # Records of one level are alike, so each level stands for all of its own.
+def _by_level(values: Floats) -> tuple[Ints, Floats]:
+    """Each record's level, and each level's row: Helmert's contrasts, weighted by the counts."""
     _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
-    weights = np.sqrt(counts)[:, None]
-    q, _ = np.linalg.qr(weights * (np.eye(len(counts)) - counts / len(values))[:, 1:])
-    return np.asarray((q / weights).T.take(codes, 1))
+    # Each later level against the first and those after itself.
+    own = np.eye(len(counts))[:, 1:]
+    others = np.tri(len(counts), k=-1)[:, 1:]
+    others[0] = 1
+    span = own / counts[1:] - others / (counts @ others)
+    return codes, span / np.sqrt(counts @ span**2)
 
 
 def correlations(records: Records, names: Sequence[str]) -> Floats:

@@ -47,10 +47,8 @@ def _comparison_row(step: Step, comparison: Comparison, space: Space) -> Row:
     if test and test.decided:
         row |= {"statistic": test.statistic, "df": test.df, "p_value": math.exp(test.log_p)}
         row |= {"log10_p": test.log_p / math.log(10), "test": (reference := test.reference).name}
-        if step.level and test.df:
-            row["critical_drop"] = reference.critical(step.level, test.df)
-        elif test.penalty is not None:
-            row["critical_drop"] = test.penalty * test.df
+        if test.df:
+            row["critical_drop"] = test.needs(step.level or 1.0)
         if isinstance(reference, Stratum):
             row |= vars(reference)
         elif isinstance(reference, Simulated):
@@ -77,10 +75,10 @@ def fit_rows(fits: Iterable[Fit], space: Space) -> Iterator[Row]:
 
 def _strata(fit: Fit, space: Space) -> Row:
     """One number for each of `effects`, in its order."""
-    known = [fit.strata.get(name) for name in space.ordered(fit.model)] if fit.strata else []
+    known = list(map(fit.strata.get, space.ordered(fit.model))) if fit.strata else []
     return {
-        key: " ".join(repr(float(getattr(stratum, key))) if stratum else "NA" for stratum in known)
-        for key in ("units", "residual_df")
+        "units": " ".join([repr(float(one.units)) if one else "NA" for one in known]),
+        "residual_df": " ".join([repr(float(one.residual_df)) if one else "NA" for one in known]),
     }
 
 

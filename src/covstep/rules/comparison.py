@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 
 from covstep.rules.effects import Model, join_names
 from covstep.rules.fit import Fit, Prediction
-from covstep.rules.quadratic import Floats
-from covstep.rules.reference import ChiSquare, Reference, Simulated, log_ps
+from covstep.rules.reference import ChiSquare, Reference
 
 Direction = Literal["screen", "forward", "backward"]
 Decision = Literal["added", "qualified", "rejected", "removed", "retained", "undecided", "skipped"]
@@ -59,12 +58,21 @@ class Test(NamedTuple):
             return self.decided and self.weakness[0] < 0
         return self.decided and self.log_p < math.log(level)
 
-    def margins(self, statistics: Floats, level: float) -> Floats:
-        """For each of other statistics, its weakness less the most that would pass."""
-        if self.penalty is not None:
-            return self.penalty * self.df - statistics * bool(self.df)
-        assert not isinstance(self.reference, Simulated)
-        return log_ps(self.reference, statistics, self.df) - math.log(level)
+    def needs(self, level: float) -> float:
+        """The statistic above which it passes."""
+        if not self.df:
+            return math.inf
+        return (
+            self.reference.critical(level, self.df)
+            if self.penalty is None
+            else self.penalty * self.df
+        )
+
+    def weakness_at(self, statistic: float) -> float:
+        """The first part of `weakness`, had the statistic been another."""
+        if self.penalty is None:
+            return self.reference.log_p(statistic, self.df)
+        return self.penalty * self.df - statistic * bool(self.df)
 
 
 def compare(smaller: Fit, larger: Fit, effect: str | None = None) -> Test:

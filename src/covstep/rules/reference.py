@@ -12,10 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 from scipy.special import betainc, betainccinv, betaln, chdtrc, chdtri
-
-from covstep.rules.quadratic import Floats
 
 TestName = Literal["auto", "chisq", "simulated"]
 _TINY = 1e-290
@@ -49,9 +46,6 @@ class ChiSquare:
     def log_p(self, statistic: float, df: int) -> float:
         return log_p(statistic, df)
 
-    def tails(self, statistics: Floats, df: int) -> Floats:
-        return np.asarray(chdtrc(df, statistics))
-
     def critical(self, level: float, df: int) -> float:
         return float(chdtri(df, level))
 
@@ -70,15 +64,12 @@ class Stratum:
     def log_p(self, statistic: float, df: int) -> float:
         if df <= 0 or statistic <= 0:
             return 0.0
-        if (p := float(self.tails(statistic, df))) > _TINY:
-            return math.log(p)
         a, b, explained = self.residual_df / 2, df / 2, -math.expm1(-statistic / self.units)
+        if (p := float(betainc(a, b, math.exp(-statistic / self.units)))) > _TINY:
+            return math.log(p)
         # The first term of the tail's series in 1 - explained.
         first = (b - 1) * math.log(explained) - a * statistic / self.units
         return first - math.log(a) - float(betaln(a, b))
-
-    def tails(self, statistics: Floats | float, df: int) -> Floats:
-        return np.asarray(betainc(self.residual_df / 2, df / 2, np.exp(statistics / -self.units)))
 
     def critical(self, level: float, df: int) -> float:
         explained = float(betainccinv(df / 2, self.residual_df / 2, level))
@@ -102,17 +93,6 @@ class Simulated:
 
 
 Reference = ChiSquare | Stratum | Simulated
-
-
-def log_ps(reference: ChiSquare | Stratum, statistics: Floats, df: int) -> Floats:
-    """`log_p` of many statistics."""
-    if not df:
-        return np.zeros(len(statistics))
-    found = np.log(np.maximum(reference.tails(statistics, df), _TINY))
-    if found.min() <= math.log(_TINY):
-        for index in np.flatnonzero(found <= math.log(_TINY)).tolist():
-            found[index] = reference.log_p(statistics.item(index), df)
-    return np.asarray(found)
 
 
 def _reaching(drops: Sequence[float], statistic: float) -> int:

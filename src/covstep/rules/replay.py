@@ -5,7 +5,7 @@ what it would ask next; and all the versions that ask the same are answered as o
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cache
 from typing import NamedTuple
@@ -37,6 +37,13 @@ class _Path(NamedTuple):
     start: Model
     pool: Model
     moves: tuple[str | None, ...] = ()
+
+
+class _Tests(NamedTuple):
+    names: list[str]
+    tests: list[Test]
+    models: list[Model]
+    needs: Floats
 
 
 class _Open(Exception):
@@ -117,28 +124,32 @@ class Replay:
             return None
         return walk.current.model
 
-    def _find_tests(self, question: _Question) -> tuple[list[str], list[Test], list[Model]]:
+    def _find_tests(self, question: _Question) -> _Tests:
         """Those that can be decided, the first on a tie first."""
-        model, adding, names = question
-        found = {}
+        (model, adding, names), rules, found = question, self._walk.rules, {}
         for name in names if adding else reversed(names):
-            smaller, larger = self.fits([model - {name}, model | {name}], None)
-            if (test := self._walk.step_test(smaller, larger, name)).decided:
+            pair = self._blank(model), self._blank(model ^ {name})
+            if (test := self._walk.step_test(*(pair if adding else pair[::-1]), name)).decided:
                 found[name] = test
-        return list(found), list(found.values()), [model ^ {name} for name in found]
+        models = [(test.larger if adding else test.smaller).model for test in found.values()]
+        needs = _needs(found.values(), rules.enter if adding else rules.stay)
+        return _Tests(list(found), list(found.values()), models, needs)
 
     def _answers(
         self, question: _Question, versions: list[int], changes: Changes
     ) -> list[str | None]:
-        (names, tests, models), rules = self._tests(question), self._walk.rules
-        if not names:
-            return [None] * len(versions)
-        rises = changes(question.model, models, np.array(versions))
-        level, drops = (rules.enter, -rises) if question.adding else (rules.stay, rises)
-        margins = _margins(tests, drops, level)
-        picks = margins.argmin(axis=0) if question.adding else margins.argmax(axis=0)
-        moves = (margins[picks, np.arange(len(versions))] < 0) == question.adding
-        return [names[pick] if move else None for pick, move in zip(picks.tolist(), moves.tolist())]
+        (names, tests, models, needs), sign = self._tests(question), -1 if question.adding else 1
+        drops = np.maximum(sign * changes(question.model, models, np.array(versions)), 0)
+        movers = defaultdict(list)
+        for version, index in np.argwhere(((drops > needs) == question.adding).T).tolist():
+            movers[version].append(index)
+        answers: list[str | None] = [None] * len(versions)
+        for version, own in movers.items():
+            if own[1:]:
+                statistics = drops[:, version].round(DIGITS).tolist()
+                own = [max(own, key=lambda i: sign * tests[i].weakness_at(statistics[i]))]
+            answers[version] = names[own[0]]
+        return answers
 
     def _pools(self, count: int, changes: Changes) -> list[Model]:
         walk = self._walk
@@ -148,7 +159,7 @@ class Replay:
         decided = {name: test for name, test in tests.items() if test.decided}
         without = changes(BASE, [t.smaller.model for t in decided.values()], np.arange(count))
         within = changes(BASE, [t.larger.model for t in decided.values()], np.arange(count))
-        passes = _margins(list(decided.values()), without - within, walk.rules.screen) < 0
+        passes = without - within > _needs(decided.values(), walk.rules.screen)
 
         @cache
         def pool(*passed: bool) -> Model:
@@ -169,6 +180,5 @@ class Replay:
         return [fits[pick].model for pick in scores.round(DIGITS).argmin(axis=0).tolist()]
 
 
-def _margins(tests: Sequence[Test], drops: Floats, level: float) -> Floats:
-    rows = zip(tests, np.maximum(drops, 0).round(DIGITS))
-    return np.array([test.margins(own, level) for test, own in rows]).reshape(drops.shape)
+def _needs(tests: Iterable[Test], level: float) -> Floats:
+    return np.array([test.needs(level) for test in tests]).reshape(-1, 1)

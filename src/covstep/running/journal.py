@@ -7,6 +7,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic_core import to_json
+
 from covstep.errors import InputError, SearchError
 
 T = TypeVar("T")
@@ -101,7 +103,7 @@ class Journal:
     ) -> None:
         """Commit these values, and those of `more` kinds, all or none."""
         kinds = {kind: values, **more}.items()
-        rows = [(k, key, json.dumps(value)) for k, own in kinds for key, value in own.items()]
+        rows = [(k, key, to_json(value).decode()) for k, own in kinds for key, value in own.items()]
         with self._translated(), self._db:
             self._db.execute("BEGIN")
             if replace_all:

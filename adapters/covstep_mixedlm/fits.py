@@ -1,0 +1,184 @@
+"""From requests to fits: which go together, and what each reports."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from covstep.adapter import Basis, Fit, Floats, Ints, Request, Stratum, digest
+from covstep_mixedlm.numerics.batch import Batches
+from covstep_mixedlm.numerics.deviance import Fitted, Models
+from covstep_mixedlm.numerics.products import Products
+from covstep_mixedlm.spec import Spec
+from covstep_mixedlm.summary import variances
+from covstep_shared.formula.fixed import independent
+
+TOLERANCE = 1e-4
+"""In log likelihood."""
+_PERFECT = "it fits the response perfectly, so its likelihood has no maximum"
+
+
+class _Laid(NamedTuple):
+    """A request as a row of columns. Its layout depends on the request alone."""
+
+    shared: tuple[int, ...]
+    row: list[int]
+    tested: tuple[str, list[int]] | None
+    """The one effect that it adds to its parent, and that one's places in the row."""
+
+
+class Fits:
+    """Fits any models of one `Spec` from its cross-products."""
+
+    def __init__(self, spec: Spec) -> None:
+        products = Products(spec.w, spec.groupings)
+        self._spec, self.batches, self.entries = spec, Batches(products), products.entries
+        self.gram, self.response, self._blank = products.gram, products.blank - 1, products.blank
+        self._all_independent = (
+            len(independent(self.gram, np.arange(self.response))) == self.response
+        )
+        self._granule = min(4, max([1, *map(len, spec.columns.values())]))
+        self._forced = {name for name, one in spec.candidates.items() if one.block.forced}
+        self._a = np.pad(spec.a, (0, 1))
+        self._basis = Basis(
+            records=digest(spec.response, *(grouping.codes for grouping in spec.groupings)),
+            likelihood="ML",
+            random_effects=" + ".join(
+                f"({' + '.join(g.terms[block])} | {g.name})"
+                for g in spec.groupings
+                for block in g.blocks
+            ),
+            observations=products.records,
+        )
+
+    def columns(self, effects: Sequence[str]) -> Ints:
+        columns = self._spec.chosen(effects)
+        return columns if self._all_independent else independent(self.gram, columns)
+
+    def fitted(self, columns: Ints, fit: Fit) -> Fitted:
+        return self.batches.fitted(np.append(columns, self.response), self.entries.join(fit.warm))
+
+    def _lay(self, effects: Sequence[str], before: set[str], theirs: tuple[int, ...]) -> _Laid:
+        """A parent has the effects `before`, and the columns `theirs`."""
+        columns, added = self.columns(effects).tolist(), set(effects) - before
+        have = set(columns)
+        lost = len(theirs) - len(have.intersection(theirs))
+        # With an aliased column of the parent's lost, strata could not share.
+        if self.batches.shares and lost <= len(theirs) * (not added) / 3:
+            row = [column if column in have else self._blank for column in theirs]
+            row += sorted(have.difference(theirs))
+        else:
+            row = columns
+        shared = () if row is columns else theirs
+        # Padded so that most of a step's models are alike.
+        row += [self._blank] * ((len(theirs) - len(row)) % self._granule)
+        tested = None
+        if len(added) == 1:
+            own = have.intersection(self._spec.columns[name := added.pop()])
+            places = [place for place, column in enumerate(row) if column in own]
+            tested = (name, places) if places and places[0] >= len(shared) else None
+        return _Laid(shared, [*row, self.response], tested)
+
+    def of(self, requests: Sequence[Request]) -> Iterator[Fit]:
+        """In batches, which are small where fits are slow, so that each is stored soon."""
+        first = 0
+        while first < len(requests):
+            lead = requests[first]
+            size = max(
+                self.batches.at_once(len(self._spec.chosen(lead.effects)) + 1) ** 2,
+                8 * self.batches.shares * (len(self._spec.w) <= 100_000),
+            )
+            batch = [lead]
+            for request in requests[first + 1 : first + size]:
+                if request.parent is not lead.parent or request.thorough != lead.thorough:
+                    break
+                batch.append(request)
+            start = self.entries.join(lead.parent.warm) if lead.parent else None
+            wide = lead.thorough or self.batches.rough
+            yield from self.together([one.effects for one in batch], lead.parent, start, wide)
+            first += len(batch)
+
+    def together(
+        self, models: Sequence[Sequence[str]], parent: Fit | None, start: Floats | None, wide: bool
+    ) -> list[Fit]:
+        before = self._forced.union(parent.model if parent else ())
+        theirs = tuple(self.columns(list(before)).tolist())
+        laid = [self._lay(effects, before, theirs) for effects in models]
+        alike: dict[tuple[int, int], list[int]] = {}
+        for index, one in enumerate(laid):
+            alike.setdefault((len(one.shared), len(one.row)), []).append(index)
+        fits: dict[int, Fit] = {}
+        for indices in alike.values():
+            fits |= zip(indices, self._fit([laid[index] for index in indices], start, wide))
+        return [fits[index] for index in range(len(models))]
+
+    def _fit(self, laid: Sequence[_Laid], start: Floats | None, wide: bool) -> Iterator[Fit]:
+        spec, entries = self._spec, self.entries
+        models = Models(
+            np.array([one.row for one in laid]), np.array(laid[0].shared, dtype=np.intp)
+        )
+        starts = None if start is None else start[None].repeat(len(laid), axis=0)
+        found, sizes = self.batches.fit(models, starts, wide)
+        deviances, last = found.deviance.tolist(), found.solution[:, -1:]
+
+        tested = {
+            i: one.tested
+            for i, one in enumerate(laid)
+            if one.tested and math.isfinite(deviances[i])
+        }
+        which, places = np.array(list(tested), dtype=np.intp), [own for _, own in tested.values()]
+        strata = self.batches.strata(models.take(which), found.roots[which], places, start)
+        known = {i: {name: stratum} for (i, (name, _)), stratum in zip(tested.items(), strata)}
+
+        values = self.coefficients(models.columns[:, :-1], found.solution / last).tolist()
+        roots = entries.split(found.roots)
+        components = variances(spec, roots, last[:, 0] ** -2 / len(spec.w))
+        for index, (one, *warm) in enumerate(zip(laid, *(own.tolist() for own in roots))):
+            retries = tuple(found.failures[index])
+            if not math.isfinite(deviances[index]):
+                reason = _PERFECT if deviances[index] < 0 else retries[0]
+                yield Fit.failed(reason, retries=retries, basis=self._basis)
+                continue
+            pairs = zip(one.row, values[index])
+            fixed = {spec.names[column]: x for column, x in pairs if column != self._blank}
+            yield Fit(
+                -deviances[index] / 2,
+                len(one.row) - one.row.count(self._blank) + entries.count,
+                self._basis,
+                TOLERANCE,
+                estimates=fixed | components[index],
+                flags=self._flags(sizes[index].tolist()),
+                retries=retries,
+                strata=known.get(index, {}),
+                warm=warm,
+            )
+
+    def coefficients(self, rows: Ints, contrasts: Floats) -> Floats:
+        """The fixed effects on the raw columns, for models that may have blanks."""
+        a, blank = (
+            self._a.take(rows[:, :, None] * len(self._a) + rows[:, None]),
+            rows == self._blank,
+        )
+        np.einsum("mii->mi", a)[blank] = 1
+        for own, row, used in () if self._all_independent else zip(a, rows, ~blank):
+            own[np.ix_(used, used)] = self._spec.turn(self.gram, row[used])
+        wanted = self._a[rows, self.response] - contrasts[:, :-1]
+        return np.asarray(np.linalg.solve(a, wanted[..., None])[..., 0])
+
+    def _flags(self, sizes: Sequence[float]) -> tuple[str, ...]:
+        if all(sizes):
+            return ()
+        return tuple(
+            f"the covariance of the random effects by {grouping.name} is singular (a variance of "
+            "zero, or a correlation of +-1)"
+            for grouping, place in zip(self._spec.groupings, self.entries.factors)
+            if not all(sizes[place])
+        )
+
+    def strata(self, effects: Sequence[str], fit: Fit) -> dict[str, Stratum]:
+        columns, root = self.columns(effects), self.entries.join(fit.warm)
+        places = self._spec.places([name for name in effects if name not in fit.strata], columns)
+        places = {name: own for name, own in places.items() if own}
+        model = Models(np.append(columns, self.response)[None])
+        return dict(zip(places, self.batches.strata(model, root[None], [*places.values()])))
