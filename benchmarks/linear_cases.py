@@ -37,6 +37,11 @@ def small():
     return data, plan(SLOPES, names)
 
 
+def simulated():
+    data, names = study(16, 6, 3, 1, size=1.5)
+    return data, plan(SLOPES, names, test="simulated")
+
+
 def wide():
     data, names = study(300, 6, 200, 20)
     return data, plan(SLOPES, names)

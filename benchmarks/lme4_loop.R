@@ -1,4 +1,4 @@
-# Fits each formula by ML with lme4's defaults, and prints the seconds and the log likelihoods.
+# Fits each formula by ML with lme4's defaults, and prints the CPU seconds and the log likelihoods.
 # Usage: Rscript lme4_loop.R DATA.csv FORMULAS.txt CATEGORICAL...
 suppressMessages(library(lme4))
 arguments <- commandArgs(trailingOnly = TRUE)
@@ -11,5 +11,6 @@ seconds <- system.time({
   data <- read.csv(arguments[1])
   data[arguments[-(1:2)]] <- lapply(data[arguments[-(1:2)]], factor)
   logliks <- vapply(formulas, fit, 0)
-})[["elapsed"]]
+})
+seconds <- seconds[["user.self"]] + seconds[["sys.self"]]
 cat(seconds, format(logliks, digits = 12))

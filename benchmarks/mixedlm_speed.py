@@ -1,32 +1,72 @@
-"""The linear adapter beside its peers, and at size. One core; set-up is timed, imports are not.
+"""The linear adapter through Python and the command, beside its peers. CPU seconds on one core.
 
-Usage: python benchmarks/mixedlm_speed.py pbc | crossed | stability | subset | scale
+Usage: python benchmarks/mixedlm_speed.py [CASE ...] [--before PYTHON]
 """
 
+import argparse
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from loky import ProcessPoolExecutor
-from threadpoolctl import threadpool_limits
+import tomli_w
 
 import covstep
+import linear_cases
 from covstep.data.plan_files import read_plan
+from linear_cases import PBC
 
 HERE = Path(__file__).parent
-PBC, CROSSED = HERE.parent / "examples/pbc/search.toml", HERE / "cases/insteval/search.toml"
+ROUNDS, SECONDS = 7, 60
+"""A case has so many rounds, or as many as begin within this time."""
+# The first run loads the code, which counts as an import.
+IN_PYTHON = """
+import sys, time, covstep
+command, plan, warm_up = sys.argv[1:]
+covstep.run(warm_up, jobs=1)
+times = []
+while sum(times) < 0.5:
+    began = time.process_time()
+    getattr(covstep, command)(plan, jobs=1)
+    times.append(time.process_time() - began)
+print(sorted(times)[len(times) // 2])
+"""
+# The peak that the system gives a parent would include the parent's own.
+AS_COMMAND = """
+import atexit, runpy
+atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+runpy.run_module("covstep", run_name="__main__")
+"""
 
 
-def timed(function, *arguments, **options):
-    began = time.perf_counter()
-    found = function(*arguments, **options)
-    return time.perf_counter() - began, found
+def process(*arguments):
+    """The number that it printed last, and its CPU seconds. None if it failed."""
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        printed = child.stdout.read()
+        _, status, used = os.wait4(child.pid, 0)
+    if status == 0:
+        return float(printed.splitlines()[-1]), used.ru_utime + used.ru_stime
+    return None
+
+
+def in_python(python, command, plan):
+    found = process(python, "-c", IN_PYTHON, command, plan, PBC)
+    return found and (found[0], "")
+
+
+def as_command(python, command, plan, report):
+    with tempfile.TemporaryDirectory() as out:
+        options = "--out", out, "--jobs", "1", "--report" if report else "--no-report"
+        if not (found := process(python, "-c", AS_COMMAND, command, plan, *options)):
+            return None
+        size = Path(out, "report.html").stat().st_size / 1e6 if report else 0
+        return found[1], f"{size:.1f} MB" if report else f"{found[0] * 1024 / 1e9:.2f} GB"
 
 
 def analysis_set(path, result):
@@ -35,9 +75,9 @@ def analysis_set(path, result):
     return data.iloc[result.residuals["row"] - 2], plan.data.categorical
 
 
-def ours(path, result):
-    seconds, again = timed(covstep.run, path, jobs=1)
-    return seconds, again.fits["loglik"]
+def agreement(logliks, result):
+    gaps = np.array(logliks) - result.fits["loglik"]
+    return f"loglik less ours {gaps.min():.0e} to {gaps.max():.0e}"
 
 
 def lme4(path, result):
@@ -49,99 +89,80 @@ def lme4(path, result):
         files[1].write_text("\n".join(formulas) + "\n")
         printed = subprocess.check_output(["Rscript", HERE / "lme4_loop.R", *files, *categorical])
     seconds, *logliks = map(float, printed.split())
-    return seconds, logliks
+    return seconds, agreement(logliks, result)
 
 
 def mixedlm_rs(path, result):
     from mixedlm_rs import mixedlm
 
     data, categorical = analysis_set(path, result)
-    data = data.astype(dict.fromkeys(categorical, "category"))
-
-    def fit(effects):
-        formula = f"np.log(bili) ~ years + {effects or 1}"
-        return mixedlm(formula, data, groups="id", re_formula="~years").fit(reml=False).llf
-
-    return timed(list, map(fit, result.fits["effects"]))
-
-
-def race(path, peers, rounds):
-    """The sides take turns, so that a slow spell of the machine falls on all."""
-    result = covstep.run(path, jobs=1)
-    sides = {"covstep": ours, **{peer.__name__: peer for peer in peers}}
-    runs = [{name: side(path, result) for name, side in sides.items()} for _ in range(rounds)]
-    times = {name: np.median([run[name][0] for run in runs]) for name in sides}
-    print(f"{len(result.fits)} models, median of {rounds} rounds")
-    for name, seconds in times.items():
-        gaps = np.array(runs[0][name][1]) - result.fits["loglik"]
-        print(
-            f"{name}: {seconds:.3f} s, {seconds / times['covstep']:.1f} times covstep's; "
-            f"loglik less covstep's from {gaps.min():.1e} to {gaps.max():.1e}"
-        )
+    data, began = data.astype(dict.fromkeys(categorical, "category")), time.process_time()
+    formulas = (f"np.log(bili) ~ years + {effects or 1}" for effects in result.fits["effects"])
+    logliks = [
+        mixedlm(f, data, groups="id", re_formula="~years").fit(reml=False).llf for f in formulas
+    ]
+    return time.process_time() - began, agreement(logliks, result)
 
 
-def stability():
-    first = covstep.run(PBC)
-    seconds, result = timed(covstep.stability, PBC, replicates=200, jobs=1)
-    complete = (result.table("stability_replicates")["status"] == "complete").sum()
-    search = np.median([lme4(PBC, first)[0] for _ in range(3)])
-    print(f"200 replicates ({complete} complete): {seconds:.1f} s")
-    print(f"lme4: {search:.1f} s a search, so the replicates cost {seconds / search:.1f} searches")
-
-
-def subset():
-    """PBC's 13 covariates, and 7 more that are noisy copies of its continuous ones."""
-    plan, rng = read_plan(PBC), np.random.default_rng(1)
-    names = [name for name in plan.candidates[0].covariates if ":" not in name]
-    data = pd.read_csv(PBC.with_name("pbc.csv")).dropna(subset=names)
-    for name in ("years", "age", "albumin", "alk_phos", "ast", "platelet", "protime"):
-        data[f"{name}_copy"] = data[name] + data[name].std() * rng.normal(size=len(data))
-        names.append(f"{name}_copy")
-    settings = {"method": "best_subset", "categorical": plan.data.categorical, "jobs": 1}
-    seconds, result = timed(covstep.search, plan.model["formula"], data, names, **settings)
-    share = len(result.fits) / 2 ** len(names)
-    print(f"{len(names)} candidates: {len(result.fits):,} fits ({share:.2%}) in {seconds:.1f} s")
-
-
-def large_search(groups):
-    rng, records = np.random.default_rng(1), 100 * groups
-    ids, t = np.repeat(np.arange(groups), 100), rng.uniform(0, 5, records)
-    x = {
-        f"x{k}": rng.normal(size=records) if k % 2 else rng.normal(size=groups)[ids]
-        for k in range(50)
-    }
-    random = rng.normal(size=(groups, 2))[ids]
-    y = random[:, 0] + 0.3 * random[:, 1] * t + rng.normal(size=records)
-    y += 0.3 * sum(x[f"x{k}"] for k in range(5))
-    data = pd.DataFrame({"id": ids, "t": t, "y": y, **x}, copy=False)
-    covstep.run(PBC)
-    # So strict that both sizes take the same steps.
-    seconds, result = timed(covstep.search, "y ~ t + (t | id)", data, list(x), enter=1e-4, jobs=1)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"{records:,} records: {len(result.fits)} fits, {seconds:.1f} s, peak {peak:.2f} GB")
-    return seconds
-
-
-def scale():
-    times = []
-    for groups in (1_000, 10_000):
-        with ProcessPoolExecutor(1) as fresh:
-            times.append(fresh.submit(large_search, groups).result())
-    print(f"ten times the data takes {times[1] / times[0]:.1f} times as long")
-
-
-BENCHMARKS = {
-    "pbc": lambda: race(PBC, [lme4, mixedlm_rs], 5),
-    "crossed": lambda: race(CROSSED, [lme4], 3),
-    "stability": stability,
-    "subset": subset,
-    "scale": scale,
+CASES = {
+    "pbc": (PBC, "run", lme4, mixedlm_rs),
+    "small": (linear_cases.small, "run", lme4),
+    "schools": (HERE / "cases/schools/search.toml", "run", lme4),
+    "crossed": (HERE / "cases/insteval/search.toml", "run", lme4),
+    "crossed-all": (HERE / "cases/insteval-all/search.toml", "run", lme4),
+    **{
+        name: (getattr(linear_cases, name), "run")
+        for name in ("wide", "factor", "subset", "million")
+    },
+    "simulated": (linear_cases.simulated, "run"),
+    **{name: (PBC, name) for name in ("stability", "validate", "compare", "full")},
 }
 
+
+def written(case, folder):
+    data, plan = case()
+    data.to_csv(folder / "data.csv", index=False)
+    plan["data"]["path"] = "data.csv"
+    (folder / "search.toml").write_text(tomli_w.dumps(plan))
+    return folder / "search.toml"
+
+
+def race(plan, command, peers, before):
+    """The sides take turns, so that a slow spell of the machine falls on all."""
+    ways = {
+        "Python": in_python,
+        "command": partial(as_command, report=False),
+        "with report": partial(as_command, report=True),
+    }
+    sides = {}
+    for way, function in ways.items():
+        sides[way, ""] = partial(function, sys.executable, command, plan)
+        if before:
+            sides[way, "before"] = partial(function, before, command, plan)
+    result = covstep.run(plan, jobs=1) if peers else None
+    sides |= {("Python", peer.__name__): partial(peer, plan, result) for peer in peers}
+    times, remarks, began = defaultdict(list), {}, time.monotonic()
+    for _ in range(ROUNDS):
+        for key, side in sides.items():
+            seconds, remarks[key] = side() or (np.nan, "cannot run it")
+            times[key].append(seconds)
+        if time.monotonic() - began > SECONDS:
+            break
+    for (way, who), own in times.items():
+        ratio = f"{np.median(np.divide(own, times[way, ''])):.1f} times ours" if who else ""
+        print(f"  {way:12}{who:11}{np.median(own):8.3f} s  {ratio:17}{remarks[way, who]}")
+    print(f"  median of {len(own)} rounds", flush=True)
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--before", help="a Python that has another version of covstep")
+    arguments = parser.parse_args()
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    with threadpool_limits(1):
-        for name in sys.argv[1:] or BENCHMARKS:
-            print(f"== {name}", flush=True)
-            BENCHMARKS[name]()
+    for name in arguments.cases or CASES:
+        print(name, flush=True)
+        case, command, *peers = CASES[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            plan = case if isinstance(case, Path) else written(case, Path(scratch))
+            race(plan, command, peers, arguments.before)

@@ -36,10 +36,14 @@ def die_at(n):
             os.kill(os.getpid(), signal.SIGKILL)
     sys.setprofile(watch)
 WRITES = ("Connection.executemany", "fsync", "unlink", "replace")
+class Announcer:
+    @covstep.hookimpl
+    def covstep_fit_finished(self):
+        print(n, flush=True)
 for n in range(1, 200, 3):
     if not (pid := os.fork()):
         die_at(n)
-        covstep.run(sys.argv[1], f"{sys.argv[2]}/{n}", report=False)
+        covstep.run(sys.argv[1], f"{sys.argv[2]}/{n}", report=False, observers=[Announcer()])
         os._exit(0)
     if not os.waitpid(pid, 0)[1]:
         break
@@ -74,7 +78,7 @@ def paused(tmp_path):
 
 def test_kill_9_at_any_write_loses_nothing_and_leaves_no_torn_file(undisturbed, tmp_path):
     total, expected = undisturbed
-    subprocess.run([sys.executable, "-c", DYING, PLAN, tmp_path], check=True)
+    announced = subprocess.check_output([sys.executable, "-c", DYING, PLAN, tmp_path], text=True)
     folders = sorted(tmp_path.iterdir(), key=lambda path: int(path.name))
     kept, partly_written = [], 0
     for out in folders:
@@ -84,8 +88,8 @@ def test_kill_9_at_any_write_loses_nothing_and_leaves_no_torn_file(undisturbed, 
         partly_written += 0 < len(left) < len(expected)
         kept.append(covstep.run(PLAN, out, report=False).reused_fits)
         assert contents(out) == expected
-    # The first commit is the folder's identity, and each of the next is a fit.
-    assert kept == [min(max(int(out.name) - 2, 0), total) for out in folders]
+    assert kept == [announced.split().count(out.name) for out in folders]
+    assert 0 == kept[0] < kept[2] < kept[-1] == total
     assert len(folders) > 10
     assert partly_written
 

@@ -111,14 +111,14 @@ class Batches:
     ) -> list[Stratum]:
         """Of one effect in each model, or of many in one. `places` are their columns in it.
 
-        Where Psi has hardly moved from `start`, that stands in for it, and the work is shared.
+        Where a large model's Psi has hardly left `start`, that stands in, to share the work.
         The limit keeps the change in a p-value of 0.05 to about a thousandth of itself.
         """
         if not places:
             return []
         found, every = np.empty((len(places), 2)), np.arange(len(places))
         near = np.zeros(len(roots), dtype=bool)
-        if start is not None and not self.rough:
+        if start is not None and not self.rough and self.at_once(models.columns.shape[1]) < 24:
             near = self.entries.distances(roots, start[None]) < min(self._fewest / 1e4, 0.05)
             roots = np.where(near[:, None, None], start, roots)
 

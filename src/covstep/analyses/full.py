@@ -49,7 +49,7 @@ def _causes(job: Job, base: Fit) -> Iterator[str]:
             good = fit
 
 
-def full(record: Record) -> "Figure | None":
+def full(record: Record) -> "list[Figure]":
     from covstep.reporting.forest import draw
 
     rows = record.table("full_contrasts")

@@ -1,16 +1,16 @@
 """Would another sample agree? The whole search again, on subjects drawn with replacement."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from covstep.adapter.fitter import Fitter
-from covstep.adapter.summary import Summary
+from covstep.adapter.summary import Z95, Summary
 from covstep.analyses.analysis import Analysis, Findings
 from covstep.data.columns import Ints
 from covstep.data.digest import digest
@@ -84,17 +84,19 @@ def _replicate(
 def inclusion(
     models: Sequence[Sequence[str]], names: Sequence[str], final: Sequence[str]
 ) -> Iterator[Row]:
-    # Imported here: it takes longer than most searches.
-    from scipy.stats import binomtest
-
+    """With Wilson's interval."""
     counts = Counter(name for model in models for name in model)
     for name in sorted(names, key=lambda name: -counts[name]):
         row: Row = {"effect": name, "in_final_model": name in final, "count": counts[name]}
         if models:
-            row["frequency"] = counts[name] / len(models)
-            row["low"], row["high"] = binomtest(counts[name], len(models)).proportion_ci(
-                0.95, "wilson"
-            )
+            share, extra = counts[name] / len(models), Z95**2 / len(models)
+            half = math.sqrt(extra * (share * (1 - share) + extra / 4))
+            low, high = ((share + extra / 2 + side * half) / (1 + extra) for side in (-1, 1))
+            row |= {
+                "frequency": share,
+                "low": min(max(low, 0), share),
+                "high": max(min(high, 1), share),
+            }
         yield row
 
 
@@ -114,31 +116,33 @@ def commonest(models: Sequence[Sequence[str]]) -> Iterator[Row]:
 
 def stand_ins(models: Sequence[Sequence[str]], names: Sequence[str]) -> Iterator[Row]:
     """Pairs where one tends to be in when the other is out."""
-    chosen = {name: np.array([name in model for model in models]) for name in names}
-    for first, second in combinations([n for n in names if len(set(chosen[n])) > 1], 2):
-        a, b = chosen[first], chosen[second]
-        if (correlation := float(np.corrcoef(a, b)[0, 1])) <= STAND_IN_CORRELATION:
-            shares = {"both": a & b, "only_one": a ^ b, "neither": ~(a | b)}
-            frequencies = {key: float(share.mean()) for key, share in shares.items()}
-            yield {"first": first, "second": second, **frequencies, "correlation": correlation}
+    chosen = np.array([[name in model for model in models] for name in names], ndmin=2)
+    varying = np.flatnonzero(chosen.any(axis=1) & ~chosen.all(axis=1))
+    if len(varying) < 2:
+        return
+    correlations = np.corrcoef(chosen[varying])
+    for pair in np.argwhere(np.triu(correlations <= STAND_IN_CORRELATION)):
+        (first, second), (a, b) = (names[i] for i in varying[pair]), chosen[varying[pair]]
+        shares = {"both": a & b, "only_one": a ^ b, "neither": ~(a | b)}
+        frequencies = {key: float(share.mean()) for key, share in shares.items()}
+        correlation = float(correlations[*pair])
+        yield {"first": first, "second": second, **frequencies, "correlation": correlation}
 
 
 def stability(record: Record) -> "Figure | None":
-    from covstep.reporting.style import BLUE, GREY, canvas, label
+    from covstep.reporting.style import BLUE, GREY, MOST_ROWS, key, listed
 
-    table = record.table("stability_effects").dropna(subset="frequency")
+    table = record.table("stability_effects").dropna(subset="frequency").head(MOST_ROWS)
     if table.empty:
         return None
-    figure, axes = canvas(1.0 + 0.24 * len(table))
+    (figure, axes), dots = listed(list(table["effect"]), 0.22, right=0.25, top=0.35), []
     for chosen, colour, meaning in ((True, BLUE, "in the final model"), (False, GREY, "not in it")):
         part = table[table["in_final_model"] == chosen]
         axes.hlines(part.index, part["low"], part["high"], color=colour)
-        axes.plot(part["frequency"], part.index, "o", color=colour, label=meaning)
-    axes.set_yticks(table.index, list(map(label, table["effect"])))
+        dots += axes.plot(part["frequency"], part.index, "o", color=colour, label=meaning)
     axes.set(xlabel="Share of replicates that selected it, with 95% interval", xlim=(-0.02, 1.02))
-    axes.set_ylim(len(table) - 0.5, -0.5)
     axes.xaxis.set_major_formatter("{x:.0%}")
-    axes.legend(frameon=False, loc="lower right")
+    key(figure, dots)
     return figure
 
 

@@ -118,7 +118,7 @@ def validation(record: Record) -> "Figure":
 
     from covstep.reporting.style import BLUE, GREY, ORANGE, canvas
 
-    table, (figure, axes) = record.table("validation"), canvas(3.0)
+    table, (figure, axes) = record.table("validation"), canvas(2.4)
     sizes, chosen = table[table["model"] != "selected"], table[table["model"] == "selected"]
     axes.plot(sizes["size"], sizes["training_drop"], "--", color=GREY, label="training subjects")
     for rows, colour, name in ((sizes, BLUE, "held out"), (chosen, ORANGE, "selected, held out")):

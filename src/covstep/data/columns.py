@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import compress
 from typing import NoReturn
 
 import numpy as np
@@ -25,6 +26,7 @@ _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _FORTRAN = re.compile(r"^([-+]?\d*\.\d*|[-+]?\d+(?=.[-+]))[dD]([-+]?\d+)$")
 _QUANTITY = re.compile(r"[<>=~'(]?\s*(?:[A-Z]{3} |[$€£])?\s*[-+]?[.,]?\d")
 _MANY_QUANTITIES = 8
+_BLOCK = 5000
 _TO_POINT = str.maketrans(",.", ".,")
 
 
@@ -179,13 +181,17 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
 
 def _floats(cells: NDArray[np.object_], missing: frozenset[str]) -> Floats:
     """Python would also read inf, 1_000 and other alphabets' digits, which are left to `_Cells`."""
-    values, known = np.full(len(cells), np.nan), np.ones(len(cells), dtype=bool)
-    if not missing.isdisjoint(cells):
-        known = ~np.fromiter(map(missing.__contains__, cells), bool, len(cells))
-    texts = cells[known].tolist()
-    if "".join(texts).encode("ascii").translate(None, b"-+.0123456789eE"):
-        raise ValueError
-    values[known] = np.fromiter(map(float, texts), float, len(texts))
+    values = np.full(len(cells), np.nan)
+    # In blocks that stay in the processor's cache.
+    for start in range(0, len(cells), _BLOCK):
+        texts, block = cells[start : start + _BLOCK].tolist(), values[start : start + _BLOCK]
+        known: slice | list[bool] = slice(None)
+        if not missing.isdisjoint(texts):
+            known = [text not in missing for text in texts]
+            texts = list(compress(texts, known))
+        if "".join(texts).encode("ascii").translate(None, b"-+.0123456789eE"):
+            raise ValueError
+        block[known] = np.fromiter(map(float, texts), float, len(texts))
     return values
 
 

@@ -132,11 +132,8 @@ def _by_subject(column: Column, subjects: Ints) -> Floats:
     if (result[owners] == values).all():
         return result
     if column.levels is None:
-        ordered = values[np.lexsort((values, owners))]
-        sizes = np.bincount(owners, minlength=count)
-        has = sizes > 0
-        start, size = (np.cumsum(sizes) - sizes)[has], sizes[has]
-        result[has] = (ordered[start + (size - 1) // 2] + ordered[start + size // 2]) / 2
+        medians = pd.Series(values).groupby(owners).median()
+        result[medians.index] = medians
     else:
         width = len(column.levels)
         pairs, counts = np.unique(owners * width + values.astype(np.intp), return_counts=True)

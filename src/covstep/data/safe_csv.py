@@ -32,4 +32,6 @@ def to_csv(frame: pd.DataFrame) -> bytes:
 def _cells(column: "pd.Series[Any]") -> Iterable[object]:
     cells = column.to_numpy(dtype=object, copy=True)
     cells[pd.isna(column.array)] = None
-    return map(escape, cells.tolist()) if column.dtype.kind == "O" else cells.tolist()
+    texts = cells.tolist()
+    distinct = set(texts) if column.dtype.kind == "O" else ()
+    return map(escape, texts) if any(escape(cell) is not cell for cell in distinct) else texts

@@ -20,7 +20,8 @@ from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
 
 MAX_ROWS = 5_000_000
-_CHUNK = 20_000
+_FIRST_CHUNK, _CHUNK = 2000, 300
+"""The first decides the decimal mark. The rest are small, to be gone before garbage is sought."""
 _GLUE = "\0"
 # 1,234 or 1.234 may be a thousand and more; 1,23 and 0,123 can only be decimals.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -110,7 +111,7 @@ class Table:
             columns: list[list[str]] = [[] for _ in names]
             numbers: list[int] = []
             marks: Counter[str] = Counter()
-            while chunk := list(islice(records, _CHUNK)):
+            while chunk := list(islice(records, _CHUNK if numbers else _FIRST_CHUNK)):
                 numbers += [number for number, _ in chunk]
                 _check_size(str(path), len(numbers))
                 marks = marks or _decimal_marks(chunk)
@@ -203,7 +204,7 @@ def _records(
 
 def _decimal_marks(rows: Sequence[Row]) -> Counter[str]:
     """How many distinct numbers show each. They are not all counted where there is no comma."""
-    cells = list(chain.from_iterable(row for _, row in rows[:2000]))
+    cells = list(chain.from_iterable(row for _, row in rows))
     contested = "," in "".join(cells)
     plain = (cell for cell in (set(cells) if contested else cells) if "." in cell or "," in cell)
     found = (_DECIMAL.fullmatch(cell) for cell in plain if not _EITHER.fullmatch(cell))

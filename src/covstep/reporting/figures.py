@@ -3,7 +3,8 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -24,9 +25,17 @@ _DRAWERS: tuple[Drawer, ...] = (
 )
 
 
+@contextmanager
+def _settings() -> Iterator[None]:
+    with rc_context(SETTINGS), warnings.catch_warnings():
+        # The browser draws the text, in its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
 def figures(result: Record, chapters: Iterable[Chapter]) -> dict[str, Figure]:
     more = (draw for chapter in present(chapters, result) for draw in chapter.figures)
-    with rc_context(SETTINGS):
+    with _settings():
         drawn = {draw.__name__: draw(result) for draw in (*_DRAWERS, *more)}
     return {
         name if number == 1 else f"{name}_{number}": figure
@@ -39,8 +48,6 @@ def figures(result: Record, chapters: Iterable[Chapter]) -> dict[str, Figure]:
 def as_data_url(figure: Figure) -> str:
     """SVG in an <img>: sharp in print, and a browser runs nothing that is inside it."""
     buffer = io.BytesIO()
-    with rc_context(SETTINGS), warnings.catch_warnings():
-        # The browser draws the text, in its own fonts.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer, format="svg", dpi=160, metadata={"Date": None, "Creator": None})
+    with _settings():
+        figure.savefig(buffer, format="svg", dpi=130, metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from covstep.errors import listing
+from covstep.reporting.numbers import format_df
 from covstep.results.record import Record
 from covstep.rules.walk import CRITERIA
 
@@ -96,7 +97,8 @@ def _sentences(result: Record) -> Iterator[str]:
                 f" to {high:.2f}." if high - low > 0.005 else "."
             )
         if len(residual := result.comparisons["residual_df"].dropna()):
-            yield f"The residual df were {residual.min():.3g} to {residual.max():.4g}."
+            fewest, most = format_df(residual.min()), format_df(residual.max())
+            yield f"The residual df were {fewest} to {most}."
     if any(effect.requires for effect in tested):
         yield "An effect could be in a model only together with those that it requires."
     if result.exclusive:

@@ -1,20 +1,16 @@
 """Figures of the final model."""
 
-from itertools import zip_longest
-from typing import Any
-
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
-from covstep.reporting.style import BLUE, GREY, ORANGE, WIDTH, label
+from covstep.reporting.lattice import Lattice, Scale
+from covstep.reporting.style import WIDTH, label
 from covstep.results.record import Record
 
 MOST_POINTS = 4000
-MOST_PANELS = 24
+MOST_PANELS = 20
 
 
 def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
@@ -23,81 +19,67 @@ def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
 
 def random_effects(result: Record) -> list[Figure]:
     """For each random effect, a panel for each covariate: selected ones first, then the rest."""
-    effects = result.table("random_effects").query("group == @result.subject_column")
-    subjects = result.table("subjects")
+    effects, subjects = result.table("random_effects"), result.table("subjects")
+    effects = effects[effects["group"] == result.subject_column]
     if effects.empty or subjects.empty:
         return []
     covariates = {effect.name: effect.covariates for effect in result.effects}
-    nearest = result.comparisons.sort_values("log10_p")["effect"]
-    order = (name for name in (*result.selected, *result.forced, *nearest, *covariates))
-    names = list(dict.fromkeys(n for effect in order for n in covariates.get(effect, ())))[
-        :MOST_PANELS
-    ]
-    columns = {name: _thinned(subjects[subjects["covariate"] == name]) for name in names}
+    nearest = result.comparisons.sort_values("log10_p")["effect"].unique()
+    order = (*result.selected, *result.forced, *nearest, *covariates)
+    names = list(dict.fromkeys(n for effect in order for n in covariates.get(effect, ())))
+    groups = subjects.groupby("covariate").indices
+    columns = {name: _thinned(subjects.iloc[groups[name]]) for name in names[:MOST_PANELS]}
     in_model = {n for effect in (*result.selected, *result.forced) for n in covariates[effect]}
-    found, across = [], min(4, len(names))
-    down = -(-len(names) // across)
+    across = min(4, len(columns))
+    down, step = -(-len(columns) // across), (WIDTH - 0.75) / across
+    found = []
     for term, rows in effects.groupby("term", sort=False):
-        values = {m: own.set_index("level")["value"] for m, own in rows.groupby("model")}
-        figure = Figure((WIDTH, height := 0.1 + 1.7 * down))
-        margins = {"left": 0.08, "right": 0.99, "top": 1 - 0.1 / height, "bottom": 0.45 / height}
-        panels = figure.subplots(
-            down,
-            across,
-            sharey=True,
-            squeeze=False,
-            gridspec_kw={**margins, "hspace": 0.45, "wspace": 0.08},
-        )
-        for axes, name in zip_longest(panels.ravel(), names):
-            if name is None:
-                axes.remove()
-                continue
-            _against(
-                axes, columns[name], values["final"], values["base"] if result.selected else None
-            )
-            axes.set_xlabel(label(name, 24), fontweight="bold" if name in in_model else "normal")
-        panels[0, 0].yaxis.set_major_locator(MaxNLocator(3))
-        figure.supylabel(label(str(term), 24), x=0.005, fontsize=9)
-        found.append(figure)
+        values = rows.pivot(index="level", columns="model", values="value")
+        final, base = values["final"].to_numpy(), values["base"].to_numpy()
+        lattice, up = Lattice(0.1 + 1.6 * down), Scale.over(final)
+        lattice.text(0.1, 0.8 * down + 0.2, label(str(term), 24), rotation=90)
+        for index, (name, own) in enumerate(columns.items()):
+            row, column = divmod(index, across)
+            places = values.index.get_indexer(pd.Index(own["subject"]))
+            x, shown, scale = _positions(own, places >= 0)
+            box = 0.7 + step * column, 0.45 + 1.6 * (down - 1 - row), step - 0.15, 1.1
+            lattice.panel(box, scale, up, numbered=not column)
+            lattice.title(label(name, 22), weight="bold" if name in in_model else "normal")
+            lattice.guide(0)
+            lattice.plot("dots", shown, final[places := places[places >= 0]])
+            if result.selected:
+                middles, means = _trend(x, base[places])
+                lattice.plot("before", middles, means.clip(up.low, up.high))
+            lattice.plot("trend", *_trend(x, final[places]))
+        found.append(lattice.figure())
     return found
 
 
-def _against(
-    axes: Axes, covariate: pd.DataFrame, final: "pd.Series[float]", base: "pd.Series[float] | None"
-) -> None:
-    covariate = covariate[covariate["subject"].isin(final.index)]
-    axes.axhline(0, color=GREY, lw=0.6)
-    if covariate["value"].notna().all():
-        x = shown = covariate["value"].to_numpy()
-        axes.xaxis.set_major_locator(MaxNLocator(3))
-    else:
-        x, levels = pd.factorize(covariate["level"], sort=True)
-        shown = x + np.random.default_rng(0).uniform(-0.15, 0.15, len(x))
-        step = 1 + len(levels) // 7
-        axes.set_xticks(
-            range(0, len(levels), step), [label(x, 8) for x in levels[::step]], fontsize=7
-        )
-    y = final[covariate["subject"]].to_numpy()
-    axes.plot(shown, y, ".", ms=4, color=BLUE, alpha=0.5, mew=0, rasterized=len(y) > 500)
-    if base is not None:
-        _trend(axes, x, base[covariate["subject"]].to_numpy(), GREY)
-    _trend(axes, x, y)
+def _positions(covariate: pd.DataFrame, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray, Scale]:
+    """Each subject's value or level, and where it is drawn."""
+    if not np.isnan(x := covariate["value"].to_numpy()[kept]).any():
+        return x, x, Scale.over(x)
+    x, levels = pd.factorize(covariate["level"].to_numpy()[kept], sort=True)
+    shown = x + np.random.default_rng(0).uniform(-0.15, 0.15, len(x))
+    places = range(0, len(levels), 1 if len(levels) < 7 else -(-len(levels) // 4))
+    return x, shown, Scale.over(shown, {i: label(levels[i], 24 // len(places)) for i in places})
 
 
-def _trend(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str = ORANGE) -> None:
+def _trend(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Means within groups of neighbouring points: a trend that assumes no shape."""
-    if len(np.unique(x)) > 10:
-        edges = np.quantile(x, np.linspace(0, 1, min(9, len(x) // 10 + 2))[1:-1])
-        groups = np.searchsorted(edges, x)
-    else:
-        groups = x
-    means = pd.DataFrame({"x": x, "y": y}).groupby(groups).mean()
-    axes.plot(means["x"], means["y"], ".-", color=colour, lw=1.2, ms=4)
+    distinct, groups = np.unique(x, return_inverse=True)
+    if len(distinct) > 10:
+        count = min(8, len(x) // 10 + 1)
+        edges = np.sort(x)[np.arange(1, count) * (len(x) - 1) // count]
+        _, groups = np.unique(np.searchsorted(edges, x), return_inverse=True)
+    sizes = np.bincount(groups)
+    return np.bincount(groups, x) / sizes, np.bincount(groups, y) / sizes
 
 
 def residuals(result: Record) -> list[Figure]:
     """Pooled, endpoints of different sizes would line up and flatter the fit."""
-    table = result.residuals.dropna(subset=["population", "individual", "standardised"])
+    table = result.residuals
+    table = table[np.isfinite(table[["population", "individual", "standardised"]]).all(axis=1)]
     return [
         _residuals(_thinned(rows), str(name))
         for name, rows in table.groupby("endpoint", sort=False)
@@ -105,25 +87,27 @@ def residuals(result: Record) -> list[Figure]:
 
 
 def _residuals(table: pd.DataFrame, endpoint: str) -> Figure:
-    timed = table["time"].notna().all()
-    figure = Figure((WIDTH, 4.8), layout="constrained")
-    panels = figure.subplot_mosaic("aabbcc;dddeee" if timed else "ab;dc")
-    if endpoint:
-        figure.suptitle(label(endpoint), fontweight="bold")
-    dots: dict[str, Any] = {"s": 7, "color": BLUE, "alpha": 0.4, "lw": 0, "rasterized": True}
-    for axes, name in ((panels["a"], "population"), (panels["b"], "individual")):
-        axes.scatter(table[name], table["observed"], **dots)
-        axes.axline((table[name].mean(),) * 2, slope=1, color=GREY, lw=0.8)
-        axes.set(xlabel=f"{name.capitalize()} prediction", ylabel="Observed")
-    for key, name, title in [("d", "population", "Population prediction"), ("e", "time", "Time")][
-        : 1 + timed
-    ]:
-        panels[key].scatter(table[name], table["standardised"], **dots)
-        panels[key].axhline(0, color=GREY, lw=0.8)
-        _trend(panels[key], table[name].to_numpy(), table["standardised"].to_numpy())
-        panels[key].set(xlabel=title, ylabel="Standardised residual")
+    names = ("observed", "population", "individual", "standardised", "time")
+    observed, population, individual, residual, time = (table[name].to_numpy() for name in names)
     expected = ndtri((np.arange(len(table)) + 0.5) / len(table))
-    panels["c"].scatter(expected, np.sort(table["standardised"]), **dots)
-    panels["c"].axline((0, 0), slope=1, color=GREY, lw=0.8)
-    panels["c"].set(xlabel="Normal quantile", ylabel="Standardised residual")
-    return figure
+    panels = [
+        (population, observed, "Population prediction", "Observed", 1),
+        (individual, observed, "Individual prediction", "Observed", 1),
+        (population, residual, "Population prediction", "Standardised residual", 0),
+        (expected, np.sort(residual), "Normal quantile", "Standardised residual", 1),
+    ]
+    if not np.isnan(time).any():
+        panels.insert(3, (time, residual, "Time", "Standardised residual", 0))
+    lattice = Lattice(4.75 + 0.25 * bool(endpoint))
+    lattice.text(WIDTH / 2, 4.85, label(endpoint), weight="bold")
+    for bottom, row in ((2.85, panels[:2]), (0.5, panels[2:])):
+        for index, (x, y, along, up, slope) in enumerate(row):
+            box = 0.7 + index * WIDTH / len(row), bottom, WIDTH / len(row) - 0.85, 1.8
+            lattice.panel(box, Scale.over(x), Scale.over(y))
+            lattice.title(along)
+            lattice.title(up, side=1)
+            lattice.guide(slope)
+            lattice.plot("dots", x, y)
+            if not slope:
+                lattice.plot("trend", *_trend(x, y))
+    return lattice.figure()

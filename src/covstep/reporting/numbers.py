@@ -19,10 +19,14 @@ def format_number(value: float | None, spec: str = ".4g") -> str:
     return "" if value is None or value != value else format(value, spec)
 
 
+def format_df(df: float) -> str:
+    return f"{df:.0f}" if df >= 100 else f"{round(df, 1):g}"
+
+
 def format_test(row: Mapping[Any, Any]) -> str:
     """What a comparison was referred to."""
     if row.get("test") == "F":
-        return f"F({row['df']}, {round(row['residual_df'], 1):g})"
+        return f"F({row['df']}, {format_df(row['residual_df'])})"
     if row.get("test") == "simulated":
         return f"{row['replicates']} simulations"
     return "chi-square" if format_p(row.get("log10_p")) else ""

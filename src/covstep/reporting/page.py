@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
-import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from covstep.reporting.abridging import extremes, nearest, records
 from covstep.reporting.chapter import Chapter, present
 from covstep.reporting.methods_text import intervals_text, methods_paragraph
 from covstep.reporting.numbers import (
@@ -19,6 +21,9 @@ from covstep.reporting.numbers import (
 from covstep.reporting.parameters import condition_number, in_natural_units
 from covstep.results.record import LEADING, Record
 
+MOST_PAIRS, MOST_TESTS = 15, 1000
+"""Past so many tests, long steps are abridged."""
+
 
 @cache
 def _templates() -> Environment:
@@ -30,22 +35,18 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": format_number, "p": format_p, "test": format_test}
-    environment.filters["strongest"] = lambda rows, n: sorted(rows, key=lambda p: -abs(p["r"]))[:n]
+    environment.filters |= {"extremes": extremes, "nearest": nearest}
     environment.globals |= {"leading": LEADING, "interval": format_interval, "ends": format_ends}
     return environment
-
-
-def _rows(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
 def _estimates(result: Record) -> list[dict[Any, Any]]:
     """The final model's rows, each beside the base model's row of the same name."""
     table = result.table("estimates")
-    base = {row["name"]: row for row in _rows(table[table["model"] == "base"])}
-    rows = _rows(result.estimates)
+    base = {row["name"]: row for row in records(table[table["model"] == "base"])}
+    rows = records(result.estimates)
     resampled = (
-        _rows(result.tables["stability_estimates"])
+        records(result.tables["stability_estimates"])
         if "stability_estimates" in result.tables
         else []
     )
@@ -65,17 +66,23 @@ def notebook(result: Record) -> str:
 
 def page(result: Record, chapters: Sequence[Chapter]) -> str:
     from covstep.reporting.figures import as_data_url, figures
+    from covstep.reporting.model_figures import MOST_PANELS, MOST_POINTS
+    from covstep.reporting.style import MOST_ROWS
 
-    drawn = figures(result, chapters)
+    drawn, tests = figures(result, chapters), records(result.comparisons)
+    pairs = result.table("correlations")
     return (
         _templates()
         .get_template("report.html")
         .render(
             r=result,
-            rows=lambda name: _rows(result.table(name)),
+            most={"panels": MOST_PANELS, "points": MOST_POINTS, "rows": MOST_ROWS},
+            rows=cache(lambda name: records(result.table(name))),
+            pairs=records(pairs.iloc[(-pairs["r"].abs()).argsort(kind="stable")[:MOST_PAIRS]]),
             estimates=_estimates(result),
             figures={name: as_data_url(figure) for name, figure in drawn.items()},
-            steps=[_rows(rows) for _, rows in result.comparisons.groupby("step")],
+            steps=[list(step) for _, step in groupby(tests, itemgetter("step"))],
+            long=len(tests) > MOST_TESTS,
             chapters=[
                 chapter.template for chapter in present(chapters, result) if chapter.template
             ],

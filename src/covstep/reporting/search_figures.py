@@ -3,35 +3,39 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from covstep.reporting.style import BLUE, GREY, ORANGE, WIDTH, canvas, label
+from covstep.reporting.style import BLUE, GREY, MOST_ROWS, ORANGE, WIDTH, canvas, key, listed
 from covstep.results.record import Record
 
+_SHADES = {"fails": "#dcdcdc", "passes": "#b5d2ec", "p < 0.001": "#5fa3d5", "p < 1e-10": "#154f8f"}
 _MARKS = {
     "added": ("^", "added"),
     "removed": ("v", "removed"),
     "undecided": ("x", "undecided"),
-    "skipped": (".", "skipped on a prediction"),
+    "skipped": (".", "skipped"),
 }
 
 
 def path(result: Record) -> Figure | None:
     if not result.path:
         return None
-    figure, axes = canvas(3.4)
-    deviances = -2 * np.array(result.path_logliks)
-    axes.plot(deviances, color=GREY, zorder=1)
-    colours = [GREY, *(BLUE if move[0] == "+" else ORANGE for move in result.path)]
-    axes.scatter(range(len(deviances)), deviances, c=colours, zorder=2)
-    moved = result.comparisons.query("decision in ('added', 'removed')")["step"]
-    names = ["start", *(f"{label(move)} ({step})" for move, step in zip(result.path, moved))]
-    axes.set_xticks(range(len(names)), names, rotation=30, ha="right", rotation_mode="anchor")
-    axes.set(ylabel="-2 log likelihood", xlabel="Effect added or removed (step)")
-    axes.ticklabel_format(axis="y", useOffset=False)
+    tests, deviances = result.comparisons, -2 * np.array(result.path_logliks)
+    moved = tests["step"][tests["decision"].isin(("added", "removed"))]
+    names = ["start", *(f"{move} ({step})" for move, step in zip(result.path, moved))]
+    every = -(-len(names) // MOST_ROWS)
+    figure, axes = listed([name * (i % every == 0) for i, name in enumerate(names)], 0.2 / every)
+    places, signs = np.arange(len(names)), np.array([name[0] for name in names])
+    axes.plot(deviances, places, ".-", color=GREY)
+    for sign, colour in (("+", BLUE), ("-", ORANGE)):
+        axes.plot(deviances[signs == sign], places[signs == sign], "o", color=colour)
+    axes.set_xlabel("-2 log likelihood")
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.ticklabel_format(axis="x", useOffset=False)
     return figure
 
 
@@ -39,58 +43,37 @@ def support(result: Record) -> Figure | None:
     tests = result.comparisons.dropna(subset="level" if not result.rules.steered else "statistic")
     if tests.empty:
         return None
-    order = [move[1:] for move in result.path] + list(tests.sort_values("log10_p")["effect"])
-    row = {name: index for index, name in enumerate(dict.fromkeys(order))}
-    tests = tests.assign(row=tests["effect"].map(row))
-    grid = np.full((len(row), tests["step"].max()), np.nan)
-    grid[tests["row"], tests["step"] - 1] = -tests["log10_p"]
-    levels = tests.groupby("step")["level"].first().reindex(range(1, grid.shape[1] + 1))
-    passes = grid > -np.log10(levels.to_numpy())
-    steered = tests[tests["level"].isna()]
-    passes[steered["row"], steered["step"] - 1] = steered["statistic"] > steered["critical_drop"]
+    order = [*(move[1:] for move in result.path), *tests.sort_values("log10_p")["effect"].unique()]
+    names = list(dict.fromkeys(order))[:MOST_ROWS]
+    figure, axes = listed(names, 0.2, top=0.35, bold=result.selected)
+    rows = tests["effect"].map({name: index for index, name in enumerate(names)}).to_numpy()
+    columns = ("step", "log10_p", "level", "statistic", "critical_drop", "decision")
+    steps, log_p, levels, drops, needs, decisions = (tests[name].to_numpy() for name in columns)
+    passes = np.where(np.isnan(levels), drops > needs, log_p < np.log10(levels))
+    shades = np.where(np.isnan(log_p + rows), -1, passes * (1 + (log_p < -3) + (log_p < -10)))
 
-    figure, axes = canvas(1.7 + 0.24 * len(row))
-    edges = np.arange(grid.shape[1] + 1) + 0.5, np.arange(len(row) + 1) - 0.5
-    cells: dict[str, Any] = {"edgecolors": "white", "linewidth": 1.5}
-    short = np.where(passes | np.isnan(grid), np.nan, 0.18)
-    axes.pcolormesh(*edges, short, cmap="Greys", vmin=0, vmax=1, **cells)
-    shades = LogNorm(0.35, 40, clip=True)
-    mesh = axes.pcolormesh(
-        *edges, np.where(passes, grid, np.nan), cmap="Blues", norm=shades, **cells
-    )
-    bar = figure.colorbar(mesh, ax=axes, label="p, where it meets the level", aspect=25, pad=0.02)
-    bar.set_ticks([1.3, 3, 10, 30], labels=["0.05", "0.001", "1e-10", "1e-30"])
-    bar.minorticks_off()
-
-    keys = [Line2D([], [], marker="s", ms=9, ls="", color="#dcdcdc", label="short of the level")]
+    corners, keys = 0.45 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]), list[Line2D]()
+    for shade, (meaning, colour) in enumerate(_SHADES.items()):
+        if len(cells := np.column_stack([steps, rows])[shades == shade]):
+            outline = Path.make_compound_path_from_polys(cells[:, None] + corners)
+            axes.add_artist(PathPatch(outline, color=colour, lw=0))
+            keys.append(Line2D([], [], marker="s", ms=9, ls="", color=colour, label=meaning))
     for decision, (marker, meaning) in _MARKS.items():
-        if len(marked := tests[tests["decision"] == decision]):
+        if (marked := (decisions == decision) & ~np.isnan(rows)).any():
             face = {"added": "white", "removed": ORANGE}.get(decision, "black")
-            look: dict[str, Any] = {
-                "marker": marker,
-                "ls": "",
-                "mfc": face,
-                "mec": "black",
-                "mew": 0.8,
-            }
-            keys += axes.plot(marked["step"], marked["row"], label=meaning, **look)
-    steps = tests.drop_duplicates("step")
-    ticks = [f"{step}\n{way[0].upper()}" for step, way in zip(steps["step"], steps["direction"])]
-    axes.set_xticks(steps["step"], ticks, fontsize=8 if len(ticks) < 30 else 5)
-    axes.set_yticks(list(row.values()), list(map(label, row)))
-    for tick, name in zip(axes.get_yticklabels(), row):
-        tick.set_fontweight("bold" if name in result.selected else "normal")
-    axes.set(xlabel="Step (S screen, F forward, B backward)", ylim=(len(row) - 0.5, -0.5))
-    axes.tick_params(length=0)
+            look: dict[str, Any] = {"marker": marker, "ls": "", "mfc": face, "mec": "black"}
+            keys += axes.plot(steps[marked], rows[marked], label=meaning, mew=0.8, **look)
+    axes.set(xlabel="Step", xlim=(0.5, steps.max() + 0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.spines[:].set_visible(False)
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
+    key(figure, keys)
     return figure
 
 
 def criterion(result: Record) -> Figure | None:
     if result.subsets.empty:
         return None
-    figure, axes = canvas(3.0)
+    figure, axes = canvas(2.4)
     sizes, values = result.subsets["size"], result.subsets[result.rules.criterion]
     chosen = sizes == len(result.selected)
     axes.plot(sizes, values, "o-", color=GREY)
@@ -105,7 +88,7 @@ def predictions(result: Record) -> Figure | None:
     tests = result.comparisons.dropna(subset=["predicted", "statistic"])
     if tests.empty:
         return None
-    figure, axes = canvas(3.8, WIDTH * 0.6)
+    figure, axes = canvas(3.2, WIDTH * 0.6)
     top = 1.3 * max(tests["predicted"].max(), tests["statistic"].max(), 1)
     axes.plot([0, top], [0, top], color=GREY, lw=0.8)
     axes.scatter(tests["predicted"], tests["statistic"], s=18, color=BLUE, alpha=0.7)

@@ -1,16 +1,28 @@
-"""What all figures share. No pyplot, so nothing global changes and no display is needed."""
+"""What all figures share. No pyplot, so nothing global changes and no display is needed.
 
+Margins are given in inches, since Matplotlib's own layout would draw each figure three times.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+from matplotlib.transforms import offset_copy
 
 BLUE, ORANGE, GREY = "#1f63a8", "#d9730d", "#8a8f98"
 WIDTH = 8.0
+MOST_ROWS = 36
+"""More would not fit a page."""
 SETTINGS: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    # A fixed place spares measuring all else.
+    "axes.titley": 1.0,
     # A $ in a user's text is a dollar sign.
     "text.parse_math": False,
     "text.usetex": False,
@@ -19,9 +31,50 @@ SETTINGS: Any = {
 }
 
 
-def canvas(height: float, width: float = WIDTH) -> tuple[Figure, Axes]:
-    figure = Figure((width, height), layout="constrained")
-    return figure, figure.add_subplot()
+def canvas(
+    height: float, width: float = WIDTH, left: float = 0.9, right: float = 0.15, top: float = 0.1
+) -> tuple[Figure, Axes]:
+    """`height` is that of the plot. Its axis label has room beneath."""
+    figure = Figure((width, whole := top + height + 0.55))
+    box = left / width, 0.55 / whole, 1 - (left + right) / width, height / whole
+    return figure, figure.add_axes(box)
+
+
+def listed(
+    names: Sequence[str],
+    each: float,
+    right: float = 0.15,
+    top: float = 0.1,
+    bold: Iterable[str] = (),
+) -> tuple[Figure, Axes]:
+    """A plot with a row for each name, from 0 at the top."""
+    texts, heavy = list(map(label, names)), set(bold)
+    figure, axes = canvas(each * len(texts), left=room(texts, bool(heavy)), right=right, top=top)
+    axes.set(ylim=(len(texts) - 0.5, -0.5), yticks=[])
+    beside(axes, texts, 0, ["bold" if name in heavy else "normal" for name in names])
+    return figure, axes
+
+
+def beside(axes: Axes, texts: Sequence[str], side: int, weights: Sequence[str] = ()) -> None:
+    """Rows' labels, on the left (0) or right (1). As ticks they would take four times as long."""
+    moved = offset_copy(axes.get_yaxis_transform(), axes.figure, 0.17 * side - 0.07)  # type: ignore[arg-type]
+    for row, (text, weight) in enumerate(zip(texts, weights or ["normal"] * len(texts))):
+        align = "left" if side else "right"
+        axes.text(side, row, text, transform=moved, ha=align, va="center", weight=weight)
+
+
+def room(texts: Sequence[str], bold: bool = False) -> float:
+    """The margin that they need."""
+    font = FontProperties(size=9, weight="bold" if bold else "normal")
+    longest = sorted(texts, key=len)[-5:]
+    sizes = (text_to_path.get_text_width_height_descent(text, font, False) for text in longest)
+    return min(0.2 + max(size[0] for size in sizes) / 68, 3.6)
+
+
+def key(figure: Figure, handles: Sequence[Artist]) -> None:
+    """A legend along the top, in a margin of 0.35."""
+    look: dict[str, Any] = {"frameon": False, "columnspacing": 1, "handletextpad": 0.1}
+    figure.legend(handles=handles, loc="upper center", ncols=len(handles), borderpad=0, **look)
 
 
 def label(text: str, most: int = 48) -> str:

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from covstep.adapter.hooks import hookimpl
+from covstep.reporting.abridging import extremes, nearest, records
 from covstep.reporting.chapter import Chapter, Grid, present
 from covstep.reporting.numbers import format_ends, format_number, format_p, format_test
 from covstep.results.record import LEADING, Record
@@ -16,9 +17,6 @@ from covstep.results.rows import StepTable
 from covstep.rules.fit import Fit
 
 QUIET_SECONDS = 10
-MOST_SHOWN = 20
-"""Of a step's tests, on a screen. A log has them all."""
-_NOTABLE = ("added", "removed", "undecided")
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _NUMERIC = re.compile(r"|[-+]?[\d.,]+(e[-+]?\d+)?%?")
 
@@ -128,10 +126,9 @@ class Terminal:
         level = f", level {step.level:g}" if step.level else ""
         level += f", stage {stage}" if (stage := step.rows[0]["stage"]) else ""
         self.say(f"\nStep {step.number}: {step.direction}{level}", "bold")
-        rows = sorted(step.rows, key=lambda row: row.get("log10_p", 1))
-        if self._live and len(rows) > MOST_SHOWN + 5:
-            near = rows[-MOST_SHOWN:] if step.direction == "backward" else rows[:MOST_SHOWN]
-            rows = [r for r in rows if r["decision"] in _NOTABLE or any(r is own for own in near)]
+        # A screen gets what can be read, and a log gets all.
+        rows = nearest(step.rows) if self._live else list(step.rows)
+        rows.sort(key=lambda row: row.get("log10_p", 1))
         self.table(
             ["effect", "df", "drop in -2 loglik", "needs", "test", "p", "decision"],
             (
@@ -166,7 +163,8 @@ class Terminal:
         )
         if result.equations:
             self.say("\n" + "\n".join(f"  {line}" for line in result.equations) + "\n")
-        if len(estimates := result.estimates):
+        estimates, omitted = extremes(records(result.estimates), "estimates.csv")
+        if estimates:
             self.table(
                 ["parameter", "kind", "estimate", "SE", "95% interval", ""],
                 (
@@ -178,11 +176,11 @@ class Terminal:
                         format_ends(row["low"], row["high"]),
                         row["interval"],
                     ]
-                    for row in estimates.to_dict("records")
+                    for row in estimates
                 ),
             )
-        if method := result.labels.get("standard errors"):
-            self.say(f"  {method}")
+        for remark in filter(None, [omitted, result.labels.get("standard errors")]):
+            self.say(f"  {remark}")
         for chapter in present(self._chapters, result):
             for block in chapter.lines(result):
                 if isinstance(block, Grid):
