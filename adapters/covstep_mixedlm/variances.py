@@ -75,18 +75,21 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
 def robust(spec: Spec, effects: Sequence[str], columns: Ints, fitted: Fitted) -> dict[str, float]:
     if isinstance(units := resampling_units(spec.records), str) or not effects:
         return {}
-    residuals, x = spec.residuals(columns, fitted.contrast), spec.w.T[columns]
-    clusters = units.max() + 1
-    # By column, inv(V) X = X - Z Psi Z' inv(V) X
-    weighted = x.copy()
-    for grouping, own in zip(spec.groupings, fitted.predicted(np.eye(len(columns) + 1)[:-1])):
-        for column, predicted in zip(weighted, own):
-            column -= (grouping.z.T * predicted.take(grouping.codes, 1)).sum(axis=0)
-    scores = np.array([np.bincount(units, own * residuals) for own in weighted], dtype=float).T
+
+    def weighted(values: Floats, weights: Floats) -> Floats:
+        """inv(V) x = x - Z Psi Z' inv(V) x, for rows x that are [X y] times `weights`."""
+        for grouping, own in zip(spec.groupings, fitted.predicted(weights)):
+            values = values - np.einsum("na,pan->pn", grouping.z, own.take(grouping.codes, 2))
+        return values
+
+    (residuals,) = weighted(spec.residuals(columns, fitted.contrast)[None], fitted.contrast)
+    scores = np.column_stack([np.bincount(units, spec.w[:, c] * residuals) for c in columns])
     information = fitted.s[:-1, :-1]
-    if clusters <= MANY_CLUSTERS and clusters * len(columns) ** 2 < 1e7:
+    if len(scores) <= MANY_CLUSTERS and len(scores) * len(columns) ** 2 < 1e7:
+        x = spec.w.T[columns]
+        turned = weighted(x, np.eye(len(columns) + 1)[:-1])
         members = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])
-        information = np.array([x[:, rows] @ weighted[:, rows].T for rows in members])
+        information = np.array([x[:, rows] @ turned[:, rows].T for rows in members])
     return robust_p_values(
         -fitted.contrast[:-1], scores, information, spec.places(effects, columns)
     )

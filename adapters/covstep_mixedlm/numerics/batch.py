@@ -45,6 +45,7 @@ class Batches:
     def _profiles(self, models: Models, roots: Floats) -> Iterator[tuple[slice, Profile]]:
         alike = (roots == roots[0]).all()
         size = self.at_once(models.columns.shape[1] + 4, len(models.shared) * alike)
+        size = max(size, 8) if alike and 2 * len(models.shared) > models.columns.shape[1] else size
         for start in range(0, len(roots), size):
             part = slice(start, start + size)
             variance = self._variance((roots[0] if alike else roots[part]).tobytes())
@@ -119,7 +120,7 @@ class Batches:
         found, every = np.empty((len(places), 2)), np.arange(len(places))
         near = np.zeros(len(roots), dtype=bool)
         if start is not None and not self.rough and self.at_once(models.columns.shape[1]) < 24:
-            near = self.entries.distances(roots, start[None]) < min(self._fewest / 1e4, 0.05)
+            near = self.entries.distances(roots, start[None]) < min(self._fewest / 1e4, 0.1)
             roots = np.where(near[:, None, None], start, roots)
 
         def count(effects: Ints, ratio: float) -> None:

@@ -130,13 +130,18 @@ class Design:
         columns = raw_columns(term, values, records, contrasts, alone=not len(known))
         while block := list(islice(columns, max(1, min(_BLOCK, _BLOCK_CELLS // records)))):
             first, rests = len(self.names), np.array([raw.values for raw in block])
-            sizes, coordinates = np.linalg.norm(rests, axis=1), np.zeros((len(block), len(self.a)))
-            # Twice, because the first pass leaves rounding error of the size of the offset.
+            sizes, coordinates = (
+                np.sqrt(np.vecdot(rests, rests)),
+                np.zeros((len(block), len(self.a))),
+            )
+            # A first pass leaves rounding error of the size of what it removed, such as an offset.
             for _ in range(2):
                 outer = rests @ around @ inverse
                 rests -= outer @ around.T
                 coordinates[:, known] += outer
                 self._project(rests, coordinates, slice(start, first))
+                if (np.vecdot(rests, rests) > (sizes / 10) ** 2).all():
+                    break
             for raw, rest, size, own in zip(block, rests, sizes.tolist(), coordinates):
                 end = len(self.names)
                 for _ in range(2):

@@ -47,8 +47,9 @@ def refuse_codes(table: Table, name: str, column: Column, options: DataSection) 
         return
     values, declared = column.values, _for_column(table, name, options.missing_codes)
     numeric = [code for code in declared if not isinstance(code, str)]
-    codes = np.sort(np.append(SUSPECTS, numeric))
-    suspect = codes[codes.searchsorted(values).clip(max=len(codes) - 1)] == values
+    codes = np.append(SUSPECTS, numeric)
+    within = (codes >= np.fmin.reduce(values)) & (codes <= np.fmax.reduce(values))
+    suspect = np.isin(values, codes[within])
     rest = values[~suspect & ~np.isnan(values)] if suspect.any() else values[:0]
     for code in np.unique(values[suspect]) if len(rest) else ():
         if code not in _for_column(table, name, options.real_values) and _is_far(code, rest):
