@@ -1,7 +1,7 @@
 """From requests to fits: which go together, and what each reports."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +24,8 @@ class _Laid(NamedTuple):
 
     shared: tuple[int, ...]
     row: list[int]
-    tested: tuple[str, list[int]] | None
-    """The one effect that it adds to its parent, and that one's places in the row."""
+    tested: dict[str, list[int]]
+    """The effects that get a stratum, with their places in the row."""
 
 
 class Fits:
@@ -73,12 +73,14 @@ class Fits:
         shared = () if row is columns else theirs
         # Padded so that most of a step's models are alike.
         row += [self._blank] * ((len(theirs) - len(row)) % self._granule)
-        tested = None
-        if len(added) == 1:
-            own = have.intersection(self._spec.columns[name := added.pop()])
-            places = [place for place, column in enumerate(row) if column in own]
-            tested = (name, places) if places and places[0] >= len(shared) else None
+        # A model that adds one effect is for testing it. In a small study the others matter too.
+        names = () if len(added) != 1 else effects if self.batches.rough else added
+        tested = self._places(names, row)
         return _Laid(shared, [*row, self.response], tested)
+
+    def _places(self, effects: Collection[str], row: Sequence[int]) -> dict[str, list[int]]:
+        found = self._spec.places(effects, np.array(row)) if effects else {}
+        return {name: places for name, places in found.items() if places}
 
     def of(self, requests: Sequence[Request]) -> Iterator[Fit]:
         """In batches, which are small where fits are slow, so that each is stored soon."""
@@ -123,13 +125,17 @@ class Fits:
         deviances, last = found.deviance.tolist(), found.solution[:, -1:]
 
         tested = {
-            i: one.tested
-            for i, one in enumerate(laid)
-            if one.tested and math.isfinite(deviances[i])
+            (index, name): places
+            for index, one in enumerate(laid)
+            for name, places in one.tested.items()
+            if math.isfinite(deviances[index])
         }
-        which, places = np.array(list(tested), dtype=np.intp), [own for _, own in tested.values()]
-        strata = self.batches.strata(models.take(which), found.roots[which], places, start)
-        known = {i: {name: stratum} for (i, (name, _)), stratum in zip(tested.items(), strata)}
+        wanted = [(index, places) for (index, _), places in tested.items()]
+        strata: list[dict[str, Stratum]] = [{} for _ in laid]
+        for (index, name), own in zip(
+            tested, self.batches.strata(models, found.roots, wanted, start)
+        ):
+            strata[index][name] = own
 
         values = self.coefficients(models.columns[:, :-1], found.solution / last).tolist()
         roots = entries.split(found.roots)
@@ -150,7 +156,7 @@ class Fits:
                 estimates=fixed | components[index],
                 flags=self._flags(sizes[index].tolist()),
                 retries=retries,
-                strata=known.get(index, {}),
+                strata=strata[index],
                 warm=warm,
             )
 
@@ -178,7 +184,6 @@ class Fits:
 
     def strata(self, effects: Sequence[str], fit: Fit) -> dict[str, Stratum]:
         columns, root = self.columns(effects), self.entries.join(fit.warm)
-        places = self._spec.places([name for name in effects if name not in fit.strata], columns)
-        places = {name: own for name, own in places.items() if own}
-        model = Models(np.append(columns, self.response)[None])
-        return dict(zip(places, self.batches.strata(model, root[None], [*places.values()])))
+        places, model = self._places(effects, columns.tolist()), np.append(columns, self.response)
+        wanted = [(0, own) for own in places.values()]
+        return dict(zip(places, self.batches.strata(Models(model[None]), root[None], wanted)))

@@ -10,7 +10,7 @@ from covstep_mixedlm.numerics.deviance import Fitted, Local, Models, Profile
 from covstep_mixedlm.numerics.newton import Newton, Optima
 from covstep_mixedlm.numerics.products import Products
 from covstep_mixedlm.numerics.steps import LAST_ERROR
-from covstep_mixedlm.numerics.strata import SPENT, degrees, unshrunk
+from covstep_mixedlm.numerics.strata import SPENT, Tested, degrees, unshrunk
 from covstep_mixedlm.numerics.variance import JointVariance, Variance
 
 FEW_LEVELS = 30
@@ -104,36 +104,34 @@ class Batches:
         return sizes
 
     def strata(
-        self,
-        models: Models,
-        roots: Floats,
-        places: Sequence[Sequence[int]],
-        start: Floats | None = None,
+        self, models: Models, roots: Floats, effects: Sequence[Tested], start: Floats | None = None
     ) -> list[Stratum]:
-        """Of one effect in each model, or of many in one. `places` are their columns in it.
+        """Where a large model's Psi has hardly left `start`, that stands in, to share the work.
 
-        Where a large model's Psi has hardly left `start`, that stands in, to share the work.
-        The limit keeps the change in a p-value of 0.05 to about a thousandth of itself.
+        The limit on that keeps the change in a p-value of 0.05 to about a thousandth of itself.
         """
-        if not places:
+        if not effects:
             return []
-        found, every = np.empty((len(places), 2)), np.arange(len(places))
+        found, owners = np.empty((len(effects), 2)), np.array([model for model, _ in effects])
         near = np.zeros(len(roots), dtype=bool)
         if start is not None and not self.rough and self.at_once(models.columns.shape[1]) < 24:
             near = self.entries.distances(roots, start[None]) < min(self._fewest / 1e4, 0.1)
             roots = np.where(near[:, None, None], start, roots)
 
-        def count(effects: Ints, ratio: float) -> None:
-            owners = effects if len(roots) > 1 else np.zeros(1, dtype=np.intp)
-            for own in filter(len, (owners[near[owners]], owners[~near[owners]])):
-                at = unshrunk(self.products, roots[own], ratio) if ratio > 1 else roots[own]
-                for part, profile in self._profiles(models.take(own), at):
-                    those = own[part] if len(roots) > 1 else effects
-                    found[those] = degrees(profile, [places[effect] for effect in those.tolist()])
+        def count(which: Ints, roots: Floats) -> None:
+            for own in filter(len, (which[near[which]], which[~near[which]])):
+                for part, profile in self._profiles(models.take(own), roots[own]):
+                    place = {model: index for index, model in enumerate(own[part].tolist())}
+                    those = {i: (place[m], at) for i, (m, at) in enumerate(effects) if m in place}
+                    found[list(those)] = degrees(profile, list(those.values()))
 
-        count(every, 1.0)
-        # Rounded, so that the effects of one stratum share the work.
-        ratios = (20 * found[:, 0] / np.maximum(found[:, 1], found[:, 0] / 3 + 1e-300)).round() / 20
-        for ratio in set(ratios[ratios >= SPENT].tolist()):
-            count(every[ratios == ratio], ratio)
+        count(np.unique(owners), roots)
+        ratios = np.ones(len(roots))
+        np.maximum.at(
+            ratios, owners, found[:, 0] / np.maximum(found[:, 1], found[:, 0] / 3 + 1e-300)
+        )
+        if len(spent := np.flatnonzero(ratios >= SPENT)):
+            # Rounded, so that models which shared a Psi still do.
+            ratios = np.where(near, (20 * ratios).round() / 20, ratios)
+            count(spent, unshrunk(self.products, roots, np.maximum(ratios, SPENT)))
         return [Stratum(*pair) for pair in found.tolist()]

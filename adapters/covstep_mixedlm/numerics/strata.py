@@ -20,15 +20,14 @@ from covstep_mixedlm.numerics.deviance import Profile
 from covstep_mixedlm.numerics.products import Products
 from covstep_mixedlm.numerics.variance import Parts, flatten
 
+Tested = tuple[int, Sequence[int]]
+"""A model's number, and the places of an effect's columns in it."""
 SPENT = 1.3
 """Past this ratio of units to residual df, `unshrunk` matters."""
 
 
-def degrees(profile: Profile, places: Sequence[Sequence[int]]) -> Floats:
-    """The units and residual df of effects with these columns: one a model, or all of the one.
-
-    They must lie past the shared columns, of which none may be blank.
-    """
+def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
+    """Each effect's units and residual df. No shared column may be its own, or blank."""
     variance, shared = profile.variance, len(profile.models.shared)
     products, inverse = variance.products, profile.inverse[:, shared:-1, shared:-1]
     models, width, _ = inverse.shape
@@ -54,15 +53,14 @@ def degrees(profile: Profile, places: Sequence[Sequence[int]]) -> Floats:
     both[1] += squares - 2 * twice
     weights = flatten(np.linalg.inv(both))
 
-    found, q = np.empty((len(places), 2)), q.reshape(models, -1, width, width)
-    for size in set(map(len, places)):
-        effects = np.array([index for index, own in enumerate(places) if len(own) == size])
-        owners = effects if models > 1 else np.zeros(1, dtype=np.intp)
-        rows = np.array([places[index] for index in effects]) - shared
-        u = _orthonormal(inverse[owners[:, None], rows])
-        own = flatten(u[:, None] @ q[owners] @ u.mT[:, None])
+    found, q = np.empty((len(effects), 2)), q.reshape(models, -1, width, width)
+    for size in {len(places) for _, places in effects}:
+        which = [index for index, (_, places) in enumerate(effects) if len(places) == size]
+        owners, rows = map(np.array, zip(*(effects[index] for index in which)))
+        u = _orthonormal(inverse[owners[:, None], rows - shared])[:, None]
+        own = flatten(u @ (q[owners] if models > 1 else q) @ u.mT)
         spread = (own @ own.mT).reshape(len(own), -1)
-        found[effects] = size / np.vecdot(weights[:, owners], spread).T
+        found[which] = size / np.vecdot(weights[:, owners], spread).T
     found[:, 1] = found[:, 1].clip(0, found[:, 0])
     return found.round(3)
 
@@ -79,13 +77,13 @@ def _changes(products: Products, x: Parts, y: Parts, identity: ArrayLike = False
     return flatten(q)
 
 
-def unshrunk(products: Products, roots: Floats, ratio: float) -> Floats:
+def unshrunk(products: Products, roots: Floats, ratios: Floats) -> Floats:
     """Where coefficients use up much of a stratum, ML shrinks its variance, most of all when D is
     large. Unequal group sizes would then cost too many df, so this undoes the shrinkage.
     """
     shares = [g.levels / products.records for g in products.groupings for _ in range(g.size)]
     noise = np.diag(shares)
-    grown = ratio**2 * (roots @ roots.mT + noise) - noise
+    grown = ratios[:, None, None] ** 2 * (roots @ roots.mT + noise) - noise
     return np.asarray(np.linalg.cholesky(grown), dtype=float)
 
 

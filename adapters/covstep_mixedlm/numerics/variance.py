@@ -149,6 +149,13 @@ class JointVariance(Variance):
         _diagonal(whole)[:] /= 2
         return np.asarray(whole)
 
+    @cached_property
+    def _left(self) -> Floats:
+        """I - N. Near a variance of zero it is tiny, and must be formed before it is multiplied."""
+        left = -self._n
+        _diagonal(left)[:] += 1
+        return left
+
     def predicted(self, met: Floats) -> tuple[Floats, Parts]:
         """For some columns x, inv(L) C of the others' predictions, and Z_2' inv(V) x."""
         solved = self._split(met @ self._n)
@@ -159,9 +166,10 @@ class JointVariance(Variance):
     def pushed(self, parts: Parts) -> tuple[Floats, Floats]:
         first = apply(self.f, parts[0])
         rest = self._times(parts[1:], [inverse.mT for inverse in self._inverses])
-        gap = rest - self.met(first)
-        left, right = (np.concatenate([flatten(first), x, rest], 2) for x in (gap @ self._n, -gap))
-        return left, right
+        met = self.met(first)
+        both = met @ self._n + rest @ self._left
+        left = np.concatenate([flatten(first), rest - both, both], axis=2)
+        return left, np.concatenate([flatten(first), met, rest], axis=2)
 
     def sandwich(self, parts: Parts) -> Floats:
         shape = len(parts[0]), self.products.entries.count, -1
@@ -183,9 +191,7 @@ class JointVariance(Variance):
                 through.append(self._both_sides(coupling.summed(blocks), self._roots) @ n)
                 continue
             blocks = [i @ e @ i.mT for i, e in zip(self._inverses, changes[1:])]
-            rest = -n
-            _diagonal(rest)[:] += 1
-            own.append(self._times(self._split(rest), blocks))
+            own.append(self._times(self._split(self._left), blocks))
             turned.append(self._times(self._split(n), blocks))
             single[:, entry] = _diagonal(own[-1]).sum(axis=1)
         first = len(through)

@@ -1,6 +1,6 @@
 """The fixed effects of a formula and of all its candidates, on one set of records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from typing import Any, Self
@@ -96,7 +96,7 @@ class Fixed:
         own = sorted(index for name in effects for index in self.columns[name])
         return np.array([*self.base, *own], dtype=np.intp)
 
-    def places(self, effects: Sequence[str], columns: Ints) -> dict[str, list[int]]:
+    def places(self, effects: Iterable[str], columns: Ints) -> dict[str, list[int]]:
         """Where each effect's columns stand among a model's."""
         place = {column: index for index, column in enumerate(columns.tolist())}
         return {name: [place[c] for c in self.columns[name] if c in place] for name in effects}

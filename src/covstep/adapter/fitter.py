@@ -54,7 +54,7 @@ class Stratifier(Protocol):
     """Lets a fit leave out `strata` that may never be needed."""
 
     def strata(self, effects: tuple[str, ...], fit: Fit) -> Mapping[str, Stratum]:
-        """Those that `fit` lacks."""
+        """At least those that `fit` lacks."""
 
 
 @runtime_checkable
