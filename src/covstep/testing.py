@@ -20,6 +20,7 @@ from covstep.adapter import (
     Resampler,
     Restarter,
     Simulator,
+    Stratifier,
     Summariser,
     Validator,
     plugins,
@@ -123,8 +124,11 @@ class AdapterContract:
 
     def test_strata_are_there_if_promised(self, opened: _Opened, singles: list[Fit]) -> None:
         for name, fit in zip(self.added_parameters, singles):
-            assert (name in fit.strata) == opened.problem.knows_strata
-            assert all(0 <= found.residual_df <= found.units for found in fit.strata.values())
+            strata = fit.strata
+            if isinstance(opened.fitter, Stratifier):
+                strata = {**opened.fitter.strata((name,), fit), **strata}
+            assert (name in strata) == opened.problem.knows_strata
+            assert all(0 <= found.residual_df <= found.units for found in strata.values())
 
     def test_a_larger_model_never_fits_worse(self, opened: _Opened, singles: list[Fit]) -> None:
         for fit in singles:

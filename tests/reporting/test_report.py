@@ -1,8 +1,11 @@
 import base64
 import re
 from html.parser import HTMLParser
+from itertools import takewhile
 from xml.etree import ElementTree
 
+import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
@@ -83,3 +86,32 @@ def test_a_backend_without_estimates_leaves_those_parts_out():
     assert not re.search(r"Base and final|How well it fits|\bnan\b|None", text)
     options = {"candidates": ["BMI", "WT", "HT"], "method": "best_subset", "criterion": "aic"}
     assert list(covstep.search(plan / "likelihoods.csv", **options).figures()) == ["criterion"]
+
+
+def test_a_long_search_shows_each_steps_nearest_tests_and_says_where_the_rest_are():
+    rng = np.random.default_rng(0)
+    data = overlap()
+    noise = pd.DataFrame(rng.normal(size=(len(data), 150))).add_prefix("n")
+    result = covstep.search("response ~ week + (1 | subject)", data.join(noise), ["weight", *noise])
+    first, html = result.comparisons.query("step == 1").sort_values("p_value"), result.html()
+    assert len(result.comparisons) > 1000
+    assert len(html) < 1.5e6
+    shown = html[html.index("Step 1:") : html.index("Step 2:")]
+    assert [f"<td>{name}</td>" in shown for name in first["effect"]] == [True] * 12 + [False] * 139
+    assert "139 more, further from moving, are in comparisons.csv" in shown
+    figures = result.figures()
+    assert max(figure.get_figheight() for figure in figures.values()) < 9
+    labels = {text.get_text() for text in figures["support"].axes[0].texts}
+    assert set(result.selected) <= labels
+
+
+def test_a_residual_plot_puts_each_record_where_its_scales_say(folder):
+    result = covstep.load(folder)
+    axes = result.figures()["residuals"].axes[0]
+    dots = next(line for line in axes.lines if line.get_linestyle() == "None")
+    numbers = [t for t in axes.texts if re.fullmatch(r"[-\d.]+", t.get_text())]
+    # The first panel's numbers come first, and those along its foot share a height.
+    foot = list(takewhile(lambda t: t.get_position()[1] == numbers[0].get_position()[1], numbers))
+    scale = np.polyfit([t.get_position()[0] for t in foot], [float(t.get_text()) for t in foot], 1)
+    drawn = np.polyval(scale, dots.get_xdata()[: result.records])
+    assert drawn == pytest.approx(result.residuals["population"].to_numpy())

@@ -42,3 +42,11 @@ def test_with_the_same_fitter_it_resumes_without_a_fit(stored, monkeypatch):
         len(result.table("stability_replicates")) == len(before.table("stability_replicates")) > 0
     )
     assert (stored / "run/method_effects.csv").exists()
+
+
+def test_a_best_subset_table_that_was_pruned_by_bounds_alone_replays():
+    folder = FIXTURES / "stored/best-subset-1"
+    result = covstep.run(folder / "replay.toml")
+    assert result.complete
+    stored = pd.read_csv(folder / "subsets.csv", keep_default_na=False)
+    assert result.subsets["effects"].tolist() == stored["effects"].tolist()

@@ -69,22 +69,34 @@ class Batches:
     def fit(self, models: Models, starts: Floats | None, wide: bool) -> tuple[Optima, Floats]:
         """The optima, and the roots of their eigenvalues. Each model has one start, or none.
 
-        A wide search tries other starts too. A failure or a singular optimum makes it wide.
+        A wide search tries other starts too. So does one that fails, or ends singular; but if it
+        began singular, that was searched widely before, and one start from inside will do.
         """
-        stack = [] if starts is None else [starts[:, None]]
-        if wide := wide or starts is None:
-            stack.append(self._other_starts[None].repeat(len(models.columns), axis=0))
-        found = self._newton.minimise(partial(self._local, models), np.concatenate(stack, axis=1))
-        sizes = self._snap(models, found)
-        if not wide and len(
-            which := np.flatnonzero((found.deviance == np.inf) | ~sizes.all(axis=1))
-        ):
-            again, sizes[which] = self.fit(models.take(which), found.roots[which], wide=True)
-            for whole, part in zip(found[:3], again[:3]):
-                whole[which] = part
-            for model, failures in zip(which, again.failures):
-                found.failures[model] += failures
+        others = self._other_starts if wide or starts is None else None
+        found, sizes = self._from(models, starts, others)
+        if starts is None or wide:
+            return found, sizes
+        failed, singular = found.deviance == np.inf, ~sizes.all(axis=1)
+        if not (failed | singular).any():
+            return found, sizes
+        known = ~failed & (self.entries.axes(starts)[1].min(axis=1) < 1e-9)
+        for doubtful, count in ((singular & known, 1), ((singular | failed) & ~known, None)):
+            if len(which := np.flatnonzero(doubtful)):
+                others = self._other_starts[:count]
+                again, sizes[which] = self._from(models.take(which), found.roots[which], others)
+                for whole, part in zip(found[:3], again[:3]):
+                    whole[which] = part
+                for model, failures in zip(which, again.failures):
+                    found.failures[model] += failures
         return found, sizes
+
+    def _from(
+        self, models: Models, starts: Floats | None, others: Floats | None
+    ) -> tuple[Optima, Floats]:
+        stack = [] if starts is None else [starts[:, None]]
+        stack += [] if others is None else [others[None].repeat(len(models.columns), axis=0)]
+        found = self._newton.minimise(partial(self._local, models), np.concatenate(stack, axis=1))
+        return found, self._snap(models, found)
 
     def _snap(self, models: Models, found: Optima) -> Floats:
         """Set to zero the variances that are on their way there, where that costs nothing."""

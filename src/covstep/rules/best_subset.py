@@ -131,8 +131,11 @@ class _Tree:
             return False
         every = (must.union(more) for count in counts for more in combinations(free, count))
         models = [model for model in every if self.space.closure(model) == model]
-        self._try(models, top)
-        # Where one fails, a bound may yet rule it out.
+        # Where one fails, or a recorded table lacks it, a bound may yet rule it out.
+        try:
+            self._try(models, top)
+        except InputError:
+            return False
         return all(self.usable[model] for model in (*models, top.model))
 
     def _open_sizes(self, must: Model, top: Fit) -> Iterator[int]:

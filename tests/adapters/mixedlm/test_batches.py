@@ -130,3 +130,17 @@ def test_a_factor_of_many_levels_is_least_squares_in_a_balanced_design():
     assert "Of 69 rows for centre" in html
     assert f"centre[{means[1:].idxmax()}]" in html
     assert f"centre[{means[1:].sort_values().index[30]}]" not in html
+
+
+def test_a_step_that_follows_best_subset_in_its_folder_still_gets_its_df(tmp_path):
+    arguments = "y ~ t + (1 | id)", study(40), ["x", "arm", "z", "n0", "n1"]
+    covstep.search(*arguments, method="best_subset", out=tmp_path, report=False)
+    later = covstep.search(*arguments, method="backward", out=tmp_path, report=False)
+    fresh = covstep.search(*arguments, method="backward")
+    assert later.reused_fits > 5
+    assert set(later.comparisons["test"]) == {"F"}
+    assert list(later.comparisons["p_value"]) == pytest.approx(
+        list(fresh.comparisons["p_value"]), abs=1e-4
+    )
+    replayed = covstep.run(tmp_path / "replay.toml")
+    assert list(replayed.comparisons["p_value"]) == list(later.comparisons["p_value"])
