@@ -1,10 +1,10 @@
-"""Fits: starts, retries and time limits, and nlmixr2's own score of each optimum."""
+"""The fitter: starts and retries, and its optional abilities."""
 
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from covstep.adapter import (
     Fit,
     Fitter,
     Floats,
-    InputError,
     Ints,
     Prediction,
     Request,
@@ -20,13 +19,10 @@ from covstep.adapter import (
     progress,
 )
 from covstep_nlmixr2 import variances
-from covstep_nlmixr2.engine import Incompatible, Score
 from covstep_nlmixr2.export.summary import summarise
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.fitting import Point, Surface, converge, leap, minimise
-from covstep_nlmixr2.optimise.general import EngineSurface
+from covstep_nlmixr2.optimise.fitting import Point, Surface, leap, minimise
 from covstep_nlmixr2.optimise.layout import Layout
-from covstep_nlmixr2.optimise.objective import Value
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, SMALLEST_VARIANCE
 from covstep_nlmixr2.optimise.starts import (
     Start,
@@ -36,42 +32,15 @@ from covstep_nlmixr2.optimise.starts import (
     from_survey,
 )
 from covstep_nlmixr2.optimise.wiring import Unsolved
+from covstep_nlmixr2.scoring import FAILURES, Attempts, Scorer
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import r_columns
-from covstep_shared.r.session import RError, RLost
 
 REVISION = "2"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
-TOLERANCE = 0.025
-"""In log likelihood."""
-BASE_TIMEOUT = 12 * 3600.0
 UNSCORED_SECONDS = 5.0
 """A call of nlmixr2 costs little more for many optima than for one, but a kill would lose them."""
 TRUSTED_DROP = 15.0
-_ROUGH = (
-    "a dose begins or ends so near to a sampling time that the likelihood is not smooth, and is "
-    "known only to within the `tolerance` in fits.csv"
-)
-_FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
-
-
-@dataclass
-class _Attempts:
-    """One request on its way to a fit."""
-
-    request: Request
-    surface: Surface
-    best: Point | None = None
-    retries: list[str] = field(default_factory=list)
-    lost: bool = False
-    seconds: float = 0.0
-
-    def note(self, what: str, error: Exception) -> None:
-        self.retries.append(f"{what}, {error}")
-        self.lost |= isinstance(error, RLost)
-
-    def failed(self, reason: str) -> Fit:
-        return Fit.failed(reason, retries=tuple(self.retries), transient=self.lost)
 
 
 class Nlmixr2Fitter:
@@ -79,6 +48,8 @@ class Nlmixr2Fitter:
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self._session = spec, spec.engine.session
+        self._scorer = Scorer(spec)
+        self._timeout = self._scorer.timeout
         self._memory: dict[str, Expansion] = {}
 
     def versions(self) -> Mapping[str, str]:
@@ -103,8 +74,8 @@ class Nlmixr2Fitter:
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
                 point = surface.at(layout.adopt(own, own.resume(fit.warm)[0]))
-                (score,) = other._score([(layout, point.x, point.value)])
-        except _FAILURES:
+                (score,) = other._scorer.score([(layout, point.x, point.value)])
+        except FAILURES:
             return np.full(units.max() + 1, np.nan)
         return -(score.each + np.bincount(units[spec.observed]) * LOG_2PI) / 2
 
@@ -113,25 +84,25 @@ class Nlmixr2Fitter:
 
     def warm_up(self) -> None:
         """Compile now, while another worker fits the base model. A fit will report any failure."""
-        with suppress(*_FAILURES), np.errstate(all="ignore"):
+        with suppress(*FAILURES), np.errstate(all="ignore"):
             surface = self._surface(())
             x, _ = from_initial_values(surface)
             point = surface.around(x, surface.layout.prior(x).mean[: surface.layout.wiring.random])
-            self._score(
+            self._scorer.score(
                 [(surface.layout, x, replace(point.value, modes=np.nan_to_num(point.value.modes)))]
             )
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
-        waiting: list[_Attempts] = []
+        waiting: list[Attempts] = []
         for number, request in enumerate(requests, 1):
             waiting.append(self._optimise(request, self._starts(request)))
             if number == len(requests) or sum(one.seconds for one in waiting) > UNSCORED_SECONDS:
-                yield from self._scored(waiting)
+                yield from self._scorer.fits(waiting)
                 waiting = []
 
     def fit_scattered(self, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit:
         starts = {"a scattered start": from_scattered(from_parent(fit), seed)}
-        return self._scored([self._optimise(Request(effects, fit), starts)])[0]
+        return self._scorer.fits([self._optimise(Request(effects, fit), starts)])[0]
 
     def _starts(self, request: Request) -> dict[str, Start]:
         starts: dict[str, Start] = {}
@@ -153,14 +124,9 @@ class Nlmixr2Fitter:
         terms = (term for name in request.effects for term in self._spec.terms[name])
         return known is not None and any(term.form.own and term.key not in known for term in terms)
 
-    def _timeout(self, parent: Fit | None) -> float:
-        if self._spec.timeout:
-            return self._spec.timeout
-        return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else BASE_TIMEOUT
-
-    def _optimise(self, request: Request, starts: Mapping[str, Start]) -> _Attempts:
+    def _optimise(self, request: Request, starts: Mapping[str, Start]) -> Attempts:
         """Try the starts in order until one converges; if in doubt, until two do."""
-        attempts, began = _Attempts(request, self._surface(request.effects)), time.monotonic()
+        attempts, began = Attempts(request, self._surface(request.effects)), time.monotonic()
         surface, found = attempts.surface, list[Point]()
         constant = len(self._spec.observed) * LOG_2PI
         label = " + ".join(request.effects) or "the base model"
@@ -180,96 +146,13 @@ class Nlmixr2Fitter:
                         "(give DV in a smaller unit, or add an additive error)"
                     )
                 found.append(point)
-            except _FAILURES as error:
+            except FAILURES as error:
                 attempts.note(f"from {name}", error)
             if len(found) > (request.thorough or self._is_new_form(request)):
                 break
         attempts.best = min(found, key=lambda point: point.value.total, default=None)
         attempts.seconds = time.monotonic() - began
         return attempts
-
-    def _score(self, points: Sequence[tuple[Layout, Floats, Value]]) -> list[Score]:
-        try:
-            return self._spec.engine.score(points)
-        except Incompatible as error:
-            raise InputError(
-                f"covstep cannot use nlmixr2est {self.versions()['nlmixr2est']}: {error}. Use "
-                "version 5.0.2, which environment.yml installs, or a later covstep."
-            ) from None
-
-    def _scored(self, batch: Sequence[_Attempts]) -> list[Fit]:
-        points = {
-            i: (one.surface.layout, one.best.x, one.best.value)
-            for i, one in enumerate(batch)
-            if one.best
-        }
-        scores: dict[int, Score] = {}
-        # If the batch fails, each is tried alone, so that one bad model costs no other its fit.
-        limit = len(batch) * self._timeout(batch[0].request.parent)
-        with suppress(RError, RLost), self._session.limit(limit):
-            scores = dict(zip(points, self._score(list(points.values()))))
-        return [self._checked(one, scores.get(index)) for index, one in enumerate(batch)]
-
-    def _checked(self, attempts: _Attempts, score: Score | None) -> Fit:
-        """Both must give every subject's records the same likelihood. Their Hessians may differ."""
-        if (point := attempts.best) is None:
-            return attempts.failed(attempts.retries[0])
-        layout, route = attempts.surface.layout, "expansion"
-        try:
-            with (
-                self._session.limit(5 * self._timeout(attempts.request.parent)),
-                np.errstate(all="ignore"),
-            ):
-                score = score or self._score([(layout, point.x, point.value)])[0]
-                if unsolved := np.isnan(score.each).sum():
-                    raise Unsolved(f"nlmixr2 could not solve {unsolved} subjects")
-                gaps = score.each - point.value.each
-                of_records = gaps - (score.log_det - point.value.log_det)
-                if self._spec.engine.estimation.nodes < 2 and _is_large(of_records, 4):
-                    raise Unsolved(
-                        f"nlmixr2's predictions give an OFV that is {of_records.sum():+.3g} from "
-                        "that of rxode2's for the same model, so one of them is wrong"
-                    )
-                tolerance = TOLERANCE + point.short / 2
-                if layout.population.has_jumps:
-                    # Beside a jump any two ways to take a derivative differ, and neither is wrong.
-                    tolerance += float(np.abs(gaps).sum()) / 2
-                elif _is_large(gaps, 1) or self._spec.engine.estimation.nodes > 1:
-                    attempts.retries.append(
-                        f"nlmixr2's OFV was {gaps.sum():+.3g} from the expansion's, so it was "
-                        "refitted on nlmixr2's own objective"
-                    )
-                    point, route = self._by_general_route(attempts.surface, point), "general"
-                    (score,) = self._score([(layout, point.x, point.value)])
-        except _FAILURES as error:
-            attempts.note("at its optimum", error)
-            return attempts.failed(attempts.retries[-1])
-        parent = attempts.request.parent
-        return Fit(
-            score.loglik,
-            len(point.x),
-            score.basis,
-            max(tolerance, TOLERANCE + point.short / 2),
-            estimates=layout.estimates(point.x),
-            flags=(*_flags(layout, point.x), *([_ROUGH] if tolerance > 4 * TOLERANCE else [])),
-            retries=tuple(attempts.retries),
-            evaluations=attempts.surface.expansions,
-            route=route,
-            strata=variances.strata(self._spec, layout),
-            warm={
-                "u": point.x[: layout.size].tolist(),
-                "coefficients": dict(zip(layout.keys, layout.coefficients(point.x).tolist())),
-                "modes": point.value.modes.tolist(),
-                "base_seconds": parent.warm["base_seconds"] if parent else attempts.seconds,
-            },
-        )
-
-    def _by_general_route(self, plain: Surface, point: Point) -> Point:
-        def score(points: Sequence[tuple[Floats, Value]]) -> Floats:
-            return np.array([s.each for s in self._score([(plain.layout, *p) for p in points])])
-
-        surface = EngineSurface(plain, score)
-        return converge(surface, surface.at(point.x, point.value.modes))
 
     def _from_saem(self, surface: Surface) -> tuple[Floats, None]:
         engine, population = self._spec.engine, surface.layout.population
@@ -289,7 +172,7 @@ class Nlmixr2Fitter:
         predictions = {}
         for name in (n for n in candidates if not any(t.form.own for t in self._spec.terms[n])):
             with (
-                suppress(*_FAILURES),
+                suppress(*FAILURES),
                 self._session.limit(self._timeout(fit)),
                 np.errstate(all="ignore"),
             ):
@@ -314,7 +197,9 @@ class Nlmixr2Fitter:
             other = Nlmixr2Fitter(replace(spec, terms={**spec.terms, added: tuple(terms)}))
             other._memory = self._memory
             batch.append(other._optimise(request, other._starts(request)))
-        return [None if one.fault else fit.deviance - one.deviance for one in self._scored(batch)]
+        return [
+            None if one.fault else fit.deviance - one.deviance for one in self._scorer.fits(batch)
+        ]
 
     def examine(self, effects: tuple[str, ...], fit: Fit) -> list[str]:
         surface = self._surface(effects)
@@ -323,7 +208,7 @@ class Nlmixr2Fitter:
                 return variances.examine(
                     surface.layout, surface.around(*surface.layout.resume(fit.warm))
                 )
-        except _FAILURES as error:
+        except FAILURES as error:
             return [f"The base model's variances could not be checked: {error}."]
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
@@ -335,21 +220,6 @@ class Nlmixr2Fitter:
                     np.errstate(all="ignore"),
                 ):
                     return summarise(self._spec, self._surface(effects), fit, final)
-            except _FAILURES as error:
+            except FAILURES as error:
                 failure = str(error)
         return Summary(failure=failure)
-
-
-def _is_large(gaps: Floats, tolerances: float) -> bool:
-    """Rounding in the solvers leaves each subject a small gap, and these add up."""
-    allowed = 2 * TOLERANCE * tolerances * max(1.0, len(gaps) / 100)
-    return bool(abs(gaps.sum()) > allowed or np.abs(gaps).max() > 4 * TOLERANCE * tolerances)
-
-
-def _flags(layout: Layout, x: Floats) -> Iterator[str]:
-    for index, name in enumerate(layout.names):
-        if x[index] <= layout.lower[index] + 1e-6:
-            collapsed = index < layout.size and layout.population.coordinates[index].is_variance
-            yield f"{name} collapsed to zero" if collapsed else f"{name} is at its lower bound"
-        elif x[index] >= layout.upper[index] - 1e-6:
-            yield f"{name} is at its upper bound"
