@@ -114,6 +114,7 @@ CASES = {
         name: (getattr(linear_cases, name), "run")
         for name in ("wide", "factor", "subset", "million")
     },
+    "small-stability": (linear_cases.small, "stability"),
     "simulated": (linear_cases.simulated, "run"),
     **{name: (PBC, name) for name in ("stability", "validate", "compare", "full")},
 }

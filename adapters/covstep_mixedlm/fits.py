@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from covstep_shared.formula.fixed import independent
 
 TOLERANCE = 1e-4
 """In log likelihood."""
+_SHARING = 8
+"""So many models make it worth having their shared columns worked out once."""
 _PERFECT = "it fits the response perfectly, so its likelihood has no maximum"
 
 
@@ -35,11 +38,10 @@ class Fits:
         products = Products(spec.w, spec.groupings)
         self._spec, self.batches, self.entries = spec, Batches(products), products.entries
         self.gram, self.response, self._blank = products.gram, products.blank - 1, products.blank
-        self._all_independent = (
-            len(independent(self.gram, np.arange(self.response))) == self.response
-        )
+        self._aliased = len(independent(self.gram, np.arange(self.response))) < self.response
         self._granule = min(4, max([1, *map(len, spec.columns.values())]))
-        self._forced = {name for name, one in spec.candidates.items() if one.block.forced}
+        forced = (one for one in spec.candidates.values() if one.block.forced)
+        self._forced = {name for one in forced for name in (one.name, *one.lower)}
         self._a = np.pad(spec.a, (0, 1))
         self._basis = Basis(
             records=digest(spec.response, *(grouping.codes for grouping in spec.groupings)),
@@ -54,7 +56,7 @@ class Fits:
 
     def columns(self, effects: Sequence[str]) -> Ints:
         columns = self._spec.chosen(effects)
-        return columns if self._all_independent else independent(self.gram, columns)
+        return independent(self.gram, columns) if self._aliased else columns
 
     def fitted(self, columns: Ints, fit: Fit) -> Fitted:
         return self.batches.fitted(np.append(columns, self.response), self.entries.join(fit.warm))
@@ -64,13 +66,12 @@ class Fits:
         columns, added = self.columns(effects).tolist(), set(effects) - before
         have = set(columns)
         lost = len(theirs) - len(have.intersection(theirs))
-        # With an aliased column of the parent's lost, strata could not share.
-        if self.batches.shares and lost <= len(theirs) * (not added) / 3:
-            row = [column if column in have else self._blank for column in theirs]
+        # A model that adds must keep all of its parent's columns to share them, for its strata.
+        if self.batches.shares and lost <= (0 if added else len(theirs) / 3):
+            shared, row = theirs, [column if column in have else self._blank for column in theirs]
             row += sorted(have.difference(theirs))
         else:
-            row = columns
-        shared = () if row is columns else theirs
+            shared, row = (), columns
         # Padded so that most of a step's models are alike.
         row += [self._blank] * ((len(theirs) - len(row)) % self._granule)
         # A model that adds one effect is for testing it. In a small study the others matter too.
@@ -84,26 +85,20 @@ class Fits:
 
     def of(self, requests: Sequence[Request]) -> Iterator[Fit]:
         """In batches, which are small where fits are slow, so that each is stored soon."""
-        first = 0
-        while first < len(requests):
-            lead = requests[first]
-            size = max(
-                self.batches.at_once(len(self._spec.chosen(lead.effects)) + 1) ** 2,
-                8 * self.batches.shares * (len(self._spec.w) <= 100_000),
-            )
-            batch = [lead]
-            for request in requests[first + 1 : first + size]:
-                if request.parent is not lead.parent or request.thorough != lead.thorough:
-                    break
-                batch.append(request)
+        for _, group in groupby(requests, lambda request: (id(request.parent), request.thorough)):
+            lead = (own := list(group))[0]
             start = self.entries.join(lead.parent.warm) if lead.parent else None
             wide = lead.thorough or self.batches.rough
-            yield from self.together([one.effects for one in batch], lead.parent, start, wide)
-            first += len(batch)
+            size = self.batches.at_once(len(self._spec.chosen(lead.effects)) + 1) ** 2
+            size = max(size, _SHARING) if self.batches.shares else size
+            for first in range(0, len(own), size):
+                models = [request.effects for request in own[first : first + size]]
+                yield from self.together(models, lead.parent, start, wide)
 
     def together(
         self, models: Sequence[Sequence[str]], parent: Fit | None, start: Floats | None, wide: bool
     ) -> list[Fit]:
+        """From `start`, and if `wide` from other starts too."""
         before = self._forced.union(parent.model if parent else ())
         theirs = tuple(self.columns(list(before)).tolist())
         laid = [self._lay(effects, before, theirs) for effects in models]
@@ -117,9 +112,7 @@ class Fits:
 
     def _fit(self, laid: Sequence[_Laid], start: Floats | None, wide: bool) -> Iterator[Fit]:
         spec, entries = self._spec, self.entries
-        models = Models(
-            np.array([one.row for one in laid]), np.array(laid[0].shared, dtype=np.intp)
-        )
+        models = Models(np.array([one.row for one in laid]), np.array(laid[0].shared, np.intp))
         starts = None if start is None else start[None].repeat(len(laid), axis=0)
         found, sizes = self.batches.fit(models, starts, wide)
         deviances, last = found.deviance.tolist(), found.solution[:, -1:]
@@ -132,9 +125,8 @@ class Fits:
         }
         wanted = [(index, places) for (index, _), places in tested.items()]
         strata: list[dict[str, Stratum]] = [{} for _ in laid]
-        for (index, name), own in zip(
-            tested, self.batches.strata(models, found.roots, wanted, start)
-        ):
+        counted = self.batches.strata(models, found.roots, wanted, start)
+        for (index, name), own in zip(tested, counted):
             strata[index][name] = own
 
         values = self.coefficients(models.columns[:, :-1], found.solution / last).tolist()
@@ -162,12 +154,9 @@ class Fits:
 
     def coefficients(self, rows: Ints, contrasts: Floats) -> Floats:
         """The fixed effects on the raw columns, for models that may have blanks."""
-        a, blank = (
-            self._a.take(rows[:, :, None] * len(self._a) + rows[:, None]),
-            rows == self._blank,
-        )
-        np.einsum("mii->mi", a)[blank] = 1
-        for own, row, used in () if self._all_independent else zip(a, rows, ~blank):
+        a = self._a.take(rows[:, :, None] * len(self._a) + rows[:, None])
+        np.einsum("mii->mi", a)[blank := rows == self._blank] = 1
+        for own, row, used in zip(a, rows, ~blank) if self._aliased else ():
             own[np.ix_(used, used)] = self._spec.turn(self.gram, row[used])
         wanted = self._a[rows, self.response] - contrasts[:, :-1]
         return np.asarray(np.linalg.solve(a, wanted[..., None])[..., 0])

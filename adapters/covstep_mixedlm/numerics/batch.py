@@ -44,8 +44,9 @@ class Batches:
 
     def _profiles(self, models: Models, roots: Floats) -> Iterator[tuple[slice, Profile]]:
         alike = (roots == roots[0]).all()
-        size = self.at_once(models.columns.shape[1] + 4, len(models.shared) * alike)
-        size = max(size, 8) if alike and 2 * len(models.shared) > models.columns.shape[1] else size
+        width, shared = models.columns.shape[1], len(models.shared) * alike
+        # Each part does the shared work again, so where that is most of it they must not be small.
+        size = max(self.at_once(width + 4, shared), 8 if 2 * shared > width else 1)
         for start in range(0, len(roots), size):
             part = slice(start, start + size)
             variance = self._variance((roots[0] if alike else roots[part]).tobytes())
@@ -107,11 +108,8 @@ class Batches:
             snapped = sizes[which] * (sizes[which] >= limit)
             roots = axes[which] * snapped[:, None]
             profiles = self._profiles(models.take(which), roots)
-            deviance, before = (
-                np.concatenate([p.deviance for _, p in profiles]),
-                found.deviance[which],
-            )
-            free = np.isfinite(deviance) & (deviance <= before + 2 * LAST_ERROR)
+            deviance = np.concatenate([profile.deviance for _, profile in profiles])
+            free = np.isfinite(deviance) & (deviance <= found.deviance[which] + 2 * LAST_ERROR)
             sizes[which[free]], found.roots[which[free]] = snapped[free], roots[free]
         return sizes
 
@@ -124,7 +122,8 @@ class Batches:
         """
         if not effects:
             return []
-        found, owners = np.empty((len(effects), 2)), np.array([model for model, _ in effects])
+        # Where the model is singular they stay as they are: with no df, so with no test.
+        found, owners = np.tile([1.0, 0.0], (len(effects), 1)), np.array([m for m, _ in effects])
         near = np.zeros(len(roots), dtype=bool)
         if start is not None and not self.rough and self.at_once(models.columns.shape[1]) < 24:
             near = self.entries.distances(roots, start[None]) < min(self._fewest / 1e4, 0.1)
@@ -133,15 +132,14 @@ class Batches:
         def count(which: Ints, roots: Floats) -> None:
             for own in filter(len, (which[near[which]], which[~near[which]])):
                 for part, profile in self._profiles(models.take(own), roots[own]):
-                    place = {model: index for index, model in enumerate(own[part].tolist())}
+                    usable = np.flatnonzero(np.isfinite(profile.deviance)).tolist()
+                    place = dict(zip(own[part][usable].tolist(), usable))
                     those = {i: (place[m], at) for i, (m, at) in enumerate(effects) if m in place}
                     found[list(those)] = degrees(profile, list(those.values()))
 
         count(np.unique(owners), roots)
-        ratios = np.ones(len(roots))
-        np.maximum.at(
-            ratios, owners, found[:, 0] / np.maximum(found[:, 1], found[:, 0] / 3 + 1e-300)
-        )
+        ratios, (units, residual) = np.ones(len(roots)), found.T
+        np.maximum.at(ratios, owners, units / np.maximum(residual, units / 3 + 1e-300))
         if len(spent := np.flatnonzero(ratios >= SPENT)):
             # Rounded, so that models which shared a Psi still do.
             ratios = np.where(near, (20 * ratios).round() / 20, ratios)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from covstep.adapter import Floats, Ints
+from covstep.adapter import Floats, Ints, SearchError
 from covstep_mixedlm.numerics.variance import JointVariance, Parts, Variance, apply, flatten
 
 
@@ -136,6 +136,8 @@ class Fitted:
 
     @property
     def inverse(self) -> Floats:
+        if not np.isfinite(self.profile.deviance[0]):
+            raise SearchError("At its own estimates the model is singular, or fits perfectly.")
         return np.asarray(self.profile.inverse[0])
 
     @property

@@ -97,10 +97,9 @@ class _Cells:
             self.refuse(i, 'may have a decimal mark or a thousands mark. Set decimal = "," or "."')
         if self.decimal == ",":
             text = text.translate(_TO_POINT)
-        is_number = _NUMBER.fullmatch(text) or _NUMBER.fullmatch(
-            text := _FORTRAN.sub(r"\1e\2", text)
-        )
-        return float(text) if is_number and math.isfinite(float(text)) else None
+        if "d" in text or "D" in text:
+            text = _FORTRAN.sub(r"\1e\2", text)
+        return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
 
     def row(self, i: int) -> int:
         return int(self.table.row_numbers[np.argmax(self.index == i)])
@@ -165,11 +164,12 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
     if cells.dtype.kind in "iuf":
         values: Floats = cells.to_numpy(dtype=np.float64, na_value=np.nan)
     elif table.decimal == "." and cells.dtype == object:
+        missing = MISSING.union(code for code in codes if isinstance(code, str))
         try:
-            values = _floats(
-                cells.to_numpy(), MISSING.union(c for c in codes if isinstance(c, str))
-            )
+            values = _floats(cells.to_numpy(), missing)
         except (TypeError, ValueError):
+            return None
+        if np.isnan(values).all():
             return None
     else:
         return None

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import multivariate_normal
 
 import covstep
 from covstep.adapter import Request
@@ -144,3 +145,13 @@ def test_a_step_that_follows_best_subset_in_its_folder_still_gets_its_df(tmp_pat
     )
     replayed = covstep.run(tmp_path / "replay.toml")
     assert list(replayed.comparisons["p_value"]) == list(later.comparisons["p_value"])
+
+
+def test_crossed_effects_with_no_fixed_effect_at_all():
+    data = study(12).assign(k=lambda d: np.sin(d.index))
+    result = covstep.search("y ~ 0 + (1 | id) + (1 | rater)", data, ["k"], enter=1e-9)
+    parts = [np.equal.outer(*[data[g].to_numpy()] * 2) for g in ("id", "rater")]
+    sizes = result.estimates.set_index("name")["value"]
+    v = sum(sizes[f"var((Intercept) | {g})"] * part for g, part in zip(("id", "rater"), parts))
+    density = multivariate_normal(cov=v + sizes["var(residual)"] * np.eye(len(data)))
+    assert result.loglik == pytest.approx(density.logpdf(data["y"]), abs=1e-5)
