@@ -1,5 +1,7 @@
 """Figures of the final model."""
 
+from collections.abc import Collection, Mapping
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -20,8 +22,8 @@ def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
 def random_effects(result: Record) -> list[Figure]:
     """For each random effect, a panel for each covariate: selected ones first, then the rest."""
     effects, subjects = result.table("random_effects"), result.table("subjects")
-    effects = effects[effects["group"] == result.subject_column]
-    if effects.empty or subjects.empty:
+    effects = effects[(effects["group"] == result.subject_column) & effects["value"].notna()]
+    if "final" not in set(effects["model"]) or subjects.empty:
         return []
     covariates = {effect.name: effect.covariates for effect in result.effects}
     nearest = result.comparisons.sort_values("log10_p")["effect"].unique()
@@ -30,29 +32,44 @@ def random_effects(result: Record) -> list[Figure]:
     groups = subjects.groupby("covariate").indices
     columns = {name: _thinned(subjects.iloc[groups[name]]) for name in names[:MOST_PANELS]}
     in_model = {n for effect in (*result.selected, *result.forced) for n in covariates[effect]}
+    return [
+        _against(str(term), rows, columns, in_model, bool(result.selected))
+        for term, rows in effects.groupby("term", sort=False)
+    ]
+
+
+def _against(
+    term: str,
+    effects: pd.DataFrame,
+    columns: Mapping[str, pd.DataFrame],
+    bold: Collection[str],
+    with_base: bool,
+) -> Figure:
+    values = effects.pivot(index="level", columns="model", values="value").dropna()
+    final, panels = values["final"].to_numpy(), []
+    for own in columns.values():
+        places = values.index.get_indexer(pd.Index(own["subject"]))
+        x, shown, scale = _positions(own, places >= 0)
+        places = places[places >= 0]
+        lines = {"dots": (shown, final[places]), "trend": _trend(x, final[places])}
+        if with_base and "base" in values:
+            lines["before"] = _trend(x, values["base"].to_numpy()[places])
+        panels.append((scale, lines))
+    up = Scale.over(np.concatenate([y for _, lines in panels for _, y in lines.values()]))
+
     across = min(4, len(columns))
     down, step = -(-len(columns) // across), (WIDTH - 0.75) / across
-    found = []
-    for term, rows in effects.groupby("term", sort=False):
-        values = rows.pivot(index="level", columns="model", values="value")
-        final, base = values["final"].to_numpy(), values["base"].to_numpy()
-        lattice, up = Lattice(0.1 + 1.6 * down), Scale.over(final)
-        lattice.text(0.1, 0.8 * down + 0.2, label(str(term), 24), rotation=90)
-        for index, (name, own) in enumerate(columns.items()):
-            row, column = divmod(index, across)
-            places = values.index.get_indexer(pd.Index(own["subject"]))
-            x, shown, scale = _positions(own, places >= 0)
-            box = 0.7 + step * column, 0.45 + 1.6 * (down - 1 - row), step - 0.15, 1.1
-            lattice.panel(box, scale, up, numbered=not column)
-            lattice.title(label(name, 22), weight="bold" if name in in_model else "normal")
-            lattice.guide(0)
-            lattice.plot("dots", shown, final[places := places[places >= 0]])
-            if result.selected:
-                middles, means = _trend(x, base[places])
-                lattice.plot("before", middles, means.clip(up.low, up.high))
-            lattice.plot("trend", *_trend(x, final[places]))
-        found.append(lattice.figure())
-    return found
+    lattice = Lattice(0.1 + 1.6 * down)
+    lattice.text(0.1, 0.8 * down + 0.2, label(term, 24), rotation=90)
+    for index, (name, (scale, lines)) in enumerate(zip(columns, panels)):
+        row, column = divmod(index, across)
+        box = 0.7 + step * column, 0.45 + 1.6 * (down - 1 - row), step - 0.15, 1.1
+        lattice.panel(box, scale, up, numbered=not column)
+        lattice.title(label(name, 22), weight="bold" if name in bold else "normal")
+        lattice.guide(0)
+        for kind, line in lines.items():
+            lattice.plot(kind, *line)
+    return lattice.figure()
 
 
 def _positions(covariate: pd.DataFrame, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray, Scale]:
@@ -80,9 +97,9 @@ def residuals(result: Record) -> list[Figure]:
     """Pooled, endpoints of different sizes would line up and flatter the fit."""
     table = result.residuals
     table = table[np.isfinite(table[["population", "individual", "standardised"]]).all(axis=1)]
+    endpoints = table.groupby("endpoint", sort=False)
     return [
-        _residuals(_thinned(rows), str(name))
-        for name, rows in table.groupby("endpoint", sort=False)
+        _residuals(_thinned(rows), str(name) * (len(endpoints) > 1)) for name, rows in endpoints
     ]
 
 
