@@ -88,7 +88,8 @@ def inseparable(groupings: Sequence[Grouping]) -> list[str]:
         owners += [g.name] * len(pairs)
         entries.append(np.array(pairs).T)
     gram = np.zeros((len(owners), len(owners)))
-    for probe in np.random.default_rng(0).standard_normal((1 + 2000 // records, records)):
+    probes = min(1 + 2000 // records, len(owners))
+    for probe in np.random.default_rng(0).standard_normal((probes, records)):
         sums = [
             np.column_stack([np.bincount(g.codes, z * probe) for z in g.z.T]) for g in groupings
         ]

@@ -102,6 +102,6 @@ class Lattice:
         for kind in (kind for kind in _LOOKS if kind in self._lines):
             x, y = np.hstack(self._lines[kind])
             as_picture = kind == "dots" and len(x) > _MANY_DOTS
-            larger = {"ms": 7} if kind == "dots" and not as_picture else {}
+            larger: dict[str, Any] = {"ms": 7} if kind == "dots" and not as_picture else {}
             self._axes.plot(x, y, rasterized=as_picture, **_LOOKS[kind] | larger)
         return self._figure
