@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -155,3 +157,13 @@ def test_a_control_stream_keeps_the_rows_that_nonmem_would(tmp_path, options, le
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, options):
     with pytest.raises(InputError, match="cannot honour"):
         stream(tmp_path, f"IGNORE=C {options}")
+
+
+def test_a_missing_code_may_name_a_derived_column():
+    options = DataSection(
+        derive={"years": "months / 12"}, missing_codes=[{"years": 0}], missing="drop"
+    )
+    frame = pd.DataFrame({"id": [1, 2, 3], "months": [24, 0, 6]})
+    shaped = Study({}, [], options, Path(), frame).table()
+    records = select_records(shaped, options, groups=["id"], covariates=["years"])
+    assert records.columns["years"].values.tolist() == [2, 0.5]

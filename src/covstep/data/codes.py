@@ -4,7 +4,7 @@ import numpy as np
 import tomli_w
 
 from covstep.data.columns import Column, Floats
-from covstep.data.table import Table
+from covstep.data.table import Table, fold
 from covstep.errors import InputError, listing
 from covstep.plan import Code, Codes, DataSection
 
@@ -19,15 +19,22 @@ _CODES = [
 SUSPECTS = np.array([*_CODES, *(-code for code in _CODES)])
 
 
-def _for_column(table: Table, name: str, entries: Codes, general: bool = True) -> list[Code]:
+def _for_column(
+    table: Table, name: str, entries: Codes, options: DataSection, general: bool = True
+) -> list[Code]:
     """The entries that name this column and, if `general`, those that name none."""
     found: list[Code] = []
+    to_come = {fold(column) for column in options.derive if not table.matches(column)}
     for entry in entries:
         if not isinstance(entry, dict):
             found += [entry] * general
             continue
         for column, codes in entry.items():
-            found += codes if table.find(column) == table.find(name) else []
+            found += (
+                codes
+                if fold(column) not in to_come and table.find(column) == table.find(name)
+                else []
+            )
     return found
 
 
@@ -37,22 +44,26 @@ def missing_codes(
     """In an outcome, only the codes that are given for it by name."""
     # Only an empty list switches the usual code off.
     entries = [*options.missing_codes, USUAL_CODE] if options.missing_codes else []
-    real = _for_column(table, name, options.real_values)
-    return [code for code in _for_column(table, name, entries, not outcome) if code not in real]
+    real = _for_column(table, name, options.real_values, options)
+    return [
+        code for code in _for_column(table, name, entries, options, not outcome) if code not in real
+    ]
 
 
 def refuse_codes(table: Table, name: str, column: Column, options: DataSection) -> None:
     """Ask about a number that looks like a code, and lies far outside the rest of its column."""
     if column.levels is not None:
         return
-    values, declared = column.values, _for_column(table, name, options.missing_codes)
+    values, declared = column.values, _for_column(table, name, options.missing_codes, options)
     numeric = [code for code in declared if not isinstance(code, str)]
     codes = np.append(SUSPECTS, numeric)
     within = (codes >= np.fmin.reduce(values)) & (codes <= np.fmax.reduce(values))
     suspect = np.isin(values, codes[within])
     rest = values[~suspect & ~np.isnan(values)] if suspect.any() else values[:0]
     for code in np.unique(values[suspect]) if len(rest) else ():
-        if code not in _for_column(table, name, options.real_values) and _is_far(code, rest):
+        if code not in _for_column(table, name, options.real_values, options) and _is_far(
+            code, rest
+        ):
             entry = tomli_w.dumps({name: 0}).replace("= 0\n", f"= {code:.15g}")
             raise InputError(
                 f"{table.source}: {name} is {code:.15g} in rows "
