@@ -54,11 +54,17 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
     weights = flatten(np.linalg.inv(both))
 
     found, q = np.empty((len(effects), 2)), q.reshape(models, -1, width, width)
-    for size in {len(places) for _, places in effects}:
-        which = [index for index, (_, places) in enumerate(effects) if len(places) == size]
+    # An effect that has all of a model's own columns needs no directions picked out.
+    counts = profile.used[:, shared:-1].sum(axis=1).tolist()
+    sizes = [(len(places), len(places) == counts[model]) for model, places in effects]
+    for size, is_whole in set(sizes):
+        which = [index for index, own in enumerate(sizes) if own == (size, is_whole)]
         owners, rows = map(np.array, zip(*(effects[index] for index in which)))
-        u = _orthonormal(inverse[owners[:, None], rows - shared])[:, None]
-        own = flatten(u @ (q[owners] if models > 1 else q) @ u.mT)
+        own = q[owners] if models > 1 else q
+        if not is_whole:
+            u = _orthonormal(inverse[owners[:, None], rows - shared])[:, None]
+            own = u @ own @ u.mT
+        own = flatten(own)
         spread = (own @ own.mT).reshape(len(own), -1)
         found[which] = size / np.vecdot(weights[:, owners], spread).T
     found[:, 1] = found[:, 1].clip(0, found[:, 0])

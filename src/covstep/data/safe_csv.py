@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-_CHUNK = 100_000
+_CHUNK = 20_000
 _GUARDED = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
@@ -20,13 +20,14 @@ def unescape(cell: str) -> str:
 
 
 def to_csv(frame: pd.DataFrame) -> bytes:
-    text = io.StringIO()
+    text = io.TextIOWrapper(content := io.BytesIO(), encoding="utf-8", newline="")
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(escape, frame.columns))
     for start in range(0, len(frame), _CHUNK):
         columns = [_cells(column) for _, column in frame.iloc[start : start + _CHUNK].items()]
         writer.writerows(zip(*columns))
-    return text.getvalue().encode()
+    text.flush()
+    return content.getvalue()
 
 
 def _cells(column: "pd.Series[Any]") -> Iterable[object]:
