@@ -83,7 +83,7 @@ def robust(spec: Spec, effects: Sequence[str], columns: Ints, fitted: Fitted) ->
         return values
 
     (residuals,) = weighted(spec.residuals(columns, fitted.contrast)[None], fitted.contrast)
-    scores = np.column_stack([np.bincount(units, spec.w[:, c] * residuals) for c in columns])
+    scores = np.array([np.bincount(units, spec.w[:, c] * residuals) for c in columns], float).T
     information = fitted.s[:-1, :-1]
     if len(scores) <= MANY_CLUSTERS and len(scores) * len(columns) ** 2 < 1e7:
         x = spec.w.T[columns]

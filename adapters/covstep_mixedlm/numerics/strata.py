@@ -51,7 +51,7 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
     twice = squares.copy()
     twice[:, 1:, 1:] = sandwich
     both[1] += squares - 2 * twice
-    weights = flatten(np.linalg.inv(both))
+    weights = np.linalg.inv(both).reshape(2, models, -1)
 
     found, q = np.empty((len(effects), 2)), q.reshape(models, -1, width, width)
     # An effect that has all of a model's own columns needs no directions picked out.

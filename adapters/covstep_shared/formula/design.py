@@ -125,7 +125,8 @@ class Design:
         start, known = len(self.names), np.array(context, dtype=np.intp)
         if self._context[0] != (key := known.tobytes()):
             around = self.columns(known)
-            self._context = key, around, np.linalg.pinv(around.T @ around, 1e-11, hermitian=True)
+            found = np.linalg.pinv(around.T @ around, 1e-11, hermitian=True)
+            self._context = key, around, np.asarray(found, dtype=float)
         _, around, inverse = self._context
         columns = raw_columns(term, values, records, contrasts, alone=not len(known))
         while block := list(islice(columns, max(1, min(_BLOCK, _BLOCK_CELLS // records)))):

@@ -95,8 +95,8 @@ def _trend(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def residuals(result: Record) -> list[Figure]:
     """Pooled, endpoints of different sizes would line up and flatter the fit."""
-    table = result.residuals
-    table = table[np.isfinite(table[["population", "individual", "standardised"]]).all(axis=1)]
+    drawn = result.residuals[["population", "individual", "standardised"]].to_numpy()
+    table = result.residuals.iloc[np.flatnonzero(np.isfinite(drawn).all(axis=1))]
     endpoints = table.groupby("endpoint", sort=False)
     return [
         _residuals(_thinned(rows), str(name) * (len(endpoints) > 1)) for name, rows in endpoints
