@@ -87,10 +87,11 @@ def unshrunk(products: Products, roots: Floats, ratios: Floats) -> Floats:
     """Where coefficients use up much of a stratum, ML shrinks its variance, most of all when D is
     large. Unequal group sizes would then cost too many df, so this undoes the shrinkage.
     """
-    shares = [g.levels / products.records for g in products.groupings for _ in range(g.size)]
-    noise = np.diag(shares)
-    grown = ratios[:, None, None] ** 2 * (roots @ roots.mT + noise) - noise
-    return np.asarray(np.linalg.cholesky(grown), dtype=float)
+    noise = np.array(
+        [g.levels / products.records for g in products.groupings for _ in range(g.size)]
+    )
+    axes, sizes = products.entries.axes(roots)
+    return np.asarray(axes * np.sqrt(ratios[:, None] ** 2 * (sizes**2 + noise) - noise)[:, None])
 
 
 def _orthonormal(rows: Floats) -> Floats:

@@ -89,7 +89,7 @@ class Variance:
     @cached_property
     def traces(self) -> tuple[Floats, Floats]:
         """tr(T E) and tr(T E T F)."""
-        return self._trace(self._t), self._pairs(self._t.copy())
+        return self._trace(self._t), self._pairs(self._t)
 
 
 class JointVariance(Variance):
@@ -179,11 +179,13 @@ class JointVariance(Variance):
     @cached_property
     def traces(self) -> tuple[Floats, Floats]:
         n, coupling = self._n, self.products.coupling
+        # For each level Y = h C, and `taken` is Y N Y'.
         h = np.einsum("mabg,macg->mbcg", self.f, self.whiten)
         taken = coupling.by_level(self._both_sides(n, [root.mT for root in self._roots]))
         taken = apply(h, apply(h, taken).swapaxes(1, 2))
         single, double = self._trace(self._t - taken), self._pairs(self._t - 2 * taken)
-        # For each entry, the matrices whose products by pairs give the rest of tr(T E T F).
+        # The rest of tr(T E T F) is in traces of products: of Y'EY N for the first factor's
+        # entries, and of (I - N) E and N E for the others'.
         through, own, turned = [], [], []
         for entry, changes in enumerate(zip(*self._changes)):
             if changes[0].any():

@@ -172,9 +172,7 @@ class Replay:
         walk = self._walk
         fits = [fit for fit in self.fits([*self._rivals, BASE], None) if not fit.fault]
         scores = changes(fits[0].model, [fit.model for fit in fits], np.arange(len(pools)))
-        scores += np.array([criterion(fit, walk.rules.criterion, walk.base) for fit in fits])[
-            :, None
-        ]
+        scores += [[criterion(fit, walk.rules.criterion, walk.base)] for fit in fits]
         outside = {pool: [not fit.model <= pool for fit in fits] for pool in set(pools)}
         scores[np.array([outside[pool] for pool in pools]).T] = np.inf
         return [fits[pick].model for pick in scores.round(DIGITS).argmin(axis=0).tolist()]
