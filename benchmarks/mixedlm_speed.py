@@ -23,7 +23,7 @@ from covstep.data.plan_files import read_plan
 from linear_cases import PBC
 
 HERE = Path(__file__).parent
-ROUNDS, SECONDS = 7, 60
+ROUNDS, SECONDS = 7, 120
 """A case has so many rounds, or as many as begin within this time."""
 # The first run loads the code, which counts as an import.
 IN_PYTHON = """
@@ -151,7 +151,8 @@ def race(plan, command, peers, before):
             break
     for (way, who), own in times.items():
         ratio = f"{np.median(np.divide(own, times[way, ''])):.1f} times ours" if who else ""
-        print(f"  {way:12}{who:11}{np.median(own):8.3f} s  {ratio:17}{remarks[way, who]}")
+        shown = "" if np.isnan(own).any() else f"{np.median(own):8.3f} s  {ratio:17}"
+        print(f"  {way:12}{who:11}{shown}{remarks[way, who]}")
     print(f"  median of {len(own)} rounds", flush=True)
 
 
