@@ -19,7 +19,10 @@ TOLERANCE = 1e-4
 """In log likelihood."""
 _SHARING = 8
 """So many models make it worth having their shared columns worked out once."""
-_PERFECT = "it fits the response perfectly, so its likelihood has no maximum"
+_PERFECT = (
+    "it fits the response perfectly, so its likelihood has no maximum. If there are hardly more "
+    "records than random effects, simplify those"
+)
 
 
 class _Laid(NamedTuple):

@@ -65,7 +65,13 @@ class Batches:
         entries = self.entries
         starts = [size * np.eye(entries.size) for size in (1.0, 0.1, 6.0)]
         more = min(max(entries.count - 1, 2), 8 if self.rough else 2) * (entries.size > 1)
-        return np.array(starts + [entries.scattered(101 + number) for number in range(more)])
+        starts += [entries.scattered(101 + number) for number in range(more)]
+        # With hardly more records than random effects, there are narrow peaks at large variances.
+        if self.rough and self.products.records < 1.5 * sum(
+            grouping.size * grouping.levels for grouping in self.products.groupings
+        ):
+            starts += [entries.scattered(201 + number) * 7 ** (number % 3) for number in range(36)]
+        return np.array(starts)
 
     def fit(self, models: Models, starts: Floats | None, wide: bool) -> tuple[Optima, Floats]:
         """The optima, and the roots of their eigenvalues. Each model has one start, or none.

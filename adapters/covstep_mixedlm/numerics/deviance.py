@@ -15,10 +15,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import lapack
 
 from covstep.adapter import Floats, Ints, SearchError
 from covstep_mixedlm.numerics.variance import JointVariance, Parts, Variance, apply, flatten
+
+VAST = 1e3
+"""A standard deviation of this many residual ones may be on its way to infinity."""
 
 
 class Local(NamedTuple):
@@ -33,6 +37,8 @@ class Local(NamedTuple):
     """The Hessian's expected value."""
     shares: Floats
     """tr(T E) / n."""
+    exact: NDArray[np.bool_]
+    """Psi is vast, and what it leaves to the residual variance could be fitted exactly."""
 
 
 class Models(NamedTuple):
@@ -119,7 +125,23 @@ class Profile:
         expected = double - single[:, :, None] * shares[:, None]
         if len(shares) < len(gradient):
             expected, shares = (x.repeat(len(gradient), axis=0) for x in (expected, shares))
-        return Local(self.deviance, solution, gradient, hessian, expected, shares)
+        return Local(self.deviance, solution, gradient, hessian, expected, shares, self._exact())
+
+    def _exact(self) -> NDArray[np.bool_]:
+        """tr(inv(V)) counts the directions that have the residual variance alone. The fixed effects
+        use up some of them, and each correlation can use up one more.
+        """
+        roots, entries = self.variance.roots, self.variance.products.entries
+        if np.abs(roots).max() < VAST:
+            return np.zeros(len(self.s), dtype=bool)
+        psi, used = (roots @ roots.mT)[:, entries.i, entries.j], self.used[:, :-1]
+        alone = self.variance.products.records - np.vecdot(self.variance.traces[0], psi)
+        left = alone - used.sum(axis=1)
+        pulls = self.pulled(self.inverse.mT[:, :-1] * used[:, :, None])
+        for root, pull in zip(entries.split(roots), pulls):
+            left += ((root.mT[:, None] @ pull) ** 2).sum(axis=(1, 2, 3))
+        vast = np.abs(roots).max(axis=(1, 2)) >= VAST
+        return np.asarray(vast & (alone > 0.95) & (left < entries.count - entries.size + 0.5))
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,10 @@ class Newton:
         for _ in range(MAX_EVALUATIONS):
             steps = self._stepper.steps(points[active], local)
             better = local.deviance < (deviance - need)[active]
+            if local.exact.any():
+                # A start may just happen to lie there. A descent that leads further out has no end.
+                new, old = (np.linalg.norm(x[active], axis=(1, 2)) for x in (points, roots))
+                local.deviance[local.exact & better & (old > 0) & (new > old)] = -np.inf
             done = steps.last | (local.deviance == -np.inf)
             found = local.deviance - steps.gain * done, local.solution, *steps[:-1]
             moved, all_better = active[better], better.all()

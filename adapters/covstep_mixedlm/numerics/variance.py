@@ -54,7 +54,7 @@ class Variance:
     """With a single grouping factor."""
 
     def __init__(self, products: Products, roots: Floats) -> None:
-        self.products, self._changes = products, products.entries.changes
+        self.products, self.roots, self._changes = products, roots, products.entries.changes
         size = len(products.r)
         self._flat = self._changes[0].reshape(-1, size**2)
         scaled = roots[:, None, :size, :size].mT @ products.r

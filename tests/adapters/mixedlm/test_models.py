@@ -170,6 +170,38 @@ def test_a_perfect_fit_is_undecided():
     assert "perfectly" in result.comparisons["reason"][0]
 
 
+def sparse(seed):
+    """Eight subjects, of whom three came twice. No covariate has an effect."""
+    rng, ids = np.random.default_rng(seed), np.array([*range(8), 0, 1, 2])
+    t, x, z, noise = rng.normal(size=(4, len(ids)))
+    y = 3 * rng.normal(size=8)[ids] + noise
+    return pd.DataFrame({"id": ids, "t": t, "x": x, "z": z, "y": y})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_likelihood_that_rises_without_limit_lends_a_null_effect_no_huge_drop(seed):
+    """t, one more coefficient and the correlation can fit all three differences, whatever y is."""
+    result = covstep.search(SLOPES, sparse(seed), ["x", "z"], test="chisq")
+    assert not (result.comparisons["p_value"] < 1e-3).any()
+    assert result.comparisons["reason"].str.contains("has no maximum").any()
+    assert not result.complete
+
+
+@pytest.mark.parametrize(
+    ("formula", "rows"), [("y ~ t + (1 | id)", 9), ("y ~ x + t + (t | id)", 11)]
+)
+def test_a_base_model_without_a_maximum_is_refused_with_the_cause(formula, rows):
+    with pytest.raises(covstep.SearchError, match=r"no maximum.*random effects, simplify"):
+        covstep.search(formula, sparse(0).iloc[:rows], ["z"])
+
+
+def test_a_tiny_residual_variance_with_df_of_its_own_is_a_maximum():
+    ids, noise = np.repeat(np.arange(3), 2), np.array([1, -1, 2, -2, 3, -3]) * 1e-5
+    data = pd.DataFrame({"id": ids, "y": ids**2 + noise, "x": [0, 0, 1, 1, 0, 0]})
+    result = covstep.search("y ~ 1 + (1 | id)", data, ["x"])
+    assert values(result)["var(residual)"] == pytest.approx((noise**2).sum() / 3, rel=1e-3)
+
+
 def test_designs_past_a_limit_are_refused_with_it():
     rows = np.arange(7000)
     data = pd.DataFrame({"y": np.sin(rows), "x": rows, "a": rows // 2, "b": rows % 3100})
