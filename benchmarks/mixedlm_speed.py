@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import tomli_w
+from threadpoolctl import threadpool_limits
 
 import covstep
 import linear_cases
@@ -95,6 +96,8 @@ def lme4(path, result):
 def mixedlm_rs(path, result):
     from mixedlm_rs import mixedlm
 
+    # Its BLAS started a thread for each core, and on our one core they would wait for each other.
+    threadpool_limits(1)
     data, categorical = analysis_set(path, result)
     data, began = data.astype(dict.fromkeys(categorical, "category")), time.process_time()
     formulas = (f"np.log(bili) ~ years + {effects or 1}" for effects in result.fits["effects"])
