@@ -31,8 +31,8 @@ def _groupings(formula: Formula, records: Records, values: Values) -> tuple[Grou
     for block in formula.random:
         blocks.setdefault(":".join(block.group), []).append(block)
     groupings = [_grouping(name, found, records, values) for name, found in blocks.items()]
-    groupings.sort(key=lambda grouping: -grouping.levels * grouping.size)
-    if (outside := sum(g.levels * g.size for g in groupings[1:])) > MAX_OUTSIDE:
+    groupings.sort(key=lambda grouping: -grouping.total)
+    if (outside := sum(g.total for g in groupings[1:])) > MAX_OUTSIDE:
         raise InputError(
             f"Outside its largest grouping factor ({groupings[0].name}) the model has {outside:,} "
             f"random effects; the limit is {MAX_OUTSIDE:,}. Drop a factor, or merge its levels."

@@ -56,7 +56,7 @@ def prepare(study: Study) -> Problem:
     spec = build(formula, candidates, records, values)
     if settings.statsmodels is not None:
         from_statsmodels.refuse_other_design(settings.statsmodels, spec)
-    outside = sum(g.levels * g.size for g in spec.groupings[1:])
+    outside = sum(g.total for g in spec.groupings[1:])
     return Problem(
         effects=shared.effects(spec, candidates, values),
         spec=spec,

@@ -26,6 +26,11 @@ class Grouping:
     def size(self) -> int:
         return len(self.terms)
 
+    @property
+    def total(self) -> int:
+        """How many random effects it has, over all its levels."""
+        return self.size * self.levels
+
 
 @dataclass(frozen=True)
 class Spec(Fixed):

@@ -67,9 +67,8 @@ class Batches:
         more = min(max(entries.count - 1, 2), 8 if self.rough else 2) * (entries.size > 1)
         starts += [entries.scattered(101 + number) for number in range(more)]
         # With hardly more records than random effects, there are narrow peaks at large variances.
-        if self.rough and self.products.records < 1.5 * sum(
-            grouping.size * grouping.levels for grouping in self.products.groupings
-        ):
+        effects = sum(grouping.total for grouping in self.products.groupings)
+        if self.rough and self.products.records < 1.5 * effects:
             starts += [entries.scattered(201 + number) * 7 ** (number % 3) for number in range(36)]
         return np.array(starts)
 

@@ -132,7 +132,8 @@ class Profile:
         use up some of them, and each correlation can use up one more.
         """
         roots, entries = self.variance.roots, self.variance.products.entries
-        if np.abs(roots).max() < VAST:
+        vast = np.abs(roots).max(axis=(1, 2)) >= VAST
+        if not vast.any():
             return np.zeros(len(self.s), dtype=bool)
         psi, used = (roots @ roots.mT)[:, entries.i, entries.j], self.used[:, :-1]
         alone = self.variance.products.records - np.vecdot(self.variance.traces[0], psi)
@@ -140,7 +141,6 @@ class Profile:
         pulls = self.pulled(self.inverse.mT[:, :-1] * used[:, :, None])
         for root, pull in zip(entries.split(roots), pulls):
             left += ((root.mT[:, None] @ pull) ** 2).sum(axis=(1, 2, 3))
-        vast = np.abs(roots).max(axis=(1, 2)) >= VAST
         return np.asarray(vast & (alone > 0.95) & (left < entries.count - entries.size + 0.5))
 
 

@@ -38,7 +38,7 @@ class Products:
     def __init__(self, w: Floats, groupings: Sequence[Grouping]) -> None:
         (first, *others), (self.records, self.blank) = groupings, w.shape
         self.groupings, self.entries = groupings, Entries(groupings)
-        self.outside = sum(grouping.size * grouping.levels for grouping in others)
+        self.outside = sum(grouping.total for grouping in others)
         """How many random effects the other factors have."""
         basis, self.r = _qr_by_level(first)
         if others:

@@ -107,7 +107,7 @@ class JointVariance(Variance):
         sizes = np.sqrt(sizes**2 + _FLOOR / products.records)[:, None]
         self._roots = products.entries.split(axes * sizes)[1:]
         self._inverses = products.entries.split((axes / sizes).mT)[1:]
-        self._ends = np.cumsum([0, *(g.size * g.levels for g in products.groupings[1:])])
+        self._ends = np.cumsum([0, *(g.total for g in products.groupings[1:])])
         weights = np.einsum("mabg,macg->mbcg", self.whiten, self.whiten)
         coupling = products.coupling
         inner = self._both_sides(coupling.within + coupling.summed(weights), self._roots)
