@@ -1,54 +1,60 @@
 """Compiled models, kept between runs in the user's cache folder.
 
-R works only in a private folder. Entries are copied in and out of it, and each appears under its
-name by one rename. So two runs at once, or a kill, can leave no entry half written.
+R works only in a private folder. What one call compiles there is kept as one zip file, which appears
+by a rename and has checksums. So an entry is either whole or is seen not to be, and R never gets the
+cache's own permissions.
 """
 
 import os
 import shutil
 import tempfile
+import zipfile
+import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
-MOST_ENTRIES = 300
-"""Of about 400 kB each. The models that were used longest ago go first."""
+MOST_ENTRIES = 100
+"""Of up to 1 MB each. Those that were used longest ago go first."""
 
 
 def _root() -> Path:
     return user_cache_path("covstep") / "nlmixr2"
 
 
-def _copy_new(source: Path, target: Path) -> None:
-    # Libraries go before the files that refer to them.
-    for entry in sorted(source.iterdir(), key=Path.is_file):
-        if entry.name[0] == "." or entry.suffix == ".md5" or (target / entry.name).exists():
-            continue
-        with suppress(OSError), tempfile.TemporaryDirectory(prefix=".", dir=target) as staging:
-            copy = shutil.copytree if entry.is_dir() else shutil.copy2
-            Path(copy(entry, Path(staging, entry.name))).rename(target / entry.name)
+def contents(private: Path) -> set[str]:
+    return {entry.name for entry in private.iterdir() if entry.suffix != ".md5"}
 
 
-def restore(key: str, private: Path) -> None:
+def restore(key: str, private: Path) -> bool:
+    """Whether anything was put in `private`. A damaged entry gives nothing."""
+    entry, present = _root() / f"{key}.zip", contents(private)
+    try:
+        with zipfile.ZipFile(entry) as archive:
+            if archive.testzip():
+                return False
+            # A library that R has loaded must not be written over.
+            new = [name for name in archive.namelist() if name.partition("/")[0] not in present]
+            archive.extractall(private, new)
+    except (OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+        return False
     with suppress(OSError):
-        os.utime(_root() / key)
-        _copy_new(_root() / key, private)
+        os.utime(entry)
+    return bool(new)
 
 
-def store(key: str, private: Path) -> None:
+def store(key: str, private: Path, names: Collection[str]) -> None:
     """A cache that cannot be written costs only time."""
     with suppress(OSError):
         # What is in it gets loaded as code, so it is the user's alone.
         _root().mkdir(mode=0o700, parents=True, exist_ok=True)
-        (_root() / key).mkdir(exist_ok=True)
-        _copy_new(private, _root() / key)
-        entries = 0
-        for folder in sorted(_root().iterdir(), key=os.path.getmtime, reverse=True):
-            if (entries := entries + 1 + len(list(folder.iterdir()))) > MOST_ENTRIES:
-                discard(folder.name)
-
-
-def discard(key: str) -> None:
-    with suppress(OSError), tempfile.TemporaryDirectory(prefix=".", dir=_root().parent) as bin_:
-        (_root() / key).rename(Path(bin_, key))
+        with tempfile.TemporaryDirectory(prefix=".", dir=_root().parent) as staging:
+            with zipfile.ZipFile(staged := Path(staging, "entry.zip"), "w") as archive:
+                for name in names:
+                    for path in [private / name, *(private / name).glob("*")]:
+                        archive.write(path, path.relative_to(private))
+            staged.replace(_root() / f"{key}.zip")
+        for old in sorted(_root().iterdir(), key=os.path.getmtime, reverse=True)[MOST_ENTRIES:]:
+            shutil.rmtree(old) if old.is_dir() else old.unlink()

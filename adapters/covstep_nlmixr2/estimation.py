@@ -29,15 +29,13 @@ _REFUSED = {
 }
 # What decides the likelihood, or how the final fit finds its etas.
 _PASSED = frozenset(
-    "sigdig epsilon maxInnerIterations n1qn1nsim innerOpt interaction nAGQ agqLow agqHi "
-    "addProp sumProd optExpression stateTrim rxControl eventType optimHessType hessEps "
+    "sigdig epsilon maxInnerIterations n1qn1nsim innerOpt interaction nAGQ "
+    "addProp sumProd optExpression rxControl eventType optimHessType hessEps "
     "hessEpsLlik shi21maxInner shi21maxFD fallbackFD etaNudge etaNudge2 maxOdeRecalc "
     "odeRecalcFactor stickyRecalcN cholSEtol".split()
 )
-_FOCE_DEFECT = (
-    "Under FOCE nlmixr2est 5 solves linCmt() without its etas, unless the error is additive"
-)
-_CARRIED = ("locf", "nocb", 1, 2)
+_INTERPOLATIONS = ("linear", "locf", "nocb", "midpoint")
+"""By rxode2's numbers for them."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,6 @@ class Estimation:
     """The likelihood that is compared, and the settings that go with it."""
 
     name: str
-    source: str
-    """The model as it is run."""
     settings: dict[str, Any]
     start_with_saem: bool
     description: str
@@ -55,8 +51,14 @@ class Estimation:
     """A `covMethod`."""
     nodes: int = 0
     """Of the quadrature, for each eta."""
-    variance_without_etas: bool = False
-    """See `without_etas` in engine.R."""
+    is_mended: bool = False
+    """Whether nlmixr2est is 7.0.2 or later, with its FOCE and its quadrature put right."""
+
+    @property
+    def interpolation(self) -> str:
+        """Of covariates, between records."""
+        rule = self.settings.get("rxControl", {}).get("covsInterpolation", "locf")
+        return rule if isinstance(rule, str) else _INTERPOLATIONS[int(rule)]
 
     @property
     def interaction(self) -> bool:
@@ -104,29 +106,8 @@ def choose(
     except RError as error:
         raise InputError(f"[model.control]: nlmixr2 refuses these settings: {error}") from None
 
-    engine = f"nlmixr2est {model['versions']['nlmixr2est']}"
-    if nodes > 1 and not _mended(model):
-        raise InputError(
-            f"agq in {engine} misplaces its nodes, and converges to a wrong likelihood. "
-            'Use estimation = "laplace" or "focei", or nlmixr2est 7.0.2 or later.'
-        )
-    if model["has_lincmt"] and model["has_odes"] and not _mended(model):
-        raise InputError(
-            f"With linCmt() beside an ODE, {engine} loses the doses and predicts zero. "
-            "Write those compartments as ODEs too, or use nlmixr2est 7.0.2 or later."
-        )
-
     notes = []
-    source = model["source"]
-    if name == "foce" and model["has_lincmt"] and not (model["additive"] or _mended(model)):
-        source = _with_odes(session, source)
-        notes.append(f"{_FOCE_DEFECT}, so linCmt() is written out as ODEs.")
-    if name == "foce" and not model["additive"]:
-        notes.append(
-            "Under FOCE, unless the error is additive, nlmixr2 by itself stops short of the best "
-            "etas. The likelihoods compared are nlmixr2's at the best etas."
-        )
-    description = f"maximum likelihood in nlmixr2, with {METHODS[name]}"
+    description = f"maximum likelihood with {METHODS[name]}, checked against nlmixr2"
     if name == "saem":
         description += ", from starting values given by SAEM"
         notes.append(
@@ -136,35 +117,20 @@ def choose(
     run_saem = name == "saem" and fit.get("est") != "saem"
     return Estimation(
         likelihood,
-        source,
         settings,
         run_saem,
         description,
         tuple(notes),
         covariance,
         int(nodes),
-        name == "foce" and not _mended(model),
+        tuple(map(int, model["versions"]["nlmixr2est"].split("."))) >= (7, 0, 2),
     )
-
-
-def _with_odes(session: Session, source: str) -> str:
-    try:
-        return str(session.call("with_odes", source=source))
-    except RError as error:
-        raise InputError(
-            f'{_FOCE_DEFECT}, and {error}. Write the model as ODEs, or use estimation = "focei".'
-        ) from None
-
-
-def _mended(model: Mapping[str, Any]) -> bool:
-    return tuple(map(int, model["versions"]["nlmixr2est"].split("."))) >= (7, 0, 2)
 
 
 def check_interpolation(method: Estimation, records: Records, candidates: Iterable[str]) -> None:
     """A slot holds a function of the covariates, which commutes with carrying a value only."""
-    rule = method.settings.get("rxControl", {}).get("covsInterpolation", "locf")
     varying = [name for name in dict.fromkeys(candidates) if records.varies_within_subjects(name)]
-    if varying and rule not in _CARRIED:
+    if varying and method.interpolation not in ("locf", "nocb"):
         raise InputError(
             f"Time-varying candidates ({listing(varying)}) need covsInterpolation "
             '"locf" or "nocb" under [model.control.rxControl].'

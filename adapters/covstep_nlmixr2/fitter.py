@@ -1,6 +1,5 @@
 """The fitter: starts and retries, and its optional abilities."""
 
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import (
+    Column,
+    Confirmation,
     Fit,
     Fitter,
     Floats,
@@ -19,11 +20,13 @@ from covstep.adapter import (
     progress,
 )
 from covstep_nlmixr2 import variances
+from covstep_nlmixr2.confirming import confirmations
 from covstep_nlmixr2.export.summary import summarise
+from covstep_nlmixr2.judging import FAILURES, Attempts, fit_of, tolerance_at
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.fitting import Point, Surface, leap, minimise
+from covstep_nlmixr2.optimise.fitting import Point, Surface, converge, leap, minimise
 from covstep_nlmixr2.optimise.layout import Layout
-from covstep_nlmixr2.optimise.residuals import LOG_2PI, SMALLEST_VARIANCE
+from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.optimise.starts import (
     Start,
     from_initial_values,
@@ -31,25 +34,22 @@ from covstep_nlmixr2.optimise.starts import (
     from_scattered,
     from_survey,
 )
-from covstep_nlmixr2.optimise.wiring import Unsolved
-from covstep_nlmixr2.scoring import FAILURES, Attempts, Scorer
+from covstep_nlmixr2.scoring import Optimum, scores
+from covstep_nlmixr2.solve.arranging import arranged, padded
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import r_columns
 
-REVISION = "2"
+REVISION = "3"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
-UNSCORED_SECONDS = 5.0
-"""A call of nlmixr2 costs little more for many optima than for one, but a kill would lose them."""
 TRUSTED_DROP = 15.0
 
 
 class Nlmixr2Fitter:
-    """Optimises on expansions, and reports nlmixr2's likelihood at each optimum."""
+    """Maximises covstep's own likelihood, which nlmixr2 confirms where a decision rests on it."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self._session = spec, spec.engine.session
-        self._scorer = Scorer(spec)
-        self._timeout = self._scorer.timeout
+        self._timeout = spec.time_limit
         self._memory: dict[str, Expansion] = {}
 
     def versions(self) -> Mapping[str, str]:
@@ -74,10 +74,9 @@ class Nlmixr2Fitter:
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
                 point = surface.at(layout.adopt(own, own.resume(fit.warm)[0]))
-                (score,) = other._scorer.score([(layout, point.x, point.value)])
         except FAILURES:
             return np.full(units.max() + 1, np.nan)
-        return -(score.each + np.bincount(units[spec.observed]) * LOG_2PI) / 2
+        return -(point.value.each + np.bincount(units[spec.observed]) * LOG_2PI) / 2
 
     def _surface(self, effects: Sequence[str]) -> Surface:
         return self._spec.surface(self._spec.layout(effects), self._memory)
@@ -87,22 +86,19 @@ class Nlmixr2Fitter:
         with suppress(*FAILURES), np.errstate(all="ignore"):
             surface = self._surface(())
             x, _ = from_initial_values(surface)
-            point = surface.around(x, surface.layout.prior(x).mean[: surface.layout.wiring.random])
-            self._scorer.score(
-                [(surface.layout, x, replace(point.value, modes=np.nan_to_num(point.value.modes)))]
-            )
+            etas = np.zeros((surface.layout.wiring.random, len(surface.everyone)))
+            scores(self._spec.engine, [Optimum(surface.layout, x, etas)])
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
-        waiting: list[Attempts] = []
-        for number, request in enumerate(requests, 1):
-            waiting.append(self._optimise(request, self._starts(request)))
-            if number == len(requests) or sum(one.seconds for one in waiting) > UNSCORED_SECONDS:
-                yield from self._scorer.fits(waiting)
-                waiting = []
+        return (self._fit(request, self._starts(request)) for request in requests)
 
     def fit_scattered(self, effects: tuple[str, ...], fit: Fit, seed: int) -> Fit:
         starts = {"a scattered start": from_scattered(from_parent(fit), seed)}
-        return self._scorer.fits([self._optimise(Request(effects, fit), starts)])[0]
+        return self._fit(Request(effects, fit), starts)
+
+    def confirm(self, models: Sequence[tuple[tuple[str, ...], Fit]]) -> list[Confirmation]:
+        with np.errstate(all="ignore"):
+            return confirmations(self._spec, models)
 
     def _starts(self, request: Request) -> dict[str, Start]:
         starts: dict[str, Start] = {}
@@ -124,39 +120,42 @@ class Nlmixr2Fitter:
         terms = (term for name in request.effects for term in self._spec.terms[name])
         return known is not None and any(term.form.own and term.key not in known for term in terms)
 
-    def _optimise(self, request: Request, starts: Mapping[str, Start]) -> Attempts:
+    def _fit(self, request: Request, starts: Mapping[str, Start]) -> Fit:
         """Try the starts in order until one converges; if in doubt, until two do."""
         attempts, began = Attempts(request, self._surface(request.effects)), time.monotonic()
-        surface, found = attempts.surface, list[Point]()
+        surface, found = attempts.surface, list[tuple[Point, float]]()
         constant = len(self._spec.observed) * LOG_2PI
         label = " + ".join(request.effects) or "the base model"
 
         def report(ofv: float) -> None:
+            self._session.check_limit()
             progress(f"{label}: -2 loglik {ofv + constant:.2f} so far")
 
         for name, start in starts.items():
             try:
                 self._session.recycle_if_grown()
                 with self._session.limit(self._timeout(request.parent)), np.errstate(all="ignore"):
-                    x, modes = start(surface)
-                    point = minimise(surface, x, modes, request.thorough or modes is None, report)
-                if (point.value.at.s < math.log(SMALLEST_VARIANCE)).any():
-                    raise Unsolved(
-                        "a residual sd fell below 0.00012, where nlmixr2's likelihood is wrong "
-                        "(give DV in a smaller unit, or add an additive error)"
-                    )
-                found.append(point)
+                    plain = surface.first_order
+                    x, modes = start(plain)
+                    point = minimise(plain, x, modes, request.thorough or modes is None, report)
+                    if surface is not plain:
+                        corrected = surface.at(point.x, point.value.modes)
+                        point = converge(surface, corrected, None, report)
+                    found.append((point, tolerance_at(self._spec, surface.layout, point)))
             except FAILURES as error:
                 attempts.note(f"from {name}", error)
             if len(found) > (request.thorough or self._is_new_form(request)):
                 break
-        attempts.best = min(found, key=lambda point: point.value.total, default=None)
+        if found:
+            attempts.best, attempts.tolerance = min(found, key=lambda pair: pair[0].value.total)
         attempts.seconds = time.monotonic() - began
-        return attempts
+        return fit_of(self._spec, attempts)
 
     def _from_saem(self, surface: Surface) -> tuple[Floats, None]:
         engine, population = self._spec.engine, surface.layout.population
-        data = {"ID": engine.subjects + 1.0, **r_columns(engine.data)}
+        columns = {"ID": Column(engine.subjects + 1.0), **engine.data}
+        records = arranged(columns, engine.subjects, engine.program, 0.0 * engine.subjects)
+        data = r_columns(padded(records).columns)
         etas = [eta.name for eta in population.etas]
         found = self._session.call("saem_estimates", source=self._spec.source, data=data, etas=etas)
         known = found["thetas"]
@@ -189,20 +188,18 @@ class Nlmixr2Fitter:
         self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
     ) -> list[float | None]:
         """With the covariate permuted between subjects. The smaller model's fit then stands."""
-        spec, request, batch = self._spec, Request((*effects, added), fit), []
+        spec, request, batch = self._spec, Request((*effects, added), fit), list[Fit]()
         for number in numbers:
             terms = variances.permuted(
                 spec, spec.terms[added], np.random.default_rng([seed, number])
             )
             other = Nlmixr2Fitter(replace(spec, terms={**spec.terms, added: tuple(terms)}))
             other._memory = self._memory
-            batch.append(other._optimise(request, other._starts(request)))
-        return [
-            None if one.fault else fit.deviance - one.deviance for one in self._scorer.fits(batch)
-        ]
+            batch += other.fit([request])
+        return [None if one.fault else fit.deviance - one.deviance for one in batch]
 
     def examine(self, effects: tuple[str, ...], fit: Fit) -> list[str]:
-        surface = self._surface(effects)
+        surface = self._surface(effects).first_order
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
                 return variances.examine(
@@ -212,14 +209,16 @@ class Nlmixr2Fitter:
             return [f"The base model's variances could not be checked: {error}."]
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
-        failure = ""
         for _ in range(2):
             try:
                 with (
                     self._session.limit(max(600.0, 5 * self._timeout(fit))),
                     np.errstate(all="ignore"),
                 ):
-                    return summarise(self._spec, self._surface(effects), fit, final)
+                    found = summarise(self._spec, self._surface(effects), fit, final)
             except FAILURES as error:
-                failure = str(error)
-        return Summary(failure=failure)
+                found = Summary(failure=str(error))
+            # An R that was lost gets one more try.
+            if self._session.pid or not found.failure:
+                break
+        return found

@@ -4,11 +4,11 @@ import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import pandas as pd
 from pydantic import Field
 
 from covstep.adapter import (
@@ -24,17 +24,17 @@ from covstep.adapter import (
     digest,
     suggestion,
 )
-from covstep_nlmixr2 import estimation
+from covstep_nlmixr2 import estimation, starting
 from covstep_nlmixr2.effects import wishes
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term
-from covstep_nlmixr2.engine import Compiler, Engine
 from covstep_nlmixr2.fitter import REVISION
 from covstep_nlmixr2.model import dataset, events, times
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, Endpoint
 from covstep_nlmixr2.optimise.wiring import Unsolved, Wiring, find_wiring
-from covstep_nlmixr2.spec import Spec
+from covstep_nlmixr2.solve.regimen import Regimen
+from covstep_nlmixr2.spec import LinCmt, Spec
 from covstep_shared.r.frames import from_r_columns, r_columns
 from covstep_shared.r.session import RError, RLost, Session
 
@@ -43,7 +43,8 @@ HOW_TO_GET_R = (
     "or install R with nlmixr2 and then covstep's extra `nlmixr2`."
 )
 # These are about the initial values, which the fit will leave, and not about the data.
-_ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran", re.IGNORECASE)
+_ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran|negative times", re.IGNORECASE)
+MOST_NODES = 1000
 
 
 class Settings(Section):
@@ -100,7 +101,9 @@ def prepare(study: Study) -> Problem:
     records, data = dataset.read_records(study, table, model, wanted, session)
     estimation.check_interpolation(method, records, [wish.covariate for wish in wanted])
 
-    source, for_r = method.source, r_columns(data)
+    if Regimen.read(data, records.subjects.codes, model["states"]).adds_steady_infusion:
+        model["source"] = session.call("with_zero_lags", source=model["source"])
+    source, for_r = model["source"], r_columns(data)
     parameters = {n: _parameter(session, source, n, for_r) for n in targets}
     resolved = wishes.resolve(wanted, records, parameters)
     terms = {one.name: one.terms for one in resolved}
@@ -118,34 +121,36 @@ def prepare(study: Study) -> Problem:
     ]
     etas = [Eta(**eta, timed=eta["name"] in model["timed"]) for eta in population["etas"]]
     etas, occasions = dataset.by_occasion(etas, data)
-    shape = {
-        "slots": [slot.for_r() for slot in slots],
-        "copies": {eta.name: eta.copies for eta in etas},
-        "without_etas": method.variance_without_etas,
-    }
-    compiler = Compiler(
-        session, {"source": source, **shape}, [model["code"], shape, model["versions"]]
-    )
-    subjects = pd.factorize(records.subjects.codes)[0]
-    engine = Engine(compiler, method, data | occasions, subjects)
+    every_term = [term for own in terms.values() for term in own]
+    events.refuse_other_compartments(table.source, records, model["states"])
+    lincmt, data = _lincmt(model, method, data)
+    inputs = starting.Inputs(thetas, etas, population["omega"], slots)
     try:
-        events.refuse_other_compartments(table.source, records, engine.states())
         with np.errstate(all="ignore"):
-            wiring = find_wiring(engine, subjects[-1] + 1, thetas, etas, population["omega"], slots)
-        at_rest = np.tile(wiring.at_rest()[:, None], (1, 1, subjects[-1] + 1))
-        first = engine.solve(np.arange(subjects[-1] + 1), at_rest, {})
+            started = starting.start(
+                session, model, method, records, data | occasions, inputs, every_term
+            )
+            engine, subjects = started.engine, started.engine.subjects
+            wiring = find_wiring(engine, subjects[-1] + 1, thetas, etas, inputs.omega, slots)
     except (Unsolved, RError, RLost) as error:
         raise InputError(f"The model cannot be run on {table.source}: {error}.") from None
-    warnings = tuple(text for text in session.warnings if not _ABOUT_SOLVING.search(text))
-    _refuse_miswired(wiring, [term for own in terms.values() for term in own])
+    warnings = tuple(text for text in started.warnings if not _ABOUT_SOLVING.search(text))
+    _refuse_miswired(wiring, every_term)
+    if method.nodes**wiring.random > MOST_NODES:
+        raise InputError(
+            f"[model.control]: nAGQ = {method.nodes} for each of {wiring.random} etas makes more "
+            f'than {MOST_NODES:,} nodes. Lower it, or use estimation = "laplace".'
+        )
     adds_sds = method.settings.get("addProp", "combined2")
     endpoints = [
         Endpoint(**{**end, "adds_sds": end["adds_sds"].replace("default", adds_sds) == "combined1"})
         for end in population["endpoints"]
     ]
     endpoint_of = dataset.endpoint_indices(
-        table.source, records, data, endpoints, first["endpoint"][0]
+        table.source, records, data, endpoints, started.endpoint_numbers
     )
+    follows_etas = any(end.follows_model({theta.name for theta in thetas}) for end in endpoints)
+    wiring = replace(wiring, typical_variance=follows_etas and not method.interaction)
     symbols = frozenset([*model["symbols"], "concentration"])
     spec = Spec(
         source,
@@ -161,8 +166,11 @@ def prepare(study: Study) -> Problem:
         dataset.readers(model),
         (*model["covariates"], *model["occasions"]),
         study.report,
-        _quantities(study.report, model, engine.states(), terms),
+        _quantities(study.report, model, model["states"], terms),
+        population["parameter_of"],
         warnings,
+        lincmt,
+        started.rxode2_misses,
     )
     return Problem(
         effects=tuple(one.declare(spanned) for one in resolved),
@@ -180,6 +188,7 @@ def prepare(study: Study) -> Problem:
         versions={**model["versions"], "covstep nlmixr2 fitter": REVISION},
         notes=(
             *method.notes,
+            *started.notes,
             *dict.fromkeys(doubt for one in resolved for doubt in one.doubts),
             *(f"rxode2 warns: {text}" for text in warnings),
         ),
@@ -196,12 +205,28 @@ def prepare(study: Study) -> Problem:
         report_keys=("values", "quantities", "regimen", "ratio", "difference"),
         provenance={
             "R": session.call("r_version"),
+            "Solver": started.description,
             "Controls of the likelihood": session.call(
                 "controls_used", est=method.name, settings=engine.settings()
             ),
         },
         ofv_offset=len(spec.observed) * LOG_2PI,
     )
+
+
+def _lincmt(
+    model: Mapping[str, Any], method: estimation.Estimation, data: dict[str, Column]
+) -> tuple[LinCmt | None, dict[str, Column]]:
+    """The model's linCmt(), if it has one, and the data as its ODEs need them."""
+    if not (given := model["lincmt"]):
+        return None, data
+    # nlmixr2 can lose a lag or a bioavailability there, a dose beside an ODE, and under FOCE the etas.
+    is_safe = given["plain"] and method.interaction
+    is_safe &= "SS" not in data or not data["SS"].values.any()
+    if "CMT" in data and (peripherals := len(model["states"]) - given["numbered"]):
+        is_safe &= not (data["CMT"].levels or (data["CMT"].values > given["numbered"]).any())
+        data = data | {"CMT": events.renumbered(data, given["numbered"], peripherals)}
+    return LinCmt(given["source"], bool(is_safe)), data
 
 
 def _quantities(

@@ -1,162 +1,101 @@
-"""From optima to fits: nlmixr2's own score of each, and whether it agrees."""
+"""nlmixr2's own objective at covstep's estimates and etas. See R/scorer.R."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from covstep.adapter import (
-    Fit,
-    Floats,
-    InputError,
-    Request,
-)
-from covstep_nlmixr2 import variances
-from covstep_nlmixr2.engine import Incompatible, Score
-from covstep_nlmixr2.optimise.fitting import Point, Surface, converge
-from covstep_nlmixr2.optimise.general import EngineSurface
+from covstep.adapter import Column, Floats
+from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.optimise.layout import Layout
-from covstep_nlmixr2.optimise.objective import Value
-from covstep_nlmixr2.optimise.wiring import Unsolved
-from covstep_nlmixr2.spec import Spec
-from covstep_shared.r.session import RError, RLost
+from covstep_nlmixr2.optimise.residuals import LOG_2PI
+from covstep_nlmixr2.solve.arranging import arranged, padded
+from covstep_nlmixr2.solve.values import input_name
+from covstep_nlmixr2.solve.rxode2 import tiled
+from covstep_shared.r.frames import r_columns
+from covstep_shared.r.session import RError
 
-TOLERANCE = 0.025
-"""In log likelihood."""
-BASE_TIMEOUT = 12 * 3600.0
-_ROUGH = (
-    "a dose begins or ends so near to a sampling time that the likelihood is not smooth, and is "
-    "known only to within the `tolerance` in fits.csv"
-)
-FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
+MOST_EVENTS = 16_000
+"""In one call of nlmixr2, which reserves memory for their square."""
 
 
-@dataclass
-class Attempts:
-    """One request on its way to a fit."""
+@dataclass(frozen=True)
+class Optimum:
+    """One fitted model."""
 
-    request: Request
-    surface: Surface
-    best: Point | None = None
-    retries: list[str] = field(default_factory=list)
-    lost: bool = False
-    seconds: float = 0.0
+    layout: Layout
+    x: Floats
+    etas: Floats
+    """In the model's own units, by eta and subject."""
 
-    def note(self, what: str, error: Exception) -> None:
-        self.retries.append(f"{what}, {error}")
-        self.lost |= isinstance(error, RLost)
-
-    def failed(self, reason: str) -> Fit:
-        return Fit.failed(reason, retries=tuple(self.retries), transient=self.lost)
+    def run_in(self, engine: Engine) -> Floats:
+        return engine.run_in(*self.layout.plain_inputs(self.x, self.etas[None]))
 
 
-class Scorer:
-    """Reports nlmixr2's likelihood at each optimum."""
+@dataclass(frozen=True)
+class Score:
+    """By subject. NaN where nlmixr2 could not evaluate it."""
 
-    def __init__(self, spec: Spec) -> None:
-        self._spec, self._session = spec, spec.engine.session
-
-    def timeout(self, parent: Fit | None) -> float:
-        if self._spec.timeout:
-            return self._spec.timeout
-        return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else BASE_TIMEOUT
-
-    def score(self, points: Sequence[tuple[Layout, Floats, Value]]) -> list[Score]:
-        try:
-            return self._spec.engine.score(points)
-        except Incompatible as error:
-            version = self._session.call("versions")["nlmixr2est"]
-            raise InputError(
-                f"covstep cannot use nlmixr2est {version}: {error}. Use "
-                "version 5.0.2, which environment.yml installs, or a later covstep."
-            ) from None
-
-    def fits(self, batch: Sequence[Attempts]) -> list[Fit]:
-        points = {
-            i: (one.surface.layout, one.best.x, one.best.value)
-            for i, one in enumerate(batch)
-            if one.best
-        }
-        scores: dict[int, Score] = {}
-        # If the batch fails, each is tried alone, so that one bad model costs no other its fit.
-        limit = len(batch) * self.timeout(batch[0].request.parent)
-        with suppress(RError, RLost), self._session.limit(limit):
-            scores = dict(zip(points, self.score(list(points.values()))))
-        return [self._checked(one, scores.get(index)) for index, one in enumerate(batch)]
-
-    def _checked(self, attempts: Attempts, score: Score | None) -> Fit:
-        """Both must give every subject's records the same likelihood. Their Hessians may differ."""
-        if (point := attempts.best) is None:
-            return attempts.failed(attempts.retries[0])
-        layout, route = attempts.surface.layout, "expansion"
-        try:
-            with (
-                self._session.limit(5 * self.timeout(attempts.request.parent)),
-                np.errstate(all="ignore"),
-            ):
-                score = score or self.score([(layout, point.x, point.value)])[0]
-                if unsolved := np.isnan(score.each).sum():
-                    raise Unsolved(f"nlmixr2 could not solve {unsolved} subjects")
-                gaps = score.each - point.value.each
-                of_records = gaps - (score.log_det - point.value.log_det)
-                if self._spec.engine.estimation.nodes < 2 and _is_large(of_records, 4):
-                    raise Unsolved(
-                        f"nlmixr2's predictions give an OFV that is {of_records.sum():+.3g} from "
-                        "that of rxode2's for the same model, so one of them is wrong"
-                    )
-                tolerance = TOLERANCE + point.short / 2
-                if layout.population.has_jumps:
-                    # Beside a jump any two ways to take a derivative differ, and neither is wrong.
-                    tolerance += float(np.abs(gaps).sum()) / 2
-                elif _is_large(gaps, 1) or self._spec.engine.estimation.nodes > 1:
-                    attempts.retries.append(
-                        f"nlmixr2's OFV was {gaps.sum():+.3g} from the expansion's, so it was "
-                        "refitted on nlmixr2's own objective"
-                    )
-                    point, route = self._by_general_route(attempts.surface, point), "general"
-                    (score,) = self.score([(layout, point.x, point.value)])
-        except FAILURES as error:
-            attempts.note("at its optimum", error)
-            return attempts.failed(attempts.retries[-1])
-        parent = attempts.request.parent
-        return Fit(
-            score.loglik,
-            len(point.x),
-            score.basis,
-            max(tolerance, TOLERANCE + point.short / 2),
-            estimates=layout.estimates(point.x),
-            flags=(*_flags(layout, point.x), *([_ROUGH] if tolerance > 4 * TOLERANCE else [])),
-            retries=tuple(attempts.retries),
-            evaluations=attempts.surface.expansions,
-            route=route,
-            strata=variances.strata(self._spec, layout),
-            warm={
-                "u": point.x[: layout.size].tolist(),
-                "coefficients": dict(zip(layout.keys, layout.coefficients(point.x).tolist())),
-                "modes": point.value.modes.tolist(),
-                "base_seconds": parent.warm["base_seconds"] if parent else attempts.seconds,
-            },
-        )
-
-    def _by_general_route(self, plain: Surface, point: Point) -> Point:
-        def score(points: Sequence[tuple[Floats, Value]]) -> Floats:
-            return np.array([s.each for s in self.score([(plain.layout, *p) for p in points])])
-
-        surface = EngineSurface(plain, score)
-        return converge(surface, surface.at(point.x, point.value.modes))
+    each: Floats
+    """The OFV."""
+    log_det: Floats
+    """Its part log|H omega|."""
 
 
-def _is_large(gaps: Floats, tolerances: float) -> bool:
-    """Rounding in the solvers leaves each subject a small gap, and these add up."""
-    allowed = 2 * TOLERANCE * tolerances * max(1.0, len(gaps) / 100)
-    return bool(abs(gaps.sum()) > allowed or np.abs(gaps).max() > 4 * TOLERANCE * tolerances)
+def scores(engine: Engine, optima: Sequence[Optimum]) -> list[Score]:
+    """No subject's score depends on what is scored beside it."""
+    run_in = np.max([optimum.run_in(engine) for optimum in optima], axis=0)
+    events = len(engine.subjects) + 2 * (engine.regimen.additional + run_in).sum()
+    size = max(1, int(MOST_EVENTS // events))
+    batches = (optima[first : first + size] for first in range(0, len(optima), size))
+    return [score for batch in batches for score in _scores(engine, batch, run_in)]
 
 
-def _flags(layout: Layout, x: Floats) -> Iterator[str]:
-    for index, name in enumerate(layout.names):
-        if x[index] <= layout.lower[index] + 1e-6:
-            collapsed = index < layout.size and layout.population.coordinates[index].is_variance
-            yield f"{name} collapsed to zero" if collapsed else f"{name} is at its lower bound"
-        elif x[index] >= layout.upper[index] - 1e-6:
-            yield f"{name} is at its upper bound"
+def _parameters(optimum: Optimum, root: Floats, linked: Floats) -> dict[str, Any]:
+    layout, x = optimum.layout, optimum.x
+    found: dict[str, Any] = {input_name(i): theta for i, theta in enumerate(layout.thetas(x))}
+    found |= {f"covstepRoot{i + 1}x{k + 1}": root[i, k] for i, k in zip(*np.nonzero(linked))}
+    slots = {input_name(layout.wiring.slot_input(s)): v for s, v in layout.offsets(x).items()}
+    return found | slots
+
+
+def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[Score]:
+    population, count = optima[0].layout.population, len(engine.subjects)
+    in_block = np.linalg.matrix_power(population.initial_omega != 0, len(population.etas))
+    linked = np.tril(population.spread(in_block))
+    roots = [np.linalg.cholesky(population.spread(population.omega(o.x)[0])) for o in optima]
+    blocks = [_parameters(optimum, root, linked) for optimum, root in zip(optima, roots)]
+    etas = np.vstack([np.linalg.solve(root, o.etas).T for o, root in zip(optima, roots)])
+
+    ids = np.cumsum(np.tile(engine.regimen.first, len(optima))) - 1
+    data = {"ID": Column(ids + 1.0), **tiled(engine.data, len(optima))}
+    for name in blocks[0]:
+        data[name] = Column(np.concatenate([np.broadcast_to(b[name], count) for b in blocks]))
+    records = padded(arranged(data, ids, engine.program, np.tile(run_in, len(optima))))
+    found = engine.compiler.call_on_shape(
+        "score",
+        linked=linked.astype(float),
+        data=r_columns(records.columns),
+        etas=etas,
+        est=engine.estimation.name,
+        settings=engine.settings(),
+    )
+    _refuse_surprises(found, etas, len(optima) * int((engine.regimen.evid == 0).sum()))
+    with np.errstate(invalid="ignore"):
+        log_det = np.linalg.slogdet(found["hessians"].reshape(-1, *linked.shape))[1]
+    parts = (np.split(part, len(optima)) for part in (found["ofv"][:, 0], log_det))
+    return [Score(each, own) for each, own in zip(*parts)]
+
+
+def _refuse_surprises(found: Mapping[str, Any], etas: Floats, observations: int) -> None:
+    """What another version of nlmixr2 might do otherwise, and no error would show."""
+    if found["ofv"].shape != (len(etas), 1) or found["hessians"].size != etas.size * etas.shape[1]:
+        raise RError("it does not report each subject's objective and Hessian")
+    solved = np.isfinite(found["ofv"][:, 0])
+    if not np.allclose(found["etas"][solved], etas[solved], atol=1e-6):
+        raise RError("it does not evaluate at the etas that it is given")
+    # The constant in its log likelihood shows how many records it used.
+    total = found["ofv"].sum() + observations * LOG_2PI
+    if solved.all() and not np.isclose(total, -2 * found["loglik"], rtol=1e-9, atol=1e-4):
+        raise RError("its log likelihood is not that of these subjects and records")

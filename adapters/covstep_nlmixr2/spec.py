@@ -6,15 +6,31 @@ from functools import cached_property
 
 import numpy as np
 
-from covstep.adapter import Column, Floats, Ints, Records, ReportSection
+from covstep.adapter import Basis, Column, Fit, Floats, Ints, Records, ReportSection, digest
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
 from covstep_nlmixr2.engine import Engine
+from covstep_nlmixr2.optimise.direct import Approximation
 from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
 from covstep_nlmixr2.optimise.fitting import Surface
+from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
 from covstep_nlmixr2.optimise.wiring import Wiring
+from covstep_nlmixr2.solve.values import input_name
+
+TOLERANCE = 0.025
+"""Of a fit, in log likelihood."""
+_BASE_SECONDS = 12 * 3600.0
+
+
+@dataclass(frozen=True)
+class LinCmt:
+    """The user's model before its linCmt() was written out as ODEs."""
+
+    source: str
+    is_safe: bool
+    """Whether nlmixr2 gets it right on these records, so long as no covariate changes."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +38,7 @@ class Spec:
     """A model and its candidates on one set of records."""
 
     source: str
-    """The user's model, as R printed it."""
+    """The user's model, as R printed it, with ODEs in place of any linCmt()."""
     symbols: frozenset[str]
     """Every name in the model, which ours must avoid."""
     timeout: float | None
@@ -39,16 +55,56 @@ class Spec:
     base_covariates: tuple[str, ...]
     report: ReportSection
     quantities: tuple[Quantity, ...]
+    parameter_of: Mapping[str, str]
+    """For each theta, the name by which users know what it stands for."""
     warnings: tuple[str, ...] = ()
     """rxode2's, about the data."""
+    lincmt: LinCmt | None = None
+    rxode2_misses: bool = False
+    """Whether rxode2 gets some subjects' doses wrong, which the exact solver gets right."""
+
+    def time_limit(self, parent: Fit | None) -> float:
+        """Seconds for one attempt."""
+        if self.timeout:
+            return self.timeout
+        return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else _BASE_SECONDS
+
+    @property
+    def has_eta_in_doses(self) -> bool:
+        first = len(self.wiring.population.thetas)
+        etas = map(input_name, range(first, first + self.wiring.random))
+        return not self.engine.program.dosing.reads.isdisjoint(etas)
+
+    @property
+    def approximation(self) -> Approximation:
+        """First derivatives say nothing true of a censored record's curvature, so Laplace takes it."""
+        estimation = self.engine.estimation
+        censored = bool(self.predictor.observations.censored.any())
+        observed_hessian = estimation.nodes == 1 and censored
+        return Approximation(estimation.interaction, observed_hessian, max(estimation.nodes, 1))
+
+    @cached_property
+    def basis(self) -> Basis:
+        seen, estimation = self.predictor.observations, self.engine.estimation
+        times = self.engine.regimen.time[self.observed]
+        return Basis(
+            records=digest(self.observed, times, seen.y, seen.endpoints, seen.censored, seen.limit),
+            likelihood=f"{estimation.name} interaction={estimation.interaction:d} "
+            f"nAGQ={estimation.nodes} {digest(estimation.settings)[:8]}",
+            random_effects=self.wiring.population.structure(),
+            observations=len(self.observed),
+        )
 
     def layout(self, effects: Sequence[str]) -> Layout:
         terms = estimable(unfixed([t for name in effects for t in self.terms[name]]), self.spanned)
         return Layout(self.wiring, self.engine.subjects, terms)
 
     def surface(self, layout: Layout, memory: dict[str, Expansion] | None = None) -> Surface:
-        interaction = self.engine.estimation.interaction
-        return Surface(layout, self.predictor, interaction, {} if memory is None else memory)
+        method = self.approximation
+        plain = Surface(
+            layout, self.predictor, method.interaction, {} if memory is None else memory
+        )
+        return plain if method.is_first_order else CorrectedSurface(plain, method)
 
     @cached_property
     def observed(self) -> Ints:
@@ -62,7 +118,7 @@ class Spec:
             for name, default in (("DV", 0.0), ("CENS", 0.0), ("LIMIT", np.nan))
         )
         seen = Observations(self.engine.subjects[rows], self.endpoint_of[rows], y, censored, limit)
-        return Predictor(self.engine, self.endpoints, seen)
+        return Predictor(self.engine, self.endpoints, seen, self.engine.regimen.after_dose[rows])
 
     def learnt_from(self, rows: Ints) -> "Spec":
         records = self.records.learnt_from(rows)

@@ -1,18 +1,15 @@
 # The final model for typical subjects, under a regimen that the plan states.
 
-exposure_model <- function(source) {
-  ui <- parsed(source)
-  code <- ui$lstExpr
-  for (row in seq_len(nrow(ui$predDf))) {
-    code[ui$predDf$line[row]] <- list(if (ui$predDf$linCmt[row]) quote(concentration <- linCmt()))
-  }
-  text <- unlist(lapply(Filter(Negate(is.null), code), deparse, width.cutoff = 500, control = NULL))
+exposure_model <- function(code) {
+  is_endpoint <- function(x) is_call_to(x, "~") && length(calls_to(x[[3]], RESIDUAL_TERMS)) > 0
+  text <- unlist(lapply(Filter(Negate(is_endpoint), code), deparse, width.cutoff = 500, control = NULL))
   rxode2::rxode2(paste(text, collapse = "\n"))
 }
 
 # `values` has a row for each subject. Gives each variable by time and subject.
-exposures <- function(source, values, regimen, times, variables) {
-  model <- remember(paste("exposure", digest::digest(source)), function() exposure_model(source))
+exposures <- function(source, estimates, terms, values, regimen, times, variables) {
+  code <- with_effects(source, estimates, terms)$code
+  model <- remember(paste("exposure", digest::digest(code)), function() exposure_model(code))
   values <- as_frame(values)
   values[setdiff(model$params, names(values))] <- 0
   dose <- data.frame(time = 0, evid = 1, Filter(Negate(is.null), regimen))

@@ -20,8 +20,8 @@ OURS <- list(
   covMethod = "", boundTol = 0
 )
 KNOWN <- names(formals(nlmixr2est::foceiControl))
-# From version 7 FOCE holds the residual variance at eta = 0, unless it is told otherwise.
-SAME_FOCE <- if ("foce" %in% KNOWN) list(foce = "foce+")
+# From 5.1.3 rxSolve() would turn linear ODEs into linCmt(), and so check nothing about them.
+AS_WRITTEN <- if ("useLinCmt" %in% names(formals(rxode2::rxSolve))) list(useLinCmt = FALSE)
 
 versions <- function() {
   needed <- c(names(OURS), "etaMat", "resetEtaP", "maxInnerIterations", "calcTables", "optExpression")
@@ -48,7 +48,7 @@ make_control <- function(est, settings, ...) {
   # Optimising the expressions takes longer than the few evaluations that it would speed up.
   settings <- modifyList(list(optExpression = FALSE), settings)
   make <- getExportedValue("nlmixr2est", paste0(est, "Control"))
-  do.call(make, modifyList(settings, c(OURS, SAME_FOCE, list(...))))
+  do.call(make, modifyList(settings, c(OURS, list(...))))
 }
 
 check_settings <- function(est, settings) make_control(est, settings)$nAGQ
@@ -63,7 +63,7 @@ remember <- function(key, make) {
 controls_used <- function(est, settings) {
   control <- unclass(make_control(est, settings))
   solver <- unclass(control$rxControl)[c(SOLVER_SETTINGS, TOLERANCES)]
-  used <- Filter(length, c(control[unique(c(LIKELIHOOD_SETTINGS, "sigdig", names(SAME_FOCE)))], solver))
+  used <- Filter(length, c(control[c(LIKELIHOOD_SETTINGS, "sigdig")], solver))
   shown <- vapply(used, function(x) if (is.null(names(x)) || !nzchar(names(x)[1])) format(x[1]) else names(x)[1], "")
   paste0("est = ", est, ", ", toString(paste(names(used), "=", shown)))
 }

@@ -37,8 +37,8 @@ coefficient_rows <- function(ini, terms) {
   rbind(ini[!is.na(ini$ntheta), ], rows, ini[is.na(ini$ntheta), ])
 }
 
-# The user's model with these estimates as initial values and these terms added, as source.
-plain_source <- function(source, estimates, terms) {
+# The user's model with these estimates as initial values and these terms added.
+with_effects <- function(source, estimates, terms) {
   slots <- unique(lapply(terms, `[[`, "slot"))
   model <- promote(parsed(source), slot_parameters(slots))
   model$ini <- with_estimates(model$ini, estimates)
@@ -46,10 +46,21 @@ plain_source <- function(source, estimates, terms) {
     effect_code(Filter(function(term) identical(term$slot, slot), terms), slot$multiplies)
   }))
   if (length(terms)) model$ini <- coefficient_rows(model$ini, terms)
-  ui <- from_source(source)
-  assign("iniDf", model$ini, envir = ui)
-  assign("lstExpr", model$code, envir = ui)
-  list(source = as_source(ui), code = as.list(code_lines(model$code)))
+  model
+}
+
+plain_code <- function(source, estimates, terms) as.list(code_lines(with_effects(source, estimates, terms)$code))
+
+# That model as source, in a form that nlmixr2 gets right. `occasions` has, for each eta that is to
+# be written out, the values of its column.
+plain_source <- function(source, estimates, terms, occasions) {
+  model <- with_effects(source, estimates, terms)
+  if (length(occasions)) model <- with_occasions_written_out(model, estimates, occasions)
+  code <- with_sharp_switches(model$code, c(eta_rows(model$ini)$name, parsed(source)$state))
+  ini <- with_whole_blocks(model$ini)
+  # Version 7 would move a theta of 0.
+  ini$est[!is.na(ini$ntheta) & !ini$fix & ini$est == 0] <- 1e-12
+  list(source = rebuilt_source(from_source(source), ini, code), sharpened = !identical(code, model$code))
 }
 
 # nlmixr2 finds the etas itself, unless they are given. `covariance` is put in the fit for its own.
@@ -59,11 +70,9 @@ plain_fit <- function(source, data, est, settings, etas, row_column, covariance)
   table <- nlmixr2est::tableControl(keep = row_column, cwres = TRUE)
   fit <- nlmixr2est::nlmixr2(eval(str2lang(source), globalenv()), as_frame(data), est, control, table = table)
   if (!is.null(covariance)) set_covariance(fit, covariance)
-  wanted <- c(row_column, "DV", "PRED", "IPRED", "IRES", "CWRES", "IWRES")
   list(
     loglik = as.numeric(stats::logLik(fit)),
     warnings = as.list(fit$runInfo),
-    table = if (is.data.frame(fit)) lapply(as.data.frame(fit)[intersect(wanted, names(fit))], cbind),
     rds = as_rds(fit)
   )
 }
@@ -113,7 +122,6 @@ inserted <- function(table, columns, after) {
 control_call <- function(est, settings, with_etas) {
   if (length(settings$rxControl)) settings$rxControl <- as.call(c(quote(rxControl), settings$rxControl))
   settings$sigdig <- max(4, settings$sigdig)
-  if (est == "foce") settings <- c(settings, SAME_FOCE)
   if (with_etas) settings <- modifyList(settings, list(etaMat = quote(readRDS("final_fit.rds")$etaMat), resetEtaP = 0, maxInnerIterations = 0))
   deparse1(as.call(c(as.name(paste0(est, "Control")), maxOuterIterations = 0, settings)))
 }

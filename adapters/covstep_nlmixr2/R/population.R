@@ -38,8 +38,15 @@ describe_population <- function(source, slots) {
       occasion = ifelse(condition == "id", NA_character_, condition)
     ))),
     omega = omega_of(model$ini, etas$name),
+    parameter_of = sapply(thetas$name, parameter_of, model$code, thetas$name, simplify = FALSE),
     endpoints = endpoints(source, slots)
   )
+}
+
+# The variable that is made from this theta and no other, or else the theta itself.
+parameter_of <- function(theta, code, thetas) {
+  users <- Filter(function(x) mentions(x, theta), definitions(code))
+  if (length(users) == 1 && !mentions(users[[1]], setdiff(thetas, theta))) names(users) else theta
 }
 
 endpoints <- function(source, slots) {

@@ -1,9 +1,9 @@
 # Reading the user's model, in whatever form it comes.
 
 # These move the likelihood. The other settings of a fit belong to the outer optimiser.
-LIKELIHOOD_SETTINGS <- c("interaction", "nAGQ", "agqLow", "agqHi", "addProp", "sumProd", "stateTrim")
+LIKELIHOOD_SETTINGS <- c("interaction", "nAGQ", "addProp", "sumProd")
 SOLVER_SETTINGS <- c("covsInterpolation", "naInterpolation", "method", "addlKeepsCov", "addlDropSs",
-                     "ssAtDoseTime", "minSS", "maxSS")
+                     "ssAtDoseTime", "ss2cancelAllPending", "minSS", "maxSS")
 TOLERANCES <- c("atol", "rtol", "ssAtol", "ssRtol")
 
 is_fit <- function(x) inherits(x, "nlmixr2FitCore")
@@ -36,6 +36,12 @@ as_source <- function(ui) {
   paste(lines, collapse = "\n")
 }
 
+rebuilt_source <- function(ui, ini, code) {
+  assign("iniDf", ini, envir = ui)
+  assign("lstExpr", code, envir = ui)
+  as_source(ui)
+}
+
 from_source <- function(source) as_ui(eval(str2lang(source), globalenv()))
 
 # Parsing takes a fifth of a second, so what is needed of the user's model is kept.
@@ -65,46 +71,30 @@ describe <- function(path) {
   model <- read_model(path)
   if (!is_model(model)) stop("it holds a ", class(model)[1], ", not an nlmixr2 model or fit")
   ui <- as_ui(model)
+  refuse_endpoints(ui)
+  refuse_population(ui)
+  refuse_neighbouring_records(ui)
   ini <- ui$iniDf
-  if (is.null(ui$predDf)) stop("the model has no endpoint, such as `cp ~ prop(prop.sd)`")
-  if (all(is.na(ini$neta1))) stop("the model has no random effects")
-  if (any(ui$predDf$distribution != "norm")) {
-    stop("only endpoints with a normal residual error are supported. For others nlmixr2 can leave ",
-         "etas far from their optimum, so its likelihoods cannot be compared")
-  }
-  if (any(grepl("logit|probit", ui$predDf$transform) & grepl("add +", ui$predDf$errType, fixed = TRUE))) {
-    stop("logitNorm() and probitNorm() can have an sd or a proportional error, but not both")
-  }
-  if (length(ui$mixProbs)) stop("mixture models are not supported")
   code <- ui$lstExpr
   occasions <- unique(ini$condition[occasion_rows(ini)])
-  etas <- ini[!is.na(ini$neta1), ]
-  for (row in which(etas$neta1 != etas$neta2)) {
-    joined <- etas$neta1 == etas$neta2 & etas$neta1 %in% c(etas$neta1[row], etas$neta2[row])
-    if (any(etas$fix[joined] != etas$fix[row])) stop("an omega block is fixed only in part")
-  }
-  if (any(occasion_rows(etas) & etas$neta1 != etas$neta2)) stop("etas that vary by occasion cannot be correlated")
-  zero <- etas$name[etas$neta1 == etas$neta2 & etas$est <= 0 & !etas$fix]
-  if (length(zero)) stop("the variance of ", zero[1], " starts at 0, so nlmixr2 would drop it. ",
-                         "Give it a positive start, or fix it")
-  plain <- with_indicators(code, ui$allCovs)
   covariates <- setdiff(ui$allCovs, occasions)
-  if (length(plain$indicators)) assign("lstExpr", plain$code, envir = ui)
-  source <- as_source(ui)
-  if (!length(plain$indicators)) parsed(source, ui)
+  plain <- with_indicators(lapply(code, with_true_gamma), ui$allCovs)
+  source <- rebuilt_source(ui, ini, plain$code)
+  if (identical(plain$code, code)) parsed(source, ui)
+  odes <- if (length(calls_to(code, "linCmt"))) with_odes(source)
+  solved <- if (is.null(odes)) source else odes$source
   list(
-    source = source,
-    has_lincmt = length(calls_to(code, "linCmt")) > 0,
-    has_odes = length(calls_to(code, "dt")) > 0,
-    additive = all(ui$predDf$errType == "add" & is.na(ui$predDf$a)),
+    source = solved,
+    lincmt = if (!is.null(odes)) list(source = source, numbered = odes$numbered, plain = has_only_variables(code)),
+    states = as.list(parsed(solved)$state),
     code = as.list(code_lines(code)),
     covariates = as.list(covariates),
     indicators = plain$indicators,
     modelled = as.list(Filter(function(name) length(calls_to(code, name)) > 0, c("rate", "dur"))),
     timed = as.list(timing_names(code)),
     occasions = as.list(occasions),
-    variables = as.list(unique(c(assigned_names(code), ui$state, ini$name[!is.na(ini$ntheta)], if (any(ui$predDf$linCmt)) "concentration"))),
-    symbols = as.list(unique(c(all_symbols(plain$code), ini$name))),
+    variables = as.list(unique(c(assigned_names(code), parsed(solved)$state, ini$name[!is.na(ini$ntheta)], if (any(ui$predDf$linCmt)) "concentration"))),
+    symbols = as.list(unique(c(all_symbols(parsed(solved)$lstExpr), ini$name))),
     parameters = parameter_names(parsed(source)),
     versions = versions(),
     settings_known = as.list(KNOWN),
@@ -114,25 +104,10 @@ describe <- function(path) {
   )
 }
 
-code_lines <- function(code) unlist(lapply(code, deparse, width.cutoff = 500))
+# No ODE, initial amount, or line such as alag(depot).
+has_only_variables <- function(code) length(assignments(code)) == length(calls_to(code, c("<-", "=")))
 
-# nlmixr2 takes SEX == "female" for false in every row. A column of 0 and 1 takes its place.
-with_indicators <- function(code, covariates) {
-  indicators <- list()
-  is_covariate <- function(x) is.name(x) && as.character(x) %in% covariates
-  is_comparison <- function(x) {
-    is_call_to(x, c("==", "!=")) && any(vapply(x[-1], is.character, NA)) && any(vapply(x[-1], is_covariate, NA))
-  }
-  code <- lapply(code, rewrite, is_comparison, function(x) {
-    wanted <- list(column = all.vars(x), level = Find(is.character, as.list(x)))
-    if (!list(wanted) %in% indicators) {
-      name <- gsub("[^A-Za-z0-9]+", "_", paste(wanted$column, "is", wanted$level))
-      indicators[[rev(make.unique(c(all_symbols(code), names(indicators), name), "_"))[1]]] <<- wanted
-    }
-    call(as.character(x[[1]]), as.name(names(indicators)[match(list(wanted), indicators)]), 1)
-  })
-  list(code = code, indicators = indicators)
-}
+code_lines <- function(code) unlist(lapply(code, deparse, width.cutoff = 500))
 
 # The names that decide when a dose begins or ends. Predictions have kinks along them.
 timing_names <- function(code) {

@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from covstep.adapter import Column, Floats, Records, to_csv
+from covstep.adapter import Column, Floats, Records
 from covstep_nlmixr2.effects.terms import Term, positive_range
-from covstep_nlmixr2.model.events import RESERVED, padded
+from covstep_nlmixr2.model.events import RESERVED
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.solve.regimen import changes
 from covstep_nlmixr2.spec import Spec
-from covstep_shared.r.frames import r_columns
 
 # Names that R, rxode2, its symbolic engine or nlmixr2's tables give a meaning of their own.
 _SPECIAL = frozenset(
@@ -24,7 +23,6 @@ _SPECIAL = frozenset(
     "last diff eta theta newind mixest mixnum mixunif pred ipred res ires wres iwres cwres "
     "cpred cres npde lambda yj hi low dvid depot central eulergamma catalan goldenratio".split()
 )
-_PADDED = "The data's first rows do nothing. Without them rxode2 5.0 takes a record for censored."
 
 
 class Export:
@@ -125,9 +123,12 @@ class Export:
             )
         return found
 
-    def source(self, layout: Layout, x: Floats) -> Any:
-        """The user's model with these terms, and these estimates as initial values."""
-        population = layout.population
+    def arguments(self, layout: Layout, x: Floats, as_given: bool) -> dict[str, Any]:
+        """For R: the user's model, these terms, and these estimates as initial values.
+
+        If `as_given`, it keeps its linCmt() where nlmixr2 gets that right.
+        """
+        spec, population = self._spec, layout.population
         estimates = {
             "thetas": dict(
                 zip((theta.name for theta in population.thetas), layout.thetas(x).tolist())
@@ -135,36 +136,12 @@ class Export:
             "omega": population.omega(x)[0],
             "etas": [eta.name for eta in population.etas],
         }
-        arguments = {"source": self._spec.source, "estimates": estimates, "terms": self.terms}
-        return self._spec.engine.session.call("plain_source", **arguments)
+        source = spec.source
+        if as_given and spec.lincmt and spec.lincmt.is_safe and not self._has_changing_covariate():
+            source = spec.lincmt.source
+        return {"source": source, "estimates": estimates, "terms": self.terms}
 
-    def _padded(self) -> dict[str, Column]:
-        columns = padded(self.columns)
-        columns[self.row_column].values[: -len(self._spec.records)] = 0
-        return columns
-
-    def r_data(self) -> dict[str, Any]:
-        return r_columns(self._padded())
-
-    def csv(self) -> bytes:
-        cells = {
-            name: c.values
-            if c.levels is None
-            else pd.Series(c.values).map(dict(enumerate(c.levels)))
-            for name, c in self._padded().items()
-        }
-        return to_csv(pd.DataFrame(cells).convert_dtypes())
-
-    def model_file(self, source: str, control: str) -> bytes:
-        comments = [
-            "The selected model, with its estimates as initial values. To evaluate it:",
-            '  model <- source("final_model.R")$value',
-            '  data <- read.csv("analysis_data.csv")',
-            f'  nlmixr2(model, data, "{self._spec.engine.estimation.name}", {control})',
-            *([_PADDED] if self._padded()[self.row_column].values[0] == 0 else []),
-            *(f"Column {name}: {meaning}" for name, meaning in self.meanings.items()),
-        ]
-        # ascii() keeps a line break in a user's text from ending the comment.
-        header = "".join(f"# {ascii(line)[1:-1]}\n" for line in comments)
-        body = source.replace("function () \n{", "function() {", 1)
-        return f"{header}final_model <- {body}\n".encode()
+    def _has_changing_covariate(self) -> bool:
+        first, others = self._spec.engine.regimen.first, (*RESERVED, self.row_column)
+        values = [column.values for name, column in self.columns.items() if name not in others]
+        return bool((changes(values, first) & ~first).any())

@@ -54,7 +54,7 @@ def quantity_contrasts(
     spec: Spec,
     layout: Layout,
     export: Export,
-    source: str,
+    x: Floats,
     thetas: Mapping[str, float],
     covariance: pd.DataFrame,
 ) -> Iterator[Contrast]:
@@ -86,7 +86,7 @@ def quantity_contrasts(
     times, regimen = _times(spec), spec.report.regimen
     solved = spec.engine.session.call(
         "exposures",
-        source=source,
+        **export.arguments(layout, x, as_given=False),
         values=r_columns(table),
         regimen=_for_r(spec) if regimen else {"amt": 1.0},
         times=times,

@@ -1,8 +1,8 @@
 """A model in full: its estimates, and for the final one a plain nlmixr2 fit of its own code."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -10,16 +10,16 @@ import pandas as pd
 from covstep.adapter import Estimate, Fit, Floats, Quadratic, Summary
 from covstep_nlmixr2.effects.terms import estimable, unfixed
 from covstep_nlmixr2.export.contrasts import contrasts
+from covstep_nlmixr2.export.files import with_files
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.export.quantities import described, quantity_contrasts, reference_subject
+from covstep_nlmixr2.export.residuals import residuals
 from covstep_nlmixr2.optimise.covariance import METHODS, covariance
 from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.scoring import Optimum
 from covstep_nlmixr2.spec import Spec
 from covstep_nlmixr2.variances import robust
-
-# Good fits carry these, and covstep judges convergence and mu-referencing for itself.
-_ROUTINE = ("gradient", "hessian reset", "etas were reset", "nudged", "mu referenc", "mu-referenc")
 
 
 def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
@@ -27,20 +27,24 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
     layout, matrix = surface.layout, summary.covariance
     if not (final or layout.terms):
         return summary
-    model = export.source(layout, x)
-    summary = replace(summary, equations=tuple(model["code"]))
+    code = spec.engine.session.call("plain_code", **export.arguments(layout, x, as_given=True))
+    summary = replace(summary, equations=tuple(code))
     if spec.quantities:
         thetas = {e.name: e.value for e in summary.estimates if e.kind in ("fixed", "residual")}
         found = quantity_contrasts(
             spec,
             layout,
             export,
-            model["source"],
+            x,
             thetas,
             pd.DataFrame() if matrix is None else matrix,
         )
         summary = replace(summary, contrasts=tuple(found))
-    return _with_plain_fit(summary, spec, export, model, fit, etas) if final else summary
+    if not final:
+        return summary
+    optimum = Optimum(layout, x, etas)
+    summary = replace(summary, residuals=residuals(spec, optimum))
+    return with_files(summary, spec, export, optimum, fit)
 
 
 def own_summary(
@@ -179,59 +183,6 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
             )
 
 
-def _with_plain_fit(
-    summary: Summary, spec: Spec, export: Export, model: Mapping[str, Any], fit: Fit, etas: Floats
-) -> Summary:
-    """The model as the user would write it must give the likelihood that the search compared."""
-    engine, errors = spec.engine, None
-    estimation = engine.estimation
-    if (matrix := summary.covariance) is not None:
-        thetas = [e.name for e in summary.estimates if e.se and e.kind in ("fixed", "residual")]
-        errors = {
-            "names": thetas,
-            "matrix": matrix.loc[thetas, thetas].to_numpy(),
-            "method": f"covstep {estimation.covariance}",
-        }
-    allowed = 2 * fit.tolerance * max(1.0, etas.shape[1] / 100)
-    # Under FOCE, or where a subject has two modes, nlmixr2 by itself may not find the best etas.
-    for given in [etas.T] if estimation.name == "foce" else [None, etas.T]:
-        plain = engine.compiler.call(
-            "plain_fit",
-            compiles=True,
-            source=model["source"],
-            data=export.r_data(),
-            est=estimation.name,
-            settings=engine.settings(),
-            etas=given,
-            row_column=export.row_column,
-            covariance=errors,
-        )
-        if agrees := abs(plain["loglik"] - fit.loglik) <= allowed:
-            break
-    warned = dict.fromkeys(
-        " ".join(text.split()) for text in (*plain["warnings"], *engine.session.warnings)
-    )
-    unusual = (text for text in warned if not any(word in text.lower() for word in _ROUTINE))
-    flags = [
-        *summary.flags,
-        *(f"nlmixr2 warned: {text}" for text in unusual if text not in spec.warnings),
-    ]
-    method = {"est": estimation.name, "settings": estimation.settings}
-    control = engine.session.call("control_call", with_etas=given is not None, **method)
-    mismatch = f"plain nlmixr2 gives it log likelihood {plain['loglik']:.3f}, not {fit.loglik:.3f}"
-    return replace(
-        summary,
-        residuals=_residuals(spec, plain["table"], export.row_column),
-        flags=tuple(flags),
-        files={
-            "final_model.R": export.model_file(model["source"], control),
-            "analysis_data.csv": export.csv(),
-            "final_fit.rds": plain["rds"],
-        },
-        failure="" if agrees else mismatch,
-    )
-
-
 def _random_effects(spec: Spec, layout: Layout, etas: Floats) -> pd.DataFrame:
     firsts = np.unique(spec.engine.subjects, return_index=True)[1]
     labels, population = spec.records.subjects.labels(), layout.population
@@ -242,28 +193,3 @@ def _random_effects(spec: Spec, layout: Layout, etas: Floats) -> pd.DataFrame:
         for first, value in zip(firsts, values)
     ]
     return pd.DataFrame(rows, columns=["group", "level", "term", "value"])
-
-
-def _residuals(
-    spec: Spec, table: Mapping[str, Floats] | None, row_column: str
-) -> pd.DataFrame | None:
-    if not table or not {row_column, "PRED", "IPRED", "IRES", "CWRES"} <= set(table):
-        return None
-    records, rows = spec.records, spec.observed
-    theirs = pd.DataFrame({name: values[:, 0] for name, values in table.items()})
-    theirs = (
-        theirs.drop_duplicates(row_column).set_index(row_column).reindex(records.row_numbers[rows])
-    )
-    return pd.DataFrame(
-        {
-            "row": records.row_numbers[rows],
-            "subject": np.array(records.subjects.labels())[rows],
-            "observed": theirs["DV"].to_numpy(),
-            "population": theirs["PRED"].to_numpy(),
-            "individual": theirs["IPRED"].to_numpy(),
-            "residual": theirs["IRES"].to_numpy(),
-            "standardised": theirs["CWRES"].to_numpy(),
-            "endpoint": np.array([end.name for end in spec.endpoints])[spec.endpoint_of[rows]],
-            "time": spec.engine.data["TIME"].values[rows],
-        }
-    )

@@ -1,7 +1,6 @@
 """The dosing and observation columns, checked for what nlmixr2 would silently mend."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +21,7 @@ from covstep.adapter import (
 NUMERIC = ("TIME", "DV", "AMT", "EVID", "MDV", "RATE", "DUR", "II", "ADDL", "SS", "CENS", "LIMIT")
 LABELLED = ("CMT", "DVID")
 RESERVED = ("ID", *NUMERIC, *LABELLED)
-_ZERO_IF_EMPTY = ("AMT", "RATE", "DUR", "II", "ADDL", "SS", "CENS")
+ZERO_IF_EMPTY = ("AMT", "RATE", "DUR", "II", "ADDL", "SS", "CENS")
 _BELOW_LIMIT = (
     "For a value below the limit of quantification put the limit in DV and 1 in a CENS column; to "
     "leave the record out, empty the cell"
@@ -90,7 +89,7 @@ def observed(columns: Mapping[str, Column]) -> Mask:
 def explicit(columns: Mapping[str, Column], names: Collection[str]) -> dict[str, Column]:
     """The event columns, with EVID saying what each row is. nlmixr2 then has nothing to guess."""
     evid = np.where((_evid(columns) == 0) & ~observed(columns), 2.0, _evid(columns))
-    found = {n: Column(_filled(columns, n)) if n in _ZERO_IF_EMPTY else columns[n] for n in names}
+    found = {n: Column(_filled(columns, n)) if n in ZERO_IF_EMPTY else columns[n] for n in names}
     return {name: column for name, column in found.items() if name != "MDV"} | {
         "EVID": Column(evid)
     }
@@ -156,6 +155,12 @@ def _refuse_bad_rows(source: str, records: Records) -> None:
             ~doses & (amount > 0),
         "rows {} have SS but no II. Give the dosing interval":
             doses & (steady > 0) & (interval <= 0) & ~constant_infusion,
+        "SS is not 0, 1 or 2 in rows {}": doses & ~np.isin(steady, (0, 1, 2)),
+        "ADDL is not a count of doses in rows {}": doses & ((more < 0) | (more % 1 != 0)),
+        "RATE is negative, but not -1 or -2, in rows {}":
+            doses & (rate < 0) & ~np.isin(rate, (-1, -2)),
+        "rows {} have both a RATE and a DUR. Keep one":
+            doses & (rate != 0) & (_filled(columns, "DUR") != 0),
         "rows {} have ADDL but no II. Give the interval": doses & (more > 0) & (interval <= 0),
     }  # fmt: skip
     for fault, rows in faults.items():
@@ -201,15 +206,8 @@ def refuse_other_compartments(source: str, records: Records, states: Sequence[st
         )
 
 
-def padded(columns: Mapping[str, Column]) -> dict[str, Column]:
-    """With censoring, rxode2 5.0 takes one of the data's first dozen rows for censored, whatever
-    it holds. So the first subject then begins with rows that do nothing.
-    """
-    limited = "LIMIT" in columns and np.isfinite(columns["LIMIT"].values).any()
-    if not (limited or _filled(columns, "CENS").any()):
-        return dict(columns)
-    idle = {**dict.fromkeys(_ZERO_IF_EMPTY, 0.0), "EVID": 2.0, "DV": np.nan, "LIMIT": np.nan}
-    return {
-        name: replace(c, values=np.append(np.full(16, idle.get(name, c.values[0])), c.values))
-        for name, c in columns.items()
-    }
+def renumbered(data: Mapping[str, Column], numbered: int, peripherals: int) -> Column:
+    """With linCmt() endpoints are numbered straight after `central`, and with ODEs after them all."""
+    if (cmt := data["CMT"]).levels is not None:
+        return cmt
+    return Column(cmt.values + peripherals * (~_doses(data) & (cmt.values > numbered)))

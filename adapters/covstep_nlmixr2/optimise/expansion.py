@@ -4,17 +4,18 @@ One call of the solver gives a stencil about every subject's z. FOCEi needs only
 of the predictions, and its gradient second ones, so both are exact at the centre.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import combinations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from covstep.adapter import Floats, Ints
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO, Endpoint, Observations
-from covstep_nlmixr2.optimise.wiring import Solver, Unsolved
+from covstep_nlmixr2.optimise.wiring import Solver, Unsolved, Wiring
 
 STEP = 0.01
 
@@ -64,16 +65,28 @@ class Predictor:
     solver: Solver
     endpoints: Sequence[Endpoint]
     observations: Observations
+    after_dose: NDArray[np.bool_] | None = None
+    """By observation, whether it comes later than a dose."""
 
     def moments(self, layout: Layout, subjects: Ints, z: Floats) -> tuple[Observations, Floats]:
+        """What `on_scale` gives for sets of z, and the observations that it is for."""
+        varying = layout.within(z)
+        found = self.on_scale(layout.wiring, subjects, layout.inputs(z), varying)
+        if layout.wiring.typical_variance:
+            inputs = layout.inputs(layout.typical(z))
+            found[1] = self.on_scale(layout.wiring, subjects, inputs, varying)[1]
+        return self.observations.of(subjects)[0], found
+
+    def on_scale(
+        self, wiring: Wiring, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
+    ) -> Floats:
         """By set and record: the mean, the variance, y, the limit and the transform's log slope."""
-        observations, _ = self.observations.of(subjects)
-        inputs, varying = layout.inputs(z), layout.within(z)
+        observations, places = self.observations.of(subjects)
         # Sets that differ only in what the solver ignores, such as a residual sd, share a solve.
-        thetas = {theta.name: index for index, theta in enumerate(layout.population.thetas)}
-        residual = {i for i, theta in enumerate(layout.population.thetas) if theta.residual}
-        heard = [i for i in range(inputs.shape[1]) if i not in residual & layout.wiring.idle]
-        marks = np.hstack([inputs[:, heard].reshape(len(z), -1), z[:, len(layout.directions) :, 0]])
+        thetas = {theta.name: index for index, theta in enumerate(wiring.population.thetas)}
+        residual = {i for i, theta in enumerate(wiring.population.thetas) if theta.residual}
+        heard = [i for i in range(inputs.shape[1]) if i not in residual & wiring.idle]
+        marks = np.hstack([inputs[:, heard].reshape(len(inputs), -1), *varying.values()])
         first: dict[bytes, int] = {}
         same = [first.setdefault(mark.tobytes(), index) for index, mark in enumerate(marks)]
         sets = list(first.values())
@@ -97,10 +110,13 @@ class Predictor:
             mean, _ = endpoint.transformed(f, power)
             y, log_slope = endpoint.transformed(observations.y[rows], power)
             limit, _ = endpoint.transformed(observations.limit[rows], power)
-            followed = known["typical"][:, rows] if "typical" in known else f
-            parts = mean, endpoint.variance(followed, power, value), y, limit, log_slope
+            parts = mean, endpoint.variance(f, power, value), y, limit, log_slope
             found[:, :, rows] = np.broadcast_arrays(*parts)
-        return observations, found
+        if wiring.population.has_kinks and self.after_dose is not None:
+            # A lag must not gain by growing past a sample that then has no error, and so no weight.
+            mean, variance, y, *_ = found
+            variance[(variance == 0) & (y != mean) & self.after_dose[places]] = np.nan
+        return found
 
     def expand(self, layout: Layout, subjects: Ints, centre: Floats) -> Expansion:
         """Pairs of directions that are both not random get no cross term: no gradient needs it."""
@@ -109,7 +125,7 @@ class Predictor:
         mean, variance, y, limit, log_slope = moments
         # A transform's parameter moves y too, which is the same as moving the mean the other way.
         mean = mean - (y - y[0])
-        # nlmixr2 takes a variance of 0, as before any dose, for 1, and adds a constant.
+        # As in nlmixr2, a variance of 0, as before any dose, counts as 1 and adds a constant.
         certain = variance[0] == 0
         log_variance = np.log(
             np.where((variance == 0).any(axis=0), variance[0] + certain, variance)

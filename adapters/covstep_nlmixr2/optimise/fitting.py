@@ -39,7 +39,7 @@ class Point:
     """How far each mode may go from its centre. 0 for one that lies on a kink."""
     value: Value
     tilt: Floats | None = None
-    """What another engine adds to each subject's OFV: its value at x, and then its slopes."""
+    """What another approximation adds to each subject's OFV: its value at x, and then its slopes."""
     short: float = 0.0
     """What may be left to gain beyond a kink."""
 
@@ -57,6 +57,8 @@ class Surface:
         self.layout, self.predictor, self.interaction = layout, predictor, interaction
         self._memory, self.everyone = memory, np.arange(len(predictor.observations.starts))
         self.expansions = 0
+        self.first_order = self
+        """The surface that the expansions alone give."""
 
     def _expand(self, subjects: Ints, modes: Floats, prior: Prior) -> Expansion:
         self.expansions += 1

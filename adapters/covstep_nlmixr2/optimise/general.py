@@ -1,41 +1,42 @@
-"""The general route: the same optimiser, on the engine's own objective.
+"""The general route: the same optimiser, on an approximation that an expansion does not give.
 
-The expansion still finds the modes. Each point's value and gradient are then the engine's, from
-one call that scores the point and its neighbours along every coordinate.
+The expansion still finds the modes. What the approximation adds to FOCEi is then evaluated directly,
+at each point and at its neighbour along every coordinate.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.optimise.fitting import SETTLED, Point, Surface
-from covstep_nlmixr2.optimise.objective import Value
+from covstep_nlmixr2.optimise.direct import Approximation, Direct
+from covstep_nlmixr2.optimise.expansion import Expansion
+from covstep_nlmixr2.optimise.fitting import Point, Surface
+from covstep_nlmixr2.optimise.layout import Prior
 from covstep_nlmixr2.optimise.wiring import Unsolved
 
-Scorer = Callable[[Sequence[tuple[Floats, Value]]], Floats]
-"""From several x, each with its modes, to the engine's OFV by x and subject."""
-_STEP = 0.005
+_STEP = 0.002
 
 
-class EngineSurface(Surface):
-    """A surface whose points carry the engine's correction."""
+class CorrectedSurface(Surface):
+    """A surface whose points carry that correction."""
 
-    def __init__(self, plain: Surface, score: Scorer) -> None:
-        super().__init__(plain.layout, plain.predictor, plain.interaction, {})
-        self._score = score
+    def __init__(self, first_order: Surface, method: Approximation) -> None:
+        super().__init__(first_order.layout, first_order.predictor, method.interaction, {})
+        self.first_order, self._method = first_order, method
 
-    def at(self, x: Floats, guess: Floats | None = None, tolerance: float = SETTLED) -> Point:
-        point, layout = super().at(x, guess), self.layout
-        moves = _STEP * np.eye(len(x))
-        ups, downs = (np.clip(x + sign * moves, layout.lower, layout.upper) for sign in (1, -1))
-        nearby = [(there, self.on(point, there, point.value)) for there in (x, *ups, *downs)]
-        gaps = self._score(nearby) - [value.each for _, value in nearby]
-        if unsolved := np.isnan(gaps).any(axis=0).sum():
-            raise Unsolved(f"nlmixr2 could not solve {unsolved} subjects")
-        up, down = np.split(gaps[1:], 2)
-        tilted = replace(
-            point, tilt=np.vstack([gaps[0], (up - down) / np.c_[(ups - downs).diagonal()]])
-        )
+    def _correction(self, point: Point, x: Floats) -> Floats:
+        value = self.on(point, x, point.value, 1e-7)
+        etas = self.layout.etas(value.modes, value.prior)
+        direct = Direct(self.layout, self.predictor, self._method, x).evaluate(etas)
+        return np.asarray(direct.each - value.each)
+
+    def _point(self, x: Floats, prior: Prior, expansion: Expansion, reach: Floats) -> Point:
+        point = super()._point(x, prior, expansion, reach)
+        steps = np.where(self.layout.upper - x > _STEP, _STEP, -_STEP)
+        here, *nearby = (self._correction(point, at) for at in (x, *(x + np.diag(steps))))
+        slopes = (np.array(nearby) - here) / steps[:, None]
+        if unsolved := (~np.isfinite(slopes)).any(axis=0).sum():
+            raise Unsolved(f"{unsolved} subjects have no likelihood around their etas")
+        tilted = replace(point, tilt=np.vstack([here, slopes]))
         return replace(tilted, value=self.on(tilted, x, point.value))

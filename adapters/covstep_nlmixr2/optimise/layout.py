@@ -3,6 +3,7 @@
 x holds the population's coordinates and then the free coefficients, each per standard deviation
 of its column. z holds the wiring's directions, and one more for each coefficient of a covariate
 that varies within subjects. Of such an effect, the subject's mean goes into its slot's direction.
+Under FOCE z ends with the typical values of the random directions, which give the residual variance.
 """
 
 import math
@@ -112,7 +113,8 @@ class Layout:
         """The coordinates that move the start or end of a dose."""
         thetas = [self.population.thetas[index].timed for index in self.population.free]
         homes = self._linear[: len(thetas)][thetas].any(axis=0)
-        return np.asarray(self.prior(self.pack(self.initial, {})).slopes[:, homes].any(axis=(1, 2)))
+        slopes = self.prior(self.pack(self.initial, {})).slopes
+        return np.asarray(slopes[:, np.flatnonzero(homes)].any(axis=(1, 2)))
 
     def places(self) -> dict[str, list[int]]:
         """Each effect's coordinates."""
@@ -233,7 +235,27 @@ class Layout:
         omega, by_entry = (population.spread(part) / scale for part in population.omega(x))
         omega_slopes = np.zeros((len(x), *omega.shape))
         omega_slopes[len(population.free) : self.size] = by_entry
-        return Prior((x @ self._linear)[:, None] + added, slopes, omega, omega_slopes)
+        mean = (x @ self._linear)[:, None] + added
+        if self.wiring.typical_variance:
+            rows = np.r_[: len(mean), : self.wiring.random]
+            mean, slopes = mean[rows], slopes[:, rows]
+        return Prior(mean, slopes, omega, omega_slopes)
+
+    def typical(self, z: Floats) -> Floats:
+        """Under FOCE, sets of z with the etas at 0."""
+        random = self.wiring.random
+        return np.concatenate([z[:, -random:], z[:, random:]], axis=1)
+
+    def average_subject(self, x: Floats) -> dict[str, float]:
+        """The thetas that are positive by nature, out of logs, and with the effects' mean in them."""
+        population, found = self.population, {}
+        for index, coordinate, u in zip(population.free, population.coordinates, x):
+            theta, value = population.thetas[index], float(coordinate.decode(u))
+            if theta.scale == "log":
+                found[theta.name] = math.exp(min(value, 700))
+            elif not theta.residual and (coordinate.curve == "log" or theta.lower >= 0):
+                found[theta.name] = abs(value)
+        return found
 
     def thetas(self, x: Floats) -> Floats:
         """As the user's model has them: for a subject at the references."""
@@ -258,6 +280,19 @@ class Layout:
             found[group.terms[0].slot] += total if group.varies else total[self.subjects]
         return found
 
+    def plain_inputs(self, x: Floats, etas: Floats) -> tuple[Floats, dict[int, Floats]]:
+        """The solver's inputs with each in its own place, for several sets of etas, and what varies."""
+        thetas, firsts = self.thetas(x), np.cumsum(self._sizes) - self._sizes
+        inputs = np.zeros((len(etas), len(self.wiring.at_rest()), len(firsts)))
+        inputs[:, : len(thetas)] = thetas[:, None]
+        inputs[:, len(thetas) : len(thetas) + self.wiring.random] = etas
+        varying = {}
+        for slot, values in self.offsets(x).items():
+            inputs[:, self.wiring.slot_input(slot)] = values[firsts]
+            if (change := values - values[firsts][self.subjects]).any():
+                varying[self.wiring.slot_input(slot)] = np.tile(change, (len(etas), 1))
+        return inputs, varying
+
     def inputs(self, z: Floats) -> Floats:
         """The solver's inputs for sets of z, both by set, then row, then subject."""
         inputs = np.tile(self.wiring.at_rest()[:, None], (len(z), 1, z.shape[2]))
@@ -275,7 +310,7 @@ class Layout:
         """By input, what varies about each subject's mean: by set and record."""
         found: dict[int, Floats] = {}
         x = np.zeros((len(z), len(self.names)))
-        x[:, self.varying] = z[:, len(self.directions) :, 0]
+        x[:, self.varying] = z[:, len(self.directions) + np.arange(len(self.varying)), 0]
         for group in (group for group in self._groups if group.varies):
             coefficients = (self.coefficients(row)[group.places] for row in x)
             total = np.array([offset(group.terms, group.columns, c)[0] for c in coefficients])

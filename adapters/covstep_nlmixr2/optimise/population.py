@@ -16,7 +16,8 @@ import numpy as np
 from covstep.adapter import Floats
 
 _FLOOR = 1e-6
-"""A variance stops at this fraction of its initial value, as nlmixr2 cannot invert a zero."""
+"""A variance stops at this fraction of its initial value, so that omega has an inverse."""
+_IMAGINARY_STEP = 1e-30j
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,11 @@ class Population:
         self.initial_thetas = np.array([theta.start for theta in thetas])
         self.free = [index for index, theta in enumerate(thetas) if not theta.fixed]
         self.coordinates = [coordinates.get(i) or theta_coordinate(thetas[i]) for i in self.free]
-        linked = np.linalg.matrix_power(omega != 0, len(omega))
-        self.entries = [
-            (i, j)
-            for i, eta in enumerate(etas)
-            for j in range(i + 1)
-            if linked[i, j] and not eta.fixed
-        ]
+        lower = [(i, j) for i, eta in enumerate(etas) if not eta.fixed for j in range(i + 1)]
+        self.entries = [entry for entry in lower if omega[entry]]
+        in_block = np.linalg.matrix_power(omega != 0, len(omega))
+        self.kept_zeros = [entry for entry in lower if in_block[entry] and not omega[entry]]
+        """Within a block. Their entries of L are whatever keeps them at zero."""
         for i, j in self.entries:
             if i == j:
                 size = omega[i, i]
@@ -154,20 +153,19 @@ class Population:
         """Omega, and its derivative by each of its coordinates."""
         own = u[len(self.free) : len(self.coordinates)]
         knees = np.array([c.unit for c in self.coordinates[len(self.free) :]])
-        factors = self._initial_factors.copy()
-        for entry, value in zip(self.entries, knees * np.sinh(own)):
-            # nlmixr2 reads omega's structure from its zeros.
-            factors[entry] = value or 1e-9
-        pivots, unit = np.diag(factors), np.tril(factors, -1) + np.eye(len(factors))
-        halves = np.zeros((len(own), *unit.shape))
-        for half, (i, j) in zip(halves, self.entries):
-            if i == j:
-                half += np.outer(unit[:, j], unit[:, j]) / 2
-            else:
-                half[i] = pivots[j] * unit[:, j]
-        slopes = (halves + halves.transpose(0, 2, 1)) * (knees * np.cosh(own))[:, None, None]
-        omega = unit * pivots @ unit.T
-        return (omega + omega.T) / 2, slopes
+        # Omega is a rational function, so an imaginary step in each entry gives its exact slope.
+        values = knees * np.sinh(own + _IMAGINARY_STEP * np.eye(len(own) + 1, len(own), -1))
+        factors = np.tile(self._initial_factors.astype(complex), (len(values), 1, 1))
+        for (i, j), value in zip(self.entries, values.T):
+            factors[:, i, j] = value
+        pivots = factors.diagonal(axis1=1, axis2=2)
+        unit = np.tril(factors, -1) + np.eye(factors.shape[1])
+        for i, j in self.kept_zeros:
+            earlier = (unit[:, i, :j] * pivots[:, :j] * unit[:, j, :j]).sum(axis=1)
+            unit[:, i, j] = -earlier / pivots[:, j]
+        omega = unit * pivots[:, None] @ unit.transpose(0, 2, 1)
+        omega = (omega + omega.transpose(0, 2, 1)) / 2 * (self.initial_omega != 0)
+        return omega[0].real, omega[1:].imag / _IMAGINARY_STEP.imag
 
     def structure(self) -> str:
         """Which random effects there are, and which may correlate."""

@@ -1,7 +1,7 @@
 """nlmixr2's residual models, and the likelihood of one record."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,10 @@ class Endpoint:
     """Whether a proportional error follows the transformed prediction."""
     adds_sds: bool = False
     in_variances: bool = False
+
+    def follows_model(self, thetas: Collection[str]) -> bool:
+        """Whether its variance depends on the prediction, or on another variable of the model."""
+        return "prop" in self.roles or any(name not in thetas for name in self.roles.values())
 
     def transformed(self, x: Floats, power: Any) -> tuple[Floats, Floats]:
         """On the scale where the error is normal, and the log of the slope there."""

@@ -56,6 +56,8 @@ class Wiring:
     directions: tuple[Direction, ...]
     idle: frozenset[int]
     """The inputs that changed none of the solver's outputs."""
+    typical_variance: bool = False
+    """Whether the residual variance is that at etas of 0, and differs from the subject's own."""
 
     @property
     def random(self) -> int:

@@ -131,6 +131,13 @@ class Session:
         finally:
             self._deadline = outer and outer + time.monotonic() - began
 
+    def check_limit(self) -> None:
+        """For work that makes no call to R."""
+        if self._closed:
+            raise SearchError("The search was stopped.")
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            raise RLost("it passed its time limit")
+
     def recycle_if_grown(self) -> None:
         if self._process is None:
             return
@@ -140,6 +147,10 @@ class Session:
             if size > self._settled_bytes + max(GROWTH_BYTES, self._settled_bytes // 3):
                 # The scratch folder stays, and with it the compiled models.
                 self._kill()
+
+    def restart(self) -> None:
+        """The next call gets a new R, in an empty folder."""
+        self._discard()
 
     def close(self) -> None:
         self._closed = True

@@ -1,6 +1,7 @@
 """Everything an adapter may import. See docs/writing-an-adapter.md."""
 
 from covstep.adapter.fitter import (
+    Confirmer,
     Examiner,
     Fitter,
     Predictor,
@@ -46,7 +47,7 @@ from covstep.data.table import Table
 from covstep.errors import InputError, SearchError, listing, suggestion
 from covstep.plan import Candidates, DataSection, OwnForm, ReportSection, Section
 from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
-from covstep.rules.fit import Basis, Fit, Prediction
+from covstep.rules.fit import Basis, Confirmation, Fit, Prediction
 from covstep.rules.quadratic import Quadratic
 from covstep.rules.reference import Stratum
 
@@ -58,6 +59,8 @@ __all__ = [
     "Candidates",
     "Chain",
     "Column",
+    "Confirmation",
+    "Confirmer",
     "Contrast",
     "DataSection",
     "Effect",

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from covstep.adapter.summary import Summary
 from covstep.data.columns import Floats, Ints
-from covstep.rules.fit import Fit, Prediction
+from covstep.rules.fit import Confirmation, Fit, Prediction
 from covstep.rules.reference import Stratum
 
 
@@ -55,6 +55,14 @@ class Stratifier(Protocol):
 
     def strata(self, effects: tuple[str, ...], fit: Fit) -> Mapping[str, Stratum]:
         """At least those that `fit` lacks."""
+
+
+@runtime_checkable
+class Confirmer(Protocol):
+    """Has a second engine check the fits that a search stands on."""
+
+    def confirm(self, models: Sequence[tuple[tuple[str, ...], Fit]]) -> Sequence[Confirmation]:
+        """One for each pair of effects and their fit."""
 
 
 @runtime_checkable

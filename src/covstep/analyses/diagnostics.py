@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from covstep.running.job import Job
 
 HIGH_SHRINKAGE = 0.3
 HIGH_INFLATION = 5.0
+FAR_JUMP = 3.0
 
 
 def _better_optimum(trace: Trace, finish: Finish) -> float:
@@ -55,6 +57,8 @@ class Diagnostics(Analysis):
             *_against_chi_square(trace),
             *_not_robust(space.removable(trace.final.model), study.rules, finish.final),
             *_optimum(trace, finish),
+            *_jumps(space, trace),
+            *_confirmations(space, search.fits, trace.final),
             *_unfinished(finish),
             *_fits(space, search.fits),
             *_estimates(trace, finish.final),
@@ -183,6 +187,43 @@ def _optimum(trace: Trace, finish: Finish) -> Iterator[Diagnostic]:
             f"{len(same)} reached the same optimum and none a better one."
         )
         yield Diagnostic("scattered starts", "note" if same else "attention", text)
+
+
+def _jumps(space: Space, trace: Trace) -> Iterator[Diagnostic]:
+    for before, after in pairwise(trace.visited):
+        moved = before.model ^ after.model
+        targets = {name for effect in moved for name in space.effects[effect].target.split("+")}
+        jumps = [
+            f"{name} from {old:.3g} to {new:.3g}"
+            for name, old in before.typical.items()
+            if name not in targets
+            and not old / FAR_JUMP < (new := after.typical[name]) < old * FAR_JUMP
+        ]
+        if jumps:
+            verb = "Adding" if before.model < after.model else "Removing"
+            text = (
+                f"{verb} {space.label(moved)} takes {listing(jumps)}, with no new effect there. The "
+                "two models may be different solutions, as when absorption and elimination change "
+                "places (flip-flop). Check that both are plausible; if not, bound or fix a parameter."
+            )
+            yield Diagnostic("jump", "attention", text)
+
+
+def _confirmations(space: Space, fits: Sequence[Fit], final: Fit) -> Iterator[Diagnostic]:
+    checked = {f.model: f.confirmation for f in fits if f.confirmation and not f.failure}
+    if differing := {model: found for model, found in checked.items() if found.difference}:
+        shown = final.model if final.model in differing else next(iter(differing))
+        name = "the final model" if shown == final.model else space.label(shown) or "the base model"
+        text = (
+            f"For {name}, {differing[shown].difference}. A direct evaluation bears out covstep's "
+            f"likelihood, which the search used. {len(differing)} of the {len(checked)} models that "
+            "were checked differ: see `confirmation` in fits.csv."
+        )
+        yield Diagnostic("confirmation", "attention", text)
+    elif checked:
+        engine = next(iter(checked.values())).engine
+        text = f"{engine} confirms the likelihood of the base model, and of each one moved to."
+        yield Diagnostic("confirmation", "note", text)
 
 
 def _fits(space: Space, fits: Sequence[Fit]) -> Iterator[Diagnostic]:

@@ -69,6 +69,7 @@ def fit_rows(fits: Iterable[Fit], space: Space) -> Iterator[Row]:
             "flags": "; ".join(fit.flags),
             "retries": "; ".join(fit.retries),
             "route": fit.route,
+            "confirmation": fit.confirmation.text if fit.confirmation else "",
             **_strata(fit, space),
         }
 

@@ -31,7 +31,7 @@ SCHEMAS: dict[str, Schema] = {
         "effects": "str", "loglik": "float64", "parameters": "Int64", "status": "str",
         "observations": "Int64", "tolerance": "float64", "records": "str", "likelihood": "str",
         "random_effects": "str", "reason": "str", "flags": "str", "retries": "str",
-        "route": "str", "units": "str", "residual_df": "str",
+        "route": "str", "units": "str", "residual_df": "str", "confirmation": "str",
     },
     "subsets": {
         "size": "int64", "effects": "str", "loglik": "float64", "aic": "float64", "bic": "float64",

@@ -36,6 +36,21 @@ class Basis:
 
 
 @dataclass(frozen=True)
+class Confirmation:
+    """What a second engine makes of a fit's likelihood. With neither text, it agrees."""
+
+    engine: str
+    difference: str = ""
+    """By how much it differs and why, where a third evaluation bears the fit out."""
+    failure: str = ""
+    """Why the fit cannot stand."""
+
+    @property
+    def text(self) -> str:
+        return self.failure or self.difference or f"confirmed by {self.engine}"
+
+
+@dataclass(frozen=True)
 class Fit:
     """One model at its maximum, or the reason that none was reached."""
 
@@ -63,6 +78,11 @@ class Fit:
     """How the maximum was found, where a fitter has several ways."""
     strata: dict[str, Stratum] = field(default_factory=dict)
     """By effect, if the fitter knows. Without them tests are against chi-square."""
+    typical: dict[str, float] = field(default_factory=dict)
+    """Positive parameters of the average subject, by the names that `Effect.target` uses. One that
+    jumps at a step is flagged."""
+    confirmation: Confirmation | None = None
+    """Set by the engine, from a `Confirmer`."""
 
     @classmethod
     def failed(cls, reason: str, **known: Any) -> "Fit":

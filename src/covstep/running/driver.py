@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 import pluggy
 from pydantic import TypeAdapter
 
-from covstep.adapter.fitter import Fitter, Predictor, Request, Simulator, Stratifier
+from covstep.adapter.fitter import Confirmer, Fitter, Predictor, Request, Simulator, Stratifier
 from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError
 from covstep.rules.comparison import Step, compare
 from covstep.rules.effects import BASE, Model, Space
-from covstep.rules.fit import Fit, Prediction
+from covstep.rules.fit import Confirmation, Fit, Prediction
 from covstep.rules.methods import Trace, run_method
 from covstep.rules.reference import Stratum
 from covstep.rules.walk import Rules
@@ -41,6 +41,12 @@ def _predict(
 
 def _strata(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Mapping[str, Stratum]:
     return fitter.strata(effects, fit) if isinstance(fitter, Stratifier) else {}
+
+
+def _confirm(
+    fitter: Fitter, models: Sequence[tuple[tuple[str, ...], Fit]]
+) -> Sequence[Confirmation]:
+    return fitter.confirm(models) if isinstance(fitter, Confirmer) else ()
 
 
 def _null_drops(fitter: Fitter, *arguments: Any) -> list[float | None]:
@@ -72,7 +78,10 @@ class Driver:
         journal: Journal | None = None,
         observers: pluggy.HookRelay | None = None,
         retry_failed: bool = False,
+        confirms: bool = False,
     ) -> None:
+        """If it `confirms`, the fits that a method stands on are checked by a second engine."""
+        self._confirms = confirms
         self.space, self.workers, self.journal = space, workers, journal
         self._observers, self._retry_failed = observers, retry_failed
         self._known: dict[Model, Fit] = {}
@@ -92,7 +101,32 @@ class Driver:
         self._simulated: dict[str, list[float | None]] = {}
 
     def run(self, rules: Rules, on_step: Callable[[Step], None] = lambda step: None) -> Trace:
-        return self.settled(lambda: run_method(self.space, rules, self, on_step))
+        def one_pass() -> Trace:
+            trace = run_method(self.space, rules, self, on_step)
+            self._confirm([fit.model for fit in (trace.base, *trace.visited, *trace.subsets)])
+            return replace(trace, final=self._known[trace.final.model])
+
+        return self.settled(one_pass)
+
+    def _confirm(self, models: Sequence[Model]) -> None:
+        """All at once, which costs little more than one. A fit that does not stand has failed."""
+        fits = [self._known[model] for model in dict.fromkeys(models)]
+        fits = [fit for fit in fits if not fit.fault and not fit.confirmation]
+        if not (self._confirms and fits):
+            return
+        task = _confirm, ([(self.space.whole(fit.model), fit) for fit in fits],)
+        ((_, found),) = self.workers.run([task])
+        if isinstance(found, Lost):
+            raise SearchError(f"Cannot confirm the likelihoods: {found.reason}.")
+        self._confirms = bool(found)
+        for fit, confirmation in zip(fits, found):
+            checked = replace(fit, confirmation=confirmation, failure=confirmation.failure)
+            self._store(fit.model, checked)
+            self.used[fit.model] = checked
+        if failed := [fit for fit, confirmation in zip(fits, found) if confirmation.failure]:
+            self.revisions += len(failed)
+            label = self.space.label(failed[0].model) or "the base model"
+            raise _Revised(f"the likelihood of {label} was not confirmed")
 
     def settled(self, one_pass: Callable[[], T]) -> T:
         """Begin again whenever a fit that the pass has seen is revised."""
@@ -201,6 +235,8 @@ class Driver:
         self.used = {parent.model: self._known[parent.model]} if parent else {}
         with suppress(_Revised):
             self.fits([model], parent)
+        with suppress(_Revised):
+            self._confirm([model])
         return self._known[model]
 
     def _recall(self, model: Model) -> bool:

@@ -70,7 +70,9 @@ def job(
         stack.enter_context(listening(lambda text: observers.covstep_fit_progressed(text=text)))
         workers = _workers(stack, host, options, width) if problem.splits else host
         journal = journal if problem.journalled else None
-        driver = Driver(study.space, workers, journal, observers, options.retry_failed)
+        driver = Driver(
+            study.space, workers, journal, observers, options.retry_failed, confirms=True
+        )
         yield Job(study, driver, observers, options)
 
 

@@ -1,0 +1,111 @@
+"""From the attempts at one model to its fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from covstep.adapter import Fit, Floats, Request
+from covstep_nlmixr2 import variances
+from covstep_nlmixr2.optimise.direct import Direct
+from covstep_nlmixr2.optimise.fitting import Point, Surface
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.residuals import LOG_2PI
+from covstep_nlmixr2.optimise.wiring import Unsolved
+from covstep_nlmixr2.spec import TOLERANCE, Spec
+from covstep_shared.r.session import RError, RLost
+
+FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
+_ROUGH = (
+    "a dose begins or ends so near to a sampling time that the likelihood is not smooth, and is "
+    "known only to within the `tolerance` in fits.csv"
+)
+_FINE_STEP = 0.001
+
+
+@dataclass
+class Attempts:
+    """One request on its way to a fit."""
+
+    request: Request
+    surface: Surface
+    best: Point | None = None
+    tolerance: float = TOLERANCE
+    retries: list[str] = field(default_factory=list)
+    lost: bool = False
+    seconds: float = 0.0
+
+    def note(self, what: str, error: Exception) -> None:
+        self.retries.append(f"{what}, {error}")
+        self.lost |= isinstance(error, RLost)
+
+
+def tolerance_at(spec: Spec, layout: Layout, point: Point) -> float:
+    tolerance = TOLERANCE + point.short / 2
+    if not layout.population.has_jumps:
+        return tolerance
+    # Beside a jump any two ways to take a derivative differ, and neither is wrong.
+    direct = Direct(layout, spec.predictor, spec.approximation, point.x)
+    finer = direct.evaluate(layout.etas(point.value.modes, point.value.prior), _FINE_STEP)
+    return tolerance + float(np.nansum(np.abs(finer.each - point.value.each))) / 2
+
+
+def fit_of(spec: Spec, attempts: Attempts) -> Fit:
+    parent, layout = attempts.request.parent, attempts.surface.layout
+    if (point := attempts.best) is None:
+        reason = attempts.retries[0]
+        if not parent:
+            reason += ". " + " ".join(_advice(spec, layout, reason))
+        return Fit.failed(reason, retries=tuple(attempts.retries), transient=attempts.lost)
+    is_rough = attempts.tolerance > 4 * TOLERANCE
+    return Fit(
+        -(point.value.total + len(spec.observed) * LOG_2PI) / 2,
+        len(point.x),
+        spec.basis,
+        attempts.tolerance,
+        estimates=layout.estimates(point.x),
+        typical={spec.parameter_of[n]: v for n, v in layout.average_subject(point.x).items()},
+        flags=(*_flags(layout, point.x), *([_ROUGH] if is_rough else [])),
+        retries=tuple(attempts.retries),
+        evaluations=attempts.surface.first_order.expansions,
+        route="expansion" if spec.approximation.is_first_order else "general",
+        strata=variances.strata(spec, layout),
+        warm={
+            "u": point.x[: layout.size].tolist(),
+            "coefficients": dict(zip(layout.keys, layout.coefficients(point.x).tolist())),
+            "modes": point.value.modes.tolist(),
+            "base_seconds": parent.warm["base_seconds"] if parent else attempts.seconds,
+        },
+    )
+
+
+def _advice(spec: Spec, layout: Layout, reason: str) -> Iterator[str]:
+    """What to try when the base model fails. The last sentence has no full stop."""
+    population = layout.population
+    if "time limit" in reason:
+        yield "Raise `timeout` under [model]"
+        return
+    if "could not be solved" in reason:
+        yield (
+            "Look in those subjects' records for a covariate or an initial value that leaves a "
+            "parameter undefined or negative."
+        )
+        if population.has_kinks and any("add" not in end.roles for end in spec.endpoints):
+            yield "Add an additive error: a sample taken during the lag has no proportional one."
+    else:
+        yield "The data may not tell all its parameters apart: fix or remove the least certain."
+        if population.has_jumps:
+            yield "Try it without the eta on a lag or a duration."
+    yield (
+        "Check that AMT, DV and TIME are in the model's units, and start from a simpler model's "
+        'estimates or with estimation = "saem"'
+    )
+
+
+def _flags(layout: Layout, x: Floats) -> Iterator[str]:
+    for index, name in enumerate(layout.names):
+        if x[index] <= layout.lower[index] + 1e-6:
+            collapsed = index < layout.size and layout.population.coordinates[index].is_variance
+            yield f"{name} collapsed to zero" if collapsed else f"{name} is at its lower bound"
+        elif x[index] >= layout.upper[index] - 1e-6:
+            yield f"{name} is at its upper bound"

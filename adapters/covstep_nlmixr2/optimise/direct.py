@@ -1,0 +1,163 @@
+"""The likelihood straight from its definition, with no expansion and no shared directions.
+
+With g(eta) = a subject's losses + eta' inv(omega) eta, and H for half of g's curvature at the mode:
+
+    OFV = g(mode) + log|H| + log|omega|
+
+FOCEi and FOCE take H from first derivatives, as in objective.py. Laplace's own H is g''/2. Adaptive
+quadrature (Pinheiro and Bates 1995) puts a weighted sum over nodes in the place of g(mode).
+"""
+
+from dataclasses import dataclass
+from itertools import combinations, product
+
+import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
+from scipy.special import logsumexp
+
+from covstep.adapter import Floats
+from covstep_nlmixr2.optimise.expansion import Predictor
+from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO
+
+_STEP = 0.005
+_SETS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """Of the integral over a subject's etas."""
+
+    interaction: bool = True
+    """Whether the residual variance follows the etas. Under FOCE it is that at etas of 0."""
+    observed_hessian: bool = False
+    nodes: int = 1
+    """Of the quadrature, for each eta."""
+
+    @property
+    def is_first_order(self) -> bool:
+        """Whether an expansion gives it exactly."""
+        return not self.observed_hessian and self.nodes < 2
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """The observations on the scale where the error is normal. Slopes are by eta and record."""
+
+    y: Floats
+    mean: Floats
+    variance: Floats
+    mean_slopes: Floats
+    log_variance_slopes: Floats
+    gradient: Floats
+    """Of g, by eta and subject."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """By subject."""
+
+    each: Floats
+    """The OFV."""
+    log_det: Floats
+    """Its part log|H omega|."""
+    unsettled: Floats
+    """What g would lose by one more step of the etas."""
+
+
+class Direct:
+    """One model at one x. Etas are in the model's own units, by eta and subject."""
+
+    def __init__(self, layout: Layout, predictor: Predictor, method: Approximation, x: Floats):
+        self._layout, self._predictor, self._method = layout, predictor, method
+        self._everyone = np.arange(len(predictor.observations.starts))
+        self.omega = layout.population.spread(layout.population.omega(x)[0])
+        self._weights = np.linalg.inv(self.omega)
+        self._x = x
+
+    def predictions(self, etas: Floats) -> Floats:
+        """By observation, on the scale of DV."""
+        return self._predictor.solver.solve(self._everyone, *self._layout.plain_inputs(self._x, etas[None]))["f"][0]
+
+    def _moments(self, etas: Floats) -> Floats:
+        def at(etas: Floats) -> Floats:
+            inputs, varying = self._layout.plain_inputs(self._x, etas)
+            return self._predictor.on_scale(self._layout.wiring, self._everyone, inputs, varying)
+
+        pieces = np.array_split(etas, 1 + len(etas) // _SETS_AT_ONCE)
+        found = np.concatenate([at(piece) for piece in pieces], axis=1)
+        if not self._method.interaction:
+            found[1] = at(0 * etas[:1])[1]
+        return found
+
+    def _g(self, etas: Floats, moments: Floats) -> Floats:
+        """By set and subject."""
+        losses = []
+        for mean, variance, y, limit, log_slope in moments.swapaxes(0, 1):
+            seen = self._predictor.observations.on_scale(y, limit)
+            certain = variance == 0
+            loss = seen.loss(mean, np.log(variance + certain))[0]
+            losses.append(seen.total(loss + LOG_OF_ZERO * certain - 2 * log_slope))
+        return np.asarray(losses + np.einsum("kan,ab,kbn->kn", etas, self._weights, etas))
+
+    def _linearised(self, etas: Floats, step: float) -> tuple[Linearised, Floats]:
+        """Also g: at `etas`, then a step up each eta, then a step down."""
+        steps = step * self._layout.units[:, None]
+        moves = np.diag(steps[:, 0])[..., None]
+        points = np.concatenate([etas[None], etas + moves, etas - moves])
+        moments = self._moments(points)
+        mean, variance, y = moments[:3]
+        g = self._g(points, moments)
+
+        def slopes(values: Floats) -> Floats:
+            return np.asarray(np.subtract(*np.split(values[1:], 2)) / (2 * steps))
+
+        log_variance = np.log(np.where((variance == 0).any(axis=0), 1.0, variance))
+        parts = y[0], mean[0], variance[0], slopes(mean - y), slopes(log_variance), slopes(g)
+        return Linearised(*parts), g
+
+    def linearised(self, etas: Floats) -> Linearised:
+        return self._linearised(etas, _STEP)[0]
+
+    def evaluate(self, etas: Floats, step: float = _STEP) -> Evaluation:
+        """`etas` should be the modes."""
+        at, g = self._linearised(etas, step)
+        a, b = at.mean_slopes, at.log_variance_slopes
+        each = a[:, None] * a / (at.variance + (at.variance == 0)) + b[:, None] * b / 2
+        hessians = self._predictor.observations.total(each).transpose(2, 0, 1) + self._weights
+        usable = np.isfinite(hessians).all(axis=(1, 2))[:, None, None]
+        hessians = np.where(usable, hessians, self._weights)
+        newton = np.linalg.solve(hessians, at.gradient.T[..., None])[..., 0]
+        unsettled = (newton * at.gradient.T).sum(axis=1) / 4
+        if self._method.observed_hessian:
+            hessians = self._curvature(etas, g, step) / 2
+        sign, log_det = np.linalg.slogdet(hessians @ self.omega)
+        log_det = np.where((sign > 0) & usable[:, 0, 0], log_det, np.nan)
+        height = self._integrated(etas, hessians) if self._method.nodes > 1 else g[0]
+        return Evaluation(height + log_det, log_det, unsettled)
+
+    def _curvature(self, etas: Floats, g: Floats, step: float) -> Floats:
+        """g'' by central differences: by subject, row and column."""
+        size, steps = len(etas), step * self._layout.units
+        along = np.add(*np.split(g[1:], 2)) - 2 * g[0]
+        found = np.zeros((size, size, etas.shape[1]))
+        found[range(size), range(size)] = along
+        if size > 1:
+            i, j = np.transpose(list(combinations(range(size), 2)))
+            moves = (np.diag(steps)[i] + np.diag(steps)[j])[..., None]
+            points = np.concatenate([etas + moves, etas - moves])
+            both = np.add(*np.split(self._g(points, self._moments(points)), 2)) - 2 * g[0]
+            found[i, j] = found[j, i] = (both - along[i] - along[j]) / 2
+        return np.asarray(found.transpose(2, 0, 1) / np.outer(steps, steps))
+
+    def _integrated(self, etas: Floats, hessians: Floats) -> Floats:
+        """-2 log of the mean of exp((|u|^2 - g) / 2), for eta = mode + inv(root of H)' u."""
+        places, weights = hermegauss(self._method.nodes)
+        grid = np.array(list(product(range(len(places)), repeat=len(etas))))
+        u, log_weights = places[grid], np.log(weights / weights.sum())[grid].sum(axis=1)
+        spread = np.linalg.inv(np.linalg.cholesky(hessians))
+        points = etas + np.einsum("nba,kb->kan", spread, u)
+        # A far node may lie where the model is not defined. It has no weight.
+        g = np.nan_to_num(self._g(points, self._moments(points)), nan=np.inf)
+        terms = (log_weights + (u**2).sum(axis=1) / 2)[:, None] - g / 2
+        return np.asarray(-2 * logsumexp(terms, axis=0))

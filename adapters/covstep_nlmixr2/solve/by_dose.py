@@ -1,0 +1,128 @@
+"""One subject's amounts the slow and plain way: a matrix exponential from each event to the next.
+
+It shares the model's lines with the exact solver, and none of its schedule, sums or flows.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import expm
+
+from covstep.adapter import Floats
+from covstep_nlmixr2.solve.values import Values
+from covstep_nlmixr2.solve.program import Program
+from covstep_nlmixr2.solve.regimen import MODELLED_DURATION, MODELLED_RATE, SAME_TIME
+
+_DECAYS, _MOST_IMPLIED = 25, 5000
+"""A steady state is reached by dosing until the slowest amount has decayed by exp(-25)."""
+
+
+@dataclass(frozen=True, order=True)
+class _Event:
+    time: float
+    compartment: int
+    amount: float = 0.0
+    rate: float = 0.0
+    """What it adds to the rate of infusion."""
+
+
+class _Subject:
+    def __init__(self, program: Program, values: Values) -> None:
+        self._program, self._regimen, self._next_governs = program, values.regimen, values.next_governs
+        rows, size = np.arange(len(values.regimen.time)), len(program.live)
+        at = np.eye(size, size + 1)[..., None, None]
+        slopes = values.evaluate(program.derivatives, rows, dict(zip(program.live, at)))[:, :, 0]
+        self._production = slopes[:, -1].T
+        self._matrices = (slopes[:, :-1] - slopes[:, -1:]).transpose(2, 0, 1)
+        self._initial = values.evaluate(program.initial_amounts, rows)[:, 0].T
+        self._dosing = values.evaluate(program.dosing, rows)[:, 0].reshape(4, -1, len(rows))
+
+    def _advanced(
+        self, x: Floats, events: list[_Event], begin: float, end: float, row: int, produces: bool
+    ) -> Floats:
+        """`x` is the amounts, the rates of infusion, and a 1. The events that happen are removed."""
+        size, x = len(self._program.live), x.copy()
+        system = np.zeros((2 * size + 1, 2 * size + 1))
+        production = self._production[row, :, None] * produces
+        system[:size] = np.hstack([self._matrices[row], np.eye(size), production])
+        events.sort()
+        while events and events[0].time <= end + SAME_TIME:
+            event = events.pop(0)
+            x = expm(system * (event.time - begin)) @ x
+            x[[event.compartment, size + event.compartment]] += event.amount, event.rate
+            begin = event.time
+        return np.asarray(expm(system * (end - begin)) @ x)
+
+    def _events(self, row: int, number: int) -> list[_Event]:
+        """Of the record's dose, or of the one that is `number` intervals from it."""
+        dose, live = self._regimen, self._program.live
+        if (state := self._program.states[dose.compartment[row]]) not in live:
+            return []
+        due, into = dose.time[row] + number * dose.interval[row], live.index(state)
+        governing = self._governing(row, due) if number > 0 else row
+        amount = self._dosing[0, dose.compartment[row], governing] * dose.amount[row]
+        lag, rate, duration = self._dosing[1:, dose.compartment[row], row]
+        if not dose.is_infusion[row]:
+            return [_Event(due + lag, into, amount)]
+        if dose.rate[row] == MODELLED_DURATION or dose.duration[row]:
+            duration = dose.duration[row] or duration
+            rate = amount / duration
+        else:
+            rate = rate if dose.rate[row] == MODELLED_RATE else dose.rate[row]
+            duration = amount / rate
+        begin, end = due + lag, due + lag + duration
+        if dose.steady[row] and not dose.amount[row]:
+            begin, end = due - self._settling_time(row), due
+        return [_Event(begin, into, rate=rate), _Event(end, into, rate=-rate)]
+
+    def _governing(self, row: int, time: float) -> int:
+        later = self._regimen.time[row : self._regimen.period_ends[row] + 1]
+        if self._next_governs:
+            return row + min(int((later < time - SAME_TIME).sum()), len(later) - 1)
+        return row + int((later <= time + SAME_TIME).sum()) - 1
+
+    def _settling_time(self, row: int) -> float:
+        slowest = -np.linalg.eigvals(self._matrices[row]).real.max()
+        return float(_DECAYS / max(slowest, 1e-6))
+
+    def _steady(self, row: int, x: Floats) -> tuple[Floats, list[_Event]]:
+        """What the implied doses leave of `x`, and their events that are still to come."""
+        now, interval = self._regimen.time[row], self._regimen.interval[row]
+        settling = self._settling_time(row)
+        if self._regimen.amount[row]:
+            count = min(math.ceil(settling / interval) + 10, _MOST_IMPLIED)
+            events = [event for n in range(-count, 0) for event in self._events(row, n)]
+        else:
+            events = self._events(row, 0)
+        begin = min([now - settling, *(event.time for event in events)])
+        return self._advanced(x, events, begin, now, row, self._regimen.steady[row] == 1), events
+
+    def amounts(self) -> Floats:
+        regimen, size, found = self._regimen, len(self._program.live), []
+        events: list[_Event] = []
+        before = min(0.0, regimen.time[0])
+        x = np.concatenate([self._initial[0], np.zeros(size), [1]])
+        for row, now in enumerate(regimen.time):
+            if regimen.resets[row]:
+                x, events = np.concatenate([self._initial[row], np.zeros(size), [1]]), []
+            else:
+                governing = row if self._next_governs else max(row - 1, 0)
+                x = self._advanced(x, events, before, now, governing, True)
+            if regimen.steady[row] == 1:
+                x, events = self._steady(row, x)
+            elif regimen.steady[row] == 2:
+                more, pending = self._steady(row, 0 * x)
+                x, events = x + more, events + pending
+            if regimen.is_dose[row] and regimen.amount[row]:
+                numbers = range(int(regimen.additional[row]) + 1)
+                events += [event for n in numbers for event in self._events(row, n)]
+            if regimen.evid[row] == 0:
+                found.append(x[:size])
+            before = now
+        return np.transpose(found)
+
+
+def amounts_by_dose(program: Program, values: Values) -> Floats:
+    """By live compartment and observation, for one subject and one set of inputs."""
+    return _Subject(program, values).amounts()

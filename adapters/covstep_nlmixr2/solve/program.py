@@ -1,0 +1,266 @@
+"""A model's lines, evaluated in NumPy as rxode2 would, and whether its compartments are linear."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+Tree = float | str | list[Any]
+"""A number, a name, or a function's name followed by its arguments. See `as_tree` in solver.R."""
+OUTPUT = "covstep."
+TIME = frozenset(["t", "time", "Time", "TIME"])
+DOSE_DEFAULTS = {"f": 1.0, "alag": 0.0, "rate": 0.0, "dur": 0.0}
+_DECLARATIONS = ("cmt", "dvid", "param", "params")
+_ABOUT_DOSES = {f"{name}()" for name in ("transit", "podo", "podo0", "dose", "dose0", "dosenum")}
+_ABOUT_DOSES |= {"podo", "amt", "AMT", "Amt"}
+"""These read a dose as its record gives it."""
+_EPSILON = float(np.finfo(float).eps)
+_CONSTANT, _LINEAR, _OTHER = range(3)
+
+
+def _nonzero(x: Any) -> Any:
+    return np.where(x == 0, _EPSILON, x)
+
+
+def _as_number(test: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: test(*arguments) * 1.0
+
+
+def _stretched(inverse_link: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda x, low=0.0, high=1.0: low + (high - low) * inverse_link(x)
+
+
+def _shrunk(link: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda x, low=0.0, high=1.0: link((x - low) / (high - low))
+
+
+# Division, log and powers avoid infinities in the way that rxode2 does by default.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "(": lambda x: x,
+    "+": lambda a, b=None: a if b is None else a + b,
+    "-": lambda a, b=None: -a if b is None else a - b,
+    "*": np.multiply,
+    "/": lambda a, b: a / _nonzero(b),
+    **dict.fromkeys(("^", "**", "pow"), lambda a, b: np.where(b < 0, _nonzero(a), a) ** b),
+    "<": _as_number(np.less),
+    "<=": _as_number(np.less_equal),
+    ">": _as_number(np.greater),
+    ">=": _as_number(np.greater_equal),
+    "==": _as_number(np.equal),
+    "!=": _as_number(np.not_equal),
+    "!": _as_number(np.logical_not),
+    **dict.fromkeys(("&", "&&"), _as_number(np.logical_and)),
+    **dict.fromkeys(("|", "||"), _as_number(np.logical_or)),
+    "ifelse": lambda test, yes, no: np.where(test != 0, yes, no),
+    "min": lambda *values: reduce(np.minimum, values),
+    "max": lambda *values: reduce(np.maximum, values),
+    "log": lambda x: np.log(np.where(x <= 0, _EPSILON, x)),
+    **{
+        name: getattr(np, name)
+        for name in "exp expm1 log1p log2 log10 sqrt abs sin cos tan tanh floor ceil".split()
+    },
+    "lgamma": special.gammaln,
+    "expit": _stretched(special.expit),
+    "logit": _shrunk(special.logit),
+    "probitInv": _stretched(special.ndtr),
+    "probit": _shrunk(special.ndtri),
+    "phi": special.ndtr,
+    "pnorm": lambda x, mean=0.0, sd=1.0: special.ndtr((x - mean) / sd),
+}
+
+
+def derivative(state: str) -> str:
+    return f"d/dt({state})"
+
+
+def initial_amount(state: str) -> str:
+    return f"{state}(0)"
+
+
+def _names(tree: Tree) -> set[str]:
+    """The variables that it reads. A function that is not known counts as one, with brackets."""
+    if isinstance(tree, list):
+        unknown = set() if tree[0] in FUNCTIONS else {f"{tree[0]}()"}
+        return unknown.union(*map(_names, tree[1:]))
+    return {tree} if isinstance(tree, str) else set()
+
+
+def _value(tree: Tree, known: Mapping[str, Any]) -> Any:
+    if isinstance(tree, list):
+        return FUNCTIONS[tree[0]](*(_value(argument, known) for argument in tree[1:]))
+    return known[tree] if isinstance(tree, str) else np.float64(tree)
+
+
+def _degree(tree: Tree, known: Mapping[str, int]) -> int:
+    """How it depends on the amounts. Whatever changes with time is _OTHER."""
+    if not isinstance(tree, list):
+        return known.get(tree, _CONSTANT) if isinstance(tree, str) else _CONSTANT
+    function, degrees = tree[0], [_degree(argument, known) for argument in tree[1:]]
+    if function in ("(", "+", "-"):
+        return max(degrees)
+    if function == "*":
+        return min(sum(degrees), _OTHER)
+    if function == "/" and degrees[1] == _CONSTANT:
+        return degrees[0]
+    if function == "ifelse" and degrees[0] == _CONSTANT:
+        return max(degrees)
+    return _OTHER if any(degrees) else _CONSTANT
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One line, whose target may also be such as d/dt(depot), alag(depot) or effect(0)."""
+
+    target: str
+    tree: Tree
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The lines that some targets need, in order."""
+
+    lines: tuple[Assignment, ...]
+    targets: tuple[str, ...]
+    reads: frozenset[str]
+    """The names that must be given."""
+
+    def __call__(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        known = dict(given)
+        for line in self.lines:
+            known[line.target] = _value(line.tree, known)
+        return {target: known[target] for target in self.targets}
+
+    def degree(self, states: Iterable[str]) -> int:
+        known = dict.fromkeys(states, _LINEAR) | dict.fromkeys(TIME, _OTHER)
+        for line in self.lines:
+            known[line.target] = _degree(line.tree, known)
+        return max((known[target] for target in self.targets), default=_CONSTANT)
+
+
+class Program:
+    """A model as plain assignments. A line inside an `if` becomes an ifelse() of its own."""
+
+    def __init__(self, code: Sequence[Tree], states: Sequence[str], outputs: Sequence[str]) -> None:
+        self.states = tuple(states)
+        """In the order of their CMT numbers."""
+        self.defaults = {derivative(s): 0.0 for s in states}
+        self.defaults |= {initial_amount(s): 0.0 for s in states}
+        self.defaults |= {f"{p}({s})": v for p, v in DOSE_DEFAULTS.items() for s in states}
+        self._lines = [Assignment("pi", math.pi)]
+        self._lines += [Assignment(*pair) for pair in self.defaults.items()]
+        self._foreign: list[str] = []
+        self.written: set[str] = set()
+        """The targets that the model itself assigns."""
+        for statement in code:
+            self._add(statement, None)
+        self.outputs = self.slice(OUTPUT + name for name in outputs)
+
+    def _add(self, statement: Tree, condition: str | None) -> None:
+        kind, *parts = statement if isinstance(statement, list) else [statement]
+        if kind == "{":
+            for part in parts:
+                self._add(part, condition)
+        elif kind == "if":
+            test = f"test {len(self._lines)}"
+            self._lines.append(Assignment(test, parts[0]))
+            for branch, holds in zip(parts[1:], (test, ["!", test])):
+                name = f"branch {len(self._lines)}"
+                self._lines.append(Assignment(name, ["&", condition or 1.0, holds]))
+                self._add(branch, name)
+        elif kind == "<-":
+            target, tree = parts
+            if condition:
+                # rxode2 would keep another record's value. NaN makes the two solvers disagree.
+                assigned = target in self.written or target in self.defaults
+                tree = ["ifelse", condition, tree, target if assigned else math.nan]
+            self._lines.append(Assignment(target, tree))
+            self.written.add(target)
+            if "(" in target and target not in self.defaults:
+                self._foreign.append(target)
+        elif kind not in _DECLARATIONS:
+            self._foreign.append(f"{kind}()")
+
+    def slice(self, targets: Iterable[str]) -> Slice:
+        targets = tuple(targets)
+        wanted, lines = set(targets), []
+        for line in reversed(self._lines):
+            if line.target in wanted:
+                wanted = wanted - {line.target} | _names(line.tree)
+                lines.append(line)
+        return Slice(tuple(reversed(lines)), targets, frozenset(wanted))
+
+    @cached_property
+    def live(self) -> tuple[str, ...]:
+        """The compartments that a prediction depends on. An AUC, say, need not be solved."""
+        found, more = set[str](), self.outputs.reads & set(self.states)
+        while more:
+            found |= more
+            more = self.slice(map(derivative, more)).reads & (set(self.states) - found)
+        return tuple(state for state in self.states if state in found)
+
+    @cached_property
+    def derivatives(self) -> Slice:
+        return self.slice(map(derivative, self.live))
+
+    @cached_property
+    def initial_amounts(self) -> Slice:
+        return self.slice(map(initial_amount, self.live))
+
+    @cached_property
+    def dosing(self) -> Slice:
+        """Bioavailability, lag, rate and duration."""
+        return self.slice(f"{name}({state})" for name in DOSE_DEFAULTS for state in self.states)
+
+    @property
+    def probes(self) -> dict[str, float]:
+        """The lines that the exact solver rests on, each with its value where it is not reached."""
+        parts = self.derivatives, self.dosing, self.initial_amounts
+        targets = (target for part in parts for target in part.targets)
+        return {target: self.defaults[target] for target in targets if target in self.written}
+
+    @property
+    def has_lag(self) -> bool:
+        return any(f"alag({state})" in self.written for state in self.states)
+
+    @cached_property
+    def moves_undosed(self) -> bool:
+        """Whether it may have amounts of its own: initial ones, or some production."""
+        if any(initial_amount(state) in self.written for state in self.live):
+            return True
+        if any(name.endswith("()") for name in self.derivatives.reads):
+            return True
+        anything = {name: np.float64(0.5) for name in self.derivatives.reads}
+        with np.errstate(all="ignore"):
+            slopes = self.derivatives(anything | dict.fromkeys(self.states, np.float64(0)))
+        return any(slopes.values())
+
+    @property
+    def shown(self) -> list[int]:
+        """The compartments whose dose a prediction shows at once, as it does not the gut's."""
+        reads = self.outputs.reads
+        asks_about_doses = any(name.endswith("()") for name in reads)
+        return [i for i, state in enumerate(self.states) if asks_about_doses or state in reads]
+
+    def dosing_obstacles(self, given: Collection[str]) -> Iterator[str]:
+        """Why the doses cannot be worked out here, if `given` are the names that records supply."""
+        used = self.outputs.reads | self.derivatives.reads
+        unknown = (self.dosing.reads - {*given, *self.states, *TIME}) | (used & _ABOUT_DOSES)
+        yield from (f"it uses {name}" for name in sorted(unknown))
+        if self.dosing.degree(self.states) != _CONSTANT:
+            yield "its doses depend on time or on an amount"
+
+    def obstacles(self, given: Collection[str]) -> Iterator[str]:
+        """Why else it cannot be solved exactly."""
+        reads = (self.outputs.reads - {"CMT"}) | self.derivatives.reads | self.initial_amounts.reads
+        unknown = sorted(reads - {*given, *self.states, *TIME})
+        yield from (f"it uses {name}" for name in (*self._foreign, *unknown))
+        if self.derivatives.reads & TIME:
+            yield "its rates change with time"
+        if self.derivatives.degree(self.states) == _OTHER:
+            yield "its ODEs are not linear"
+        if self.initial_amounts.degree(self.states) != _CONSTANT:
+            yield "its initial amounts depend on time or on an amount"

@@ -1,0 +1,118 @@
+"""What each record does to the compartments, with NONMEM's meaning of its columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covstep.adapter import Column, Floats, Ints
+
+Mask = NDArray[np.bool_]
+MODELLED_RATE, MODELLED_DURATION = -1, -2
+SAME_TIME = 1e-9
+"""Times closer than this are one time: 0.1 + 0.2 is not 0.3 in binary."""
+
+
+@dataclass(frozen=True)
+class Regimen:
+    """Every array is by record. Records happen in the order in which they are listed."""
+
+    subjects: Ints
+    time: Floats
+    evid: Floats
+    amount: Floats
+    compartment: Ints
+    """Of a dose, counted from 0."""
+    rate: Floats
+    """Of an infusion, or one of the two codes. 0 for a bolus, or if `duration` is given."""
+    duration: Floats
+    interval: Floats
+    additional: Floats
+    steady: Floats
+    """1 replaces the amounts by those at steady state, and 2 adds those to them."""
+
+    @classmethod
+    def read(cls, data: Mapping[str, Column], subjects: Ints, states: Sequence[str]) -> "Regimen":
+        def column(name: str) -> Floats:
+            return np.nan_to_num(data[name].values) if name in data else np.zeros(len(subjects))
+
+        numbers = column("CMT").astype(np.intp)
+        if "CMT" in data and (levels := data["CMT"].levels):
+            places = np.array([states.index(name) + 1 if name in states else 0 for name in levels])
+            numbers = np.where(np.isnan(data["CMT"].values), 0, places[numbers])
+        evid = column("EVID")
+        is_dose = np.isin(evid, (1, 4))
+        rate = np.where(column("DUR") < 0, column("DUR"), column("RATE"))
+        return cls(
+            subjects,
+            column("TIME"),
+            evid,
+            column("AMT"),
+            np.where(numbers == 0, 0, numbers - 1),
+            rate * is_dose,
+            np.maximum(column("DUR"), 0) * is_dose,
+            column("II"),
+            column("ADDL") * is_dose,
+            column("SS") * is_dose,
+        )
+
+    def take(self, rows: Ints) -> "Regimen":
+        return Regimen(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @property
+    def first(self) -> Mask:
+        """Each subject's first record."""
+        return np.diff(self.subjects, prepend=-1) != 0
+
+    @property
+    def is_dose(self) -> Mask:
+        return np.isin(self.evid, (1, 4))
+
+    @property
+    def is_infusion(self) -> Mask:
+        return np.asarray((self.rate != 0) | (self.duration > 0))
+
+    @property
+    def resets(self) -> Mask:
+        """The records that empty the compartments, and cancel doses that are under way or due."""
+        return np.asarray(np.isin(self.evid, (3, 4)) | (self.steady == 1))
+
+    @property
+    def periods(self) -> Ints:
+        """Numbers the runs of records that begin with a subject or a reset."""
+        return np.cumsum(self.first | self.resets) - 1
+
+    @property
+    def period_ends(self) -> Ints:
+        """The last record of each record's period."""
+        return np.asarray(np.searchsorted(self.periods, self.periods, side="right") - 1)
+
+    @property
+    def after_dose(self) -> Mask:
+        """The records that come later than the first dose of their period."""
+        first_dose = np.full(len(self.time), np.inf)
+        np.minimum.at(first_dose, self.periods[self.is_dose], self.time[self.is_dose])
+        return np.asarray(self.time > first_dose[self.periods])
+
+    @property
+    def adds_steady_infusion(self) -> bool:
+        return bool(((self.steady == 2) & self.is_infusion).any())
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only doses and resets. rxode2 can also replace, multiply and switch off."""
+        switches_off = (self.compartment < 0) & (self.evid != 0)
+        return bool(np.isin(self.evid, range(5)).all() and not switches_off.any())
+
+
+def changes(columns: Sequence[Floats], first: Mask) -> Mask:
+    """The records at which a subject begins, or one of these values changes.
+
+    Records are the last axis of each column.
+    """
+    found = first.copy()
+    for values in columns:
+        rows = values.reshape(-1, len(first))
+        found[1:] |= (rows[:, 1:] != rows[:, :-1]).any(axis=0)
+    return found

@@ -1,0 +1,120 @@
+"""Predictions from rxode2. See R/solver.R."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import Column, Floats, Ints
+from covstep_nlmixr2.compiler import Compiler
+from covstep_nlmixr2.optimise.wiring import Unsolved
+from covstep_nlmixr2.solve.arranging import arranged, needs_run_in
+from covstep_nlmixr2.solve.explicit import explicit
+from covstep_nlmixr2.solve.program import Program
+from covstep_nlmixr2.solve.regimen import Mask, changes
+from covstep_nlmixr2.solve.values import Values, input_name
+from covstep_shared.r.frames import r_columns
+from covstep_shared.r.session import RError
+
+MOST_SUBJECTS = 250
+"""In one call of rxode2, which reserves memory for their square."""
+_FEWEST_DOSES, _MOST_DOSES = 8.0, 4096
+
+
+def tiled(data: Mapping[str, Column], copies: int) -> dict[str, Column]:
+    return {name: replace(c, values=np.tile(c.values, copies)) for name, c in data.items()}
+
+
+@dataclass(frozen=True)
+class Rxode2:
+    """Solves one model on some records."""
+
+    compiler: Compiler
+    settings: Mapping[str, Any]
+    program: Program
+    data: Mapping[str, Column]
+
+    @property
+    def _is_explicit(self) -> bool:
+        return bool(self.compiler.shape["explicit"])
+
+    def outputs(self, values: Values) -> dict[str, Floats]:
+        """By set and observation."""
+        if not np.isfinite(values.inputs).all():
+            raise Unsolved("a parameter is not finite")
+        needed = values.regimen.steady > 0 if self._is_explicit else self._at_risk(values)
+        return self._solved(values, self._run_in(values, needed))
+
+    def run_in(self, values: Values) -> Floats:
+        """By record, how many doses to put in place of a steady state that rxode2 could miss."""
+        at_risk = self._at_risk(values)
+        needed = (values.regimen.steady > 0) & at_risk.any() if self._is_explicit else at_risk
+        return np.asarray(self._run_in(values, needed) * at_risk)
+
+    def _at_risk(self, values: Values) -> Mask:
+        first = values.regimen.first
+        changing = changes([*values.covariates.values(), *values.varying.values()], first)
+        return needs_run_in(values.regimen, self.program, changing & ~first)
+
+    def _run_in(self, values: Values, needed: Mask) -> Floats:
+        """The doses are doubled until the first set changes little. About its square is then left."""
+        regimen, doses, unsettled = values.regimen, _FEWEST_DOSES * needed, needed.copy()
+        if not needed.any():
+            return doses
+        varying = {index: added[:1] for index, added in values.varying.items()}
+        first = replace(values, inputs=values.inputs[:1], varying=varying)
+        owners = regimen.subjects[regimen.evid == 0]
+        before = self._solved(first, doses)["f"][0]
+        while unsettled.any():
+            if doses.max() >= _MOST_DOSES:
+                raise Unsolved(f"{_MOST_DOSES} doses do not reach a steady state")
+            doses = doses * (1 + unsettled)
+            after = self._solved(first, doses)["f"][0]
+            size = np.abs(np.nan_to_num(after))
+            moved = np.abs(after - before) > 1e-4 * size + 1e-6 * size.mean()
+            unsettled &= np.isin(regimen.subjects, owners[moved])
+            before = after
+        return doses
+
+    def _solved(self, values: Values, run_in: Floats) -> dict[str, Floats]:
+        regimen = values.regimen
+        if not self._is_explicit:
+            return self._call(values, *self._arranged(values, run_in))
+        records = explicit(self.program, self.data, values, run_in)
+        impossible = records.impossible[:, regimen.subjects[regimen.evid == 0]]
+        found = self._call(values, records.columns, records.subjects)
+        return found | {"f": np.where(impossible, np.nan, found["f"])}
+
+    def _arranged(self, values: Values, run_in: Floats) -> tuple[dict[str, Column], Ints]:
+        """The records, in which each period is a subject of its own, and whose each one is."""
+        regimen = values.regimen
+        is_observed = np.bincount(regimen.periods, regimen.evid == 0) > 0
+        rows = np.flatnonzero(is_observed[regimen.periods])
+        begins = (regimen.first | regimen.resets)[rows]
+        # Sets share their records, unless an input is among the columns.
+        copies = len(values.inputs) if values.varying else 1
+        kept = {name: replace(c, values=c.values[rows]) for name, c in self.data.items()}
+        columns = tiled(kept, copies)
+        for index, added in values.varying.items():
+            whole = values.inputs[:, index, regimen.subjects] + added
+            columns[input_name(index)] = Column(whole[:, rows].ravel())
+        ids = np.cumsum(np.tile(begins, copies)) - 1
+        columns["ID"] = Column(ids + 1.0)
+        records = arranged(columns, ids, self.program, np.tile(run_in[rows], copies))
+        return records.columns, regimen.subjects[rows[begins]]
+
+    def _call(self, values: Values, data: Mapping[str, Column], owners: Ints) -> dict[str, Floats]:
+        sets, inputs = len(values.inputs), values.inputs[..., owners].transpose(0, 2, 1)
+        try:
+            found = self.compiler.call_on_shape(
+                "solve_sets",
+                settings=self.settings,
+                data=r_columns(data),
+                inputs=inputs.reshape(-1, inputs.shape[2]),
+            )
+        except RError as error:
+            raise Unsolved(f"rxode2 stopped: {error}") from None
+        if len(found["f"]) != sets * (values.regimen.evid == 0).sum():
+            raise Unsolved("rxode2 did not give one prediction for each observation")
+        return {name: output.reshape(sets, -1) for name, output in found.items()}

@@ -1,0 +1,91 @@
+"""What a model is given on some records, and the doses that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import Floats, Ints
+from covstep_nlmixr2.solve.program import DOSE_DEFAULTS, TIME, Program, Slice
+from covstep_nlmixr2.solve.regimen import MODELLED_DURATION, MODELLED_RATE, Regimen, changes
+from covstep_nlmixr2.solve.schedule import Schedule, Series
+
+_MOST_OVERLAPPING = 200
+"""Infusions of one series that run at once. More come only from absurd parameters."""
+
+
+def input_name(index: int) -> str:
+    return f"covstepIn{index + 1}"
+
+
+@dataclass(frozen=True)
+class Doses:
+    """What one dose of each series is, by set and series."""
+
+    lag: Floats
+    duration: Floats
+    """0 for a bolus, and for a constant infusion at steady state."""
+    size: Floats
+    """A bolus's amount, or an infusion's rate. NaN if it cannot be given."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """All that a model reads on some records, for several sets of inputs."""
+
+    regimen: Regimen
+    """With the subjects numbered from 0."""
+    covariates: Mapping[str, Floats]
+    """By record."""
+    inputs: Floats
+    """By set, input and subject."""
+    varying: Mapping[int, Floats]
+    """What is added to some inputs, by set and record."""
+    next_governs: bool = False
+    """Whether the time between two records has the later one's covariates, as in NONMEM."""
+
+    def evaluate(self, lines: Slice, rows: Ints, amounts: Mapping[str, Any] | None = None) -> Any:
+        """By target, set and record. Any further axes of `amounts` stand before the set."""
+        known = dict.fromkeys(TIME, self.regimen.time[rows]) | dict(amounts or {})
+        known |= {name: own[rows] for name, own in self.covariates.items() if name in lines.reads}
+        subjects = self.regimen.subjects[rows]
+        for index in range(self.inputs.shape[1]):
+            if input_name(index) in lines.reads:
+                added = self.varying[index][:, rows] if index in self.varying else 0
+                known[input_name(index)] = self.inputs[:, index, subjects] + added
+        shape = np.broadcast_shapes(
+            (len(self.inputs), len(rows)), *map(np.shape, (amounts or {}).values())
+        )
+        return np.array([np.broadcast_to(value, shape) for value in lines(known).values()])
+
+    def schedule(self, program: Program) -> Schedule:
+        """A stretch ends where anything changes that the compartments depend on."""
+        reads = program.derivatives.reads | program.dosing.reads | program.initial_amounts.reads
+        columns = [own for name, own in self.covariates.items() if name in reads]
+        columns += [own for index, own in self.varying.items() if input_name(index) in reads]
+        return Schedule(self.regimen, changes(columns, self.regimen.first), self.next_governs)
+
+    def doses(self, program: Program, schedule: Schedule, series: Series) -> Doses:
+        """Bioavailability changes the length of an infusion with a given rate, and else its rate."""
+        dose = self.regimen.take(series.row)
+        lines = self.evaluate(program.dosing, schedule.stretch_starts)
+        lines = lines.reshape(len(DOSE_DEFAULTS), -1, *lines.shape[1:]).swapaxes(1, 2)
+        amount = lines[0][:, dose.compartment, series.stretch] * dose.amount
+        lag, rate, duration = lines[1:, :, dose.compartment, schedule.stretches[series.row]]
+        has_duration = (dose.rate == MODELLED_DURATION) | (dose.duration > 0)
+        duration = np.where(dose.rate == MODELLED_DURATION, duration, dose.duration)
+        rate = np.where(dose.rate == MODELLED_RATE, rate, dose.rate)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            rate = np.where(has_duration, amount / duration, rate)
+            duration = np.where(has_duration | ~dose.is_infusion, duration, amount / rate)
+        size = np.where(dose.is_infusion, rate, amount)
+
+        is_single = series.high - series.low == 1
+        possible = (duration >= 0) & np.isfinite(lag + duration + size)
+        possible &= is_single | (duration < _MOST_OVERLAPPING * schedule.intervals(series.row))
+        return Doses(
+            np.where(possible & (dose.amount > 0), lag, 0),
+            np.where(possible, duration, 0),
+            np.where(possible, size, np.nan),
+        )

@@ -1,0 +1,151 @@
+"""Choosing the solver for a model, and trying it on the user's records before any fit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import Column, Floats, InputError, Ints, Records, listing
+from covstep_nlmixr2.compiler import Compiler
+from covstep_nlmixr2.effects.terms import Slot, Term
+from covstep_nlmixr2.engine import Engine
+from covstep_nlmixr2.estimation import Estimation
+from covstep_nlmixr2.optimise.population import Eta, Theta
+from covstep_nlmixr2.solve.agreement import Agreement, agreement
+from covstep_nlmixr2.solve.program import TIME, Program
+from covstep_nlmixr2.solve.regimen import changes
+from covstep_nlmixr2.solve.values import input_name
+from covstep_shared.r.session import Session
+
+_OTHER_DOSING = {
+    "addlKeepsCov": False, "addlDropSs": True, "ssAtDoseTime": True, "ss2cancelAllPending": False,
+}  # fmt: skip
+"""Settings of rxControl() that give records another meaning, with their defaults."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """An engine that is known to run."""
+
+    engine: Engine
+    endpoint_numbers: Floats
+    """By observation, as rxode2 reads CMT and DVID."""
+    warnings: tuple[str, ...]
+    """rxode2's."""
+    description: str
+    notes: tuple[str, ...] = ()
+    rxode2_misses: bool = False
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a model is given, in that order."""
+
+    thetas: Sequence[Theta]
+    etas: Sequence[Eta]
+    omega: Floats
+    slots: Sequence[Slot]
+
+    @property
+    def count(self) -> int:
+        return len(self.thetas) + sum(eta.copies for eta in self.etas) + len(self.slots)
+
+    def trial(self, subjects: Ints, terms: Sequence[Term]) -> tuple[Floats, dict[int, Floats]]:
+        """One set: the initial thetas, small etas, and a little of each covariate that changes."""
+        sds = np.repeat(np.sqrt(self.omega.diagonal()), [eta.copies for eta in self.etas])
+        inputs = np.zeros((1, self.count, subjects[-1] + 1))
+        inputs[0, : len(self.thetas)] = [[theta.start] for theta in self.thetas]
+        etas = np.random.default_rng(0).uniform(-0.3, 0.3, (len(sds), inputs.shape[2]))
+        inputs[0, len(self.thetas) : len(self.thetas) + len(sds)] = etas * sds[:, None]
+        varying: dict[int, Floats] = {}
+        first = np.diff(subjects, prepend=-1) != 0
+        for term in (t for t in terms if (changes([t.values], first) & ~first).any()):
+            index = self.count - len(self.slots) + self.slots.index(term.slot)
+            share = (term.values - term.values.min()) / np.ptp(term.values)
+            varying[index] = (varying.get(index, 0) + 0.1 * term.slot.size * share[None]) / 2
+        return inputs, varying
+
+
+def start(
+    session: Session,
+    model: Mapping[str, Any],
+    method: Estimation,
+    records: Records,
+    data: Mapping[str, Column],
+    inputs: Inputs,
+    terms: Sequence[Term],
+) -> Started:
+    shape: dict[str, Any] = {
+        "slots": [slot.for_r() for slot in inputs.slots],
+        "copies": {eta.name: eta.copies for eta in inputs.etas},
+    }
+    tree = session.call("solver_tree", shape={"source": model["source"], **shape})
+    subjects = np.cumsum(np.diff(records.subjects.codes, prepend=-1) != 0) - 1
+    program = Program(**tree)
+    engine = Engine(Compiler(session, {}, ()), method, program, data, subjects)
+    given = [*engine.covariates, *map(input_name, range(inputs.count))]
+    in_doses = next(_dosing_obstacles(engine, given), "")
+    obstacle = in_doses or next(program.obstacles(given), "")
+    regimen = engine.regimen
+    is_delicate = program.has_lag or regimen.is_infusion.any() or (regimen.steady == 2).any()
+    is_delicate |= np.isin(regimen.compartment[regimen.additional > 0], program.shown).any()
+    shape["explicit"] = bool(program.states and is_delicate and not in_doses)
+    shape["probes"] = {} if obstacle else program.probes
+    _refuse_what_rxode2_misses(engine, records, in_doses)
+    code = [model["code"], tree, shape, model["versions"]]
+    engine = replace(engine, compiler=Compiler(session, {"source": model["source"], **shape}, code))
+
+    trial, varying = inputs.trial(subjects, terms)
+    outputs = engine.solve(np.arange(subjects[-1] + 1), trial, varying)
+    warnings, endpoints = tuple(session.warnings), outputs["endpoint"][0]
+    if "CMT" in outputs:
+        cmt = np.zeros(len(subjects))
+        cmt[regimen.evid == 0] = outputs["CMT"][0]
+        engine = replace(engine, cmt=cmt)
+    found = Agreement(obstacle) if obstacle else agreement(engine, trial, varying, outputs)
+    if found.fault:
+        return Started(engine, endpoints, warnings, f"rxode2, since {found.fault}")
+
+    notes = []
+    if found.rxode2_misses:
+        labels = np.array(records.subjects.labels())[regimen.first][list(found.rxode2_misses)]
+        notes.append(
+            f"rxode2 does not give the exact solver's amounts for subjects {listing(labels)}. "
+            "Giving their doses one by one bears out the exact solver, which is used."
+        )
+    description = "exact, for linear compartments; checked against rxode2 on these records"
+    engine = replace(engine, exact=True)
+    return Started(engine, endpoints, warnings, description, tuple(notes), bool(notes))
+
+
+def _dosing_obstacles(engine: Engine, given: Sequence[str]) -> Iterator[str]:
+    """Why only rxode2 can say when each dose arrives, and how large it is."""
+    yield from engine.program.dosing_obstacles(given)
+    if not engine.regimen.is_plain:
+        yield "its records replace, multiply or switch off a compartment"
+    first, control = engine.regimen.first, engine.estimation.settings.get("rxControl", {})
+    changing = (changes(list(engine.covariates.values()), first) & ~first).any()
+    if changing and engine.estimation.interpolation not in ("locf", "nocb"):
+        yield "its covariates change between records"
+    yield from (f"{n} is set" for n, usual in _OTHER_DOSING.items() if control.get(n, usual) != usual)
+
+
+def _refuse_what_rxode2_misses(engine: Engine, records: Records, left_to_rxode2: str) -> None:
+    regimen, program = engine.regimen, engine.program
+
+    def refuse(rows: Any, problem: str, advice: str) -> None:
+        if rows.any():
+            raise InputError(f"Rows {listing(records.row_numbers[rows])} {problem}. {advice}.")
+
+    earlier = "Write the earlier doses out, with ADDL"
+    if program.derivatives.reads & {*TIME, "tafd()", "tafd0()"}:
+        refuse(regimen.steady > 0, "have SS, but the model's rates change with time", earlier)
+    if not left_to_rxode2:
+        return
+    where = f"which rxode2 gets wrong, and this model needs it since {left_to_rxode2}"
+    unusual = (regimen.steady == 2) | ((regimen.steady > 0) & (regimen.amount == 0) & program.has_lag)
+    refuse(unusual, f"have a kind of steady state {where}", earlier)
+    if program.has_lag and len(np.unique(regimen.compartment[regimen.is_dose])) > 1:
+        advice = "Give the model no lag, or no such feature"
+        refuse(regimen.is_infusion, f"are infusions beside a lagged compartment, {where}", advice)

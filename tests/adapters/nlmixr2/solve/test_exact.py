@@ -1,0 +1,141 @@
+"""The exact solver, without R, against dose-by-dose matrix exponentials and NONMEM."""
+
+import ast
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from covstep.adapter import Column
+from covstep_nlmixr2.solve.by_dose import amounts_by_dose
+from covstep_nlmixr2.solve.exact import predictions
+from covstep_nlmixr2.solve.values import Values
+from covstep_nlmixr2.solve.program import Program
+from covstep_nlmixr2.solve.regimen import Regimen
+from dosing_support import Model, expected, regimen
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.USub: "-", ast.Gt: ">"}
+
+
+def tree(node):
+    """What `as_tree` in R gives."""
+    match node:
+        case str():
+            return tree(ast.parse(node, mode="eval").body)
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            return [OPERATORS[type(op)], tree(left), tree(right)]
+        case ast.UnaryOp(op, operand):
+            return [OPERATORS[type(op)], tree(operand)]
+        case ast.Call(function, arguments):
+            return [function.id, *map(tree, arguments)]
+    return node.id if isinstance(node, ast.Name) else float(node.value)
+
+
+def program_of(lines):
+    code = [["<-", line[0], tree(line[1])] if isinstance(line, tuple) else line for line in lines]
+    states = [line[1][5:-1] for line in code if line[0] == "<-" and line[1].startswith("d/dt")]
+    return Program([*code, ["<-", "covstep.f", "y"]], states, ["f"])
+
+
+def values_of(program, data, nocb, inputs=None):
+    columns = {name: Column(data[name].to_numpy(float)) for name in data}
+    subjects = pd.factorize(data["ID"])[0]
+    inputs = np.zeros((1, 0, subjects[-1] + 1)) if inputs is None else inputs
+    covariates = {name: column.values for name, column in columns.items()}
+    return Values(Regimen.read(columns, subjects, program.states), covariates, inputs, {}, nocb)
+
+
+def solved(lines, data, nocb=False, inputs=None):
+    program = program_of(lines)
+    return predictions(program, values_of(program, data, nocb, inputs))["f"]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_generated_models_and_regimens(seed):
+    model, nocb = Model.drawn(seed), bool(seed // 6 % 2)
+    data = regimen(seed, model.size, 8)
+    wanted = expected(model, data, nocb)
+    assert solved(model.lines(), data, nocb)[0] == pytest.approx(wanted, rel=1e-7, abs=1e-7)
+
+    program, plain = program_of(model.lines()), []
+    for _, rows in data.groupby("ID"):
+        amounts = amounts_by_dose(program, values_of(program, rows, nocb))
+        weights = [model.weights[program.states.index(state)] for state in program.live]
+        plain += list(weights @ amounts / rows.query("EVID == 0")["X"])
+    assert plain == pytest.approx(wanted, rel=1e-6, abs=1e-6)
+
+
+def test_the_generated_cycle_has_complex_eigenvalues():
+    assert np.iscomplex(np.linalg.eigvals(Model.drawn(4).matrix(1))).any()
+
+
+ORAL = [
+    ("d/dt(depot)", "-1.5 * depot"),
+    ("d/dt(central)", "1.5 * depot - 1.1 / 20 * central"),
+    ("y", "central / 20"),
+]
+
+
+def one_subject(dose, times):
+    rows = [{"TIME": 0, "EVID": 1, "AMT": 100, **dose}, *({"TIME": time} for time in times)]
+    return pd.DataFrame(rows).fillna(0).assign(ID=1)
+
+
+def test_a_lagged_steady_state_is_nonmems():
+    # NONMEM's predictions, from Metrum Research Group's mrgsolve/nmtests.
+    lines = [*ORAL, ("alag(central)", "4"), ("f(central)", "0.412")]
+    data = one_subject({"CMT": 2, "SS": 1, "II": 24, "ADDL": 3}, [0, 4, 28])
+    assert solved(lines, data)[0] == pytest.approx([0.93566, 2.8109, 2.8109], rel=1e-4)
+
+
+@pytest.mark.parametrize("gap", [0, 1e-12, 1e-9, 1e-6, 1e-4, 1e-2])
+def test_rates_that_are_all_but_equal_lose_no_digits(gap):
+    lines = [("d/dt(a)", f"-{0.3 + gap} * a"), ("d/dt(b)", f"{0.3 + gap} * a - 0.3 * b"), ("y", "b")]
+    t = np.array([0.1, 2, 30])
+    share = -np.expm1(-gap * t) / gap if gap else t
+    wanted = 100 * (0.3 + gap) * np.exp(-0.3 * t) * share
+    assert solved(lines, one_subject({}, t))[0] == pytest.approx(wanted, rel=1e-10)
+
+
+def test_an_empty_compartment_holds_exactly_zero():
+    guard = ["if", tree("central > 0"), ["<-", "y", tree("log(central)")]]
+    lines = [*ORAL[:2], ("alag(depot)", "1"), ("y", "-3"), guard]
+    assert solved(lines, one_subject({}, [0, 0.5, 1]))[0].tolist() == [-3, -3, -3]
+
+
+def test_a_compartment_that_only_fills_has_no_say_in_a_steady_state():
+    lines = [*ORAL[:2], ("d/dt(urine)", "0.02 * central"), ("y", "central + 0 * urine")]
+    found = solved(lines, one_subject({"CMT": 2, "SS": 1, "II": 12}, [5]))
+    assert found[0] == pytest.approx(100 * np.exp(-0.055 * 5) / -np.expm1(-0.055 * 12), rel=1e-7)
+
+
+def test_a_subject_that_cannot_be_solved_costs_no_other_its_predictions():
+    data = pd.concat([one_subject({}, [1]), one_subject({}, [1]).assign(ID=2)])
+    lines = [("d/dt(a)", "-sqrt(covstepIn1) * a"), ("y", "a")]
+    found = solved(lines, data, inputs=np.array([[[-1.0, 4]], [[1, 9]]]))
+    wanted = [np.nan, *(100 * np.exp([-2, -1, -3]))]
+    assert found.ravel() == pytest.approx(wanted, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "obstacle"),
+    [
+        (ORAL, None),
+        ([*ORAL, ("d/dt(auc)", "y * y")], None),
+        ([*ORAL[:2], ("y", "central / (1 + central) + 0.1 * time")], None),
+        ([("d/dt(a)", "-ifelse(WT > 70, 2 * a, a)"), ("y", "a")], None),
+        ([("d/dt(a)", "-a / (1 + a)"), ("y", "a")], "its ODEs are not linear"),
+        ([("c", "a / 3"), ("d/dt(a)", "-c * a"), ("y", "a")], "its ODEs are not linear"),
+        ([("d/dt(a)", "-ifelse(a > 1, 2, 1) * a"), ("y", "a")], "its ODEs are not linear"),
+        ([("d/dt(a)", "-exp(-t) * a"), ("y", "a")], "its rates change with time"),
+        ([("d/dt(a)", "transit(3, 1) - a"), ("y", "a")], "it uses transit()"),
+        ([("d/dt(a)", "-k * a"), ("k", "1"), ("y", "a")], "it uses k"),
+        ([*ORAL, ("mtime(meal)", "4")], "it uses mtime(meal)"),
+        ([*ORAL, ("f(depot)", "exp(-t)")], "its doses depend on time or on an amount"),
+    ],
+)
+def test_linear_models_are_known_by_their_equations(lines, obstacle):
+    program = program_of(lines)
+    assert next(chain(program.dosing_obstacles(["WT"]), program.obstacles(["WT"])), None) == obstacle
