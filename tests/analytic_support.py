@@ -9,6 +9,7 @@ from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.optimise.expansion import Predictor
 from covstep_nlmixr2.optimise.fitting import Surface, minimise
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
 from covstep_nlmixr2.optimise.wiring import find_wiring
@@ -61,7 +62,7 @@ class Study:
         count = self.ids[-1] + 1
         wiring = find_wiring(self, count, thetas, ETAS, np.array(omega), list(SLOTS.values()))
         predictor = Predictor(self, [Endpoint("cp", {"add": "add", "prop": "prop"})], self.seen)
-        return Surface(Layout(wiring, self.ids, terms), predictor, interaction, {})
+        return Surface(Layout(wiring, self.ids, terms), predictor, Approximation(interaction), {})
 
     def focei(self, values, factor=lambda values, rows: (1, 1, 1), interaction=True):
         """The OFV at these estimates. `factor` gives what multiplies cl, v and ka."""

@@ -130,13 +130,17 @@ def _period(model, rows, nocb):
     last = np.eye(model.size)[-1]
     first = rows[0]
     start = first.TIME - 500 if first.SS == 1 else first.TIME if first.EVID > 2 else 0
-    total = _course(model, rows, nocb, 0, start, np.inf, model.initial * last, model.production * last)
+    total = _course(
+        model, rows, nocb, 0, start, np.inf, model.initial * last, model.production * last
+    )
     for index, row in enumerate(rows):
         if row.EVID not in (1, 4):
             continue
         into = np.eye(model.size)[int(row.CMT) - 1]
         if not row.AMT:
-            total += _course(model, rows, nocb, index, row.TIME - 500, row.TIME, 0 * into, row.RATE * into)
+            total += _course(
+                model, rows, nocb, index, row.TIME - 500, row.TIME, 0 * into, row.RATE * into
+            )
             continue
         for number in range(-int(360 // row.II) if row.SS else 0, int(row.ADDL) + 1):
             due = row.TIME + number * row.II
@@ -152,8 +156,8 @@ def _period(model, rows, nocb):
 
 def _in_force(rows, time, nocb):
     if nocb:
-        return next((row for row in rows if row.TIME >= time - 1e-9), rows[-1])
-    return [row for row in rows if row.TIME <= time + 1e-9][-1]
+        return next((row for row in rows if time - 1e-9 <= row.TIME), rows[-1])
+    return [row for row in rows if time + 1e-9 >= row.TIME][-1]
 
 
 def _course(model, rows, nocb, index, begin, end, amounts, inflow):

@@ -12,10 +12,10 @@ from covstep_nlmixr2.compiler import Compiler
 from covstep_nlmixr2.estimation import Estimation
 from covstep_nlmixr2.model.events import RESERVED
 from covstep_nlmixr2.solve.exact import predictions
-from covstep_nlmixr2.solve.values import Values
 from covstep_nlmixr2.solve.program import Program
 from covstep_nlmixr2.solve.regimen import Regimen
 from covstep_nlmixr2.solve.rxode2 import MOST_SUBJECTS, Rxode2
+from covstep_nlmixr2.solve.values import Values
 from covstep_shared.r.session import Session
 
 _MOST_NUMBERS = 2_000_000
@@ -84,9 +84,7 @@ class Engine:
         self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
     ) -> dict[str, Floats]:
         parts = [
-            predictions(self.program, values)
-            if self.exact
-            else self._rxode2(own).outputs(values)
+            predictions(self.program, values) if self.exact else self._rxode2(own).outputs(values)
             for own, values in self._pieces(subjects, inputs, varying)
         ]
         return {name: np.hstack([part[name] for part in parts]) for name in parts[0]}

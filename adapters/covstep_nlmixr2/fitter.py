@@ -24,7 +24,7 @@ from covstep_nlmixr2.confirming import confirmations
 from covstep_nlmixr2.export.summary import summarise
 from covstep_nlmixr2.judging import FAILURES, Attempts, fit_of, tolerance_at
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.fitting import Point, Surface, converge, leap, minimise
+from covstep_nlmixr2.optimise.fitting import Point, Surface, leap, minimise
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.optimise.starts import (
@@ -135,12 +135,8 @@ class Nlmixr2Fitter:
             try:
                 self._session.recycle_if_grown()
                 with self._session.limit(self._timeout(request.parent)), np.errstate(all="ignore"):
-                    plain = surface.first_order
-                    x, modes = start(plain)
-                    point = minimise(plain, x, modes, request.thorough or modes is None, report)
-                    if surface is not plain:
-                        corrected = surface.at(point.x, point.value.modes)
-                        point = converge(surface, corrected, None, report)
+                    x, modes = start(surface)
+                    point = minimise(surface, x, modes, request.thorough or modes is None, report)
                     found.append((point, tolerance_at(self._spec, surface.layout, point)))
             except FAILURES as error:
                 attempts.note(f"from {name}", error)
@@ -153,8 +149,8 @@ class Nlmixr2Fitter:
 
     def _from_saem(self, surface: Surface) -> tuple[Floats, None]:
         engine, population = self._spec.engine, surface.layout.population
-        columns = {"ID": Column(engine.subjects + 1.0), **engine.data}
-        records = arranged(columns, engine.subjects, engine.program, 0.0 * engine.subjects)
+        columns = {"ID": Column(engine.subjects.astype(float) + 1), **engine.data}
+        records = arranged(columns, engine.subjects, engine.program, np.zeros(len(engine.subjects)))
         data = r_columns(padded(records).columns)
         etas = [eta.name for eta in population.etas]
         found = self._session.call("saem_estimates", source=self._spec.source, data=data, etas=etas)
@@ -199,7 +195,7 @@ class Nlmixr2Fitter:
         return [None if one.fault else fit.deviance - one.deviance for one in batch]
 
     def examine(self, effects: tuple[str, ...], fit: Fit) -> list[str]:
-        surface = self._surface(effects).first_order
+        surface = self._surface(effects)
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
                 return variances.examine(

@@ -17,10 +17,10 @@ from covstep_shared.r.session import RError, RLost
 
 FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
 _ROUGH = (
-    "a dose begins or ends so near to a sampling time that the likelihood is not smooth, and is "
+    "the likelihood is not smooth, as where a dose begins or ends near a sampling time, and is "
     "known only to within the `tolerance` in fits.csv"
 )
-_FINE_STEP = 0.001
+_WIDE_STEP = 0.05
 
 
 @dataclass
@@ -45,9 +45,11 @@ def tolerance_at(spec: Spec, layout: Layout, point: Point) -> float:
     if not layout.population.has_jumps:
         return tolerance
     # Beside a jump any two ways to take a derivative differ, and neither is wrong.
-    direct = Direct(layout, spec.predictor, spec.approximation, point.x)
-    finer = direct.evaluate(layout.etas(point.value.modes, point.value.prior), _FINE_STEP)
-    return tolerance + float(np.nansum(np.abs(finer.each - point.value.each))) / 2
+    etas, gaps = layout.etas(point.value.modes, point.value.prior), []
+    for step in (None, _WIDE_STEP):
+        direct = Direct(layout, spec.predictor, spec.approximation, point.x, step)
+        gaps.append(np.abs(direct.evaluate(etas).each - point.value.each))
+    return tolerance + float(np.nansum(np.fmax(*gaps))) / 2
 
 
 def fit_of(spec: Spec, attempts: Attempts) -> Fit:
@@ -67,7 +69,7 @@ def fit_of(spec: Spec, attempts: Attempts) -> Fit:
         typical={spec.parameter_of[n]: v for n, v in layout.average_subject(point.x).items()},
         flags=(*_flags(layout, point.x), *([_ROUGH] if is_rough else [])),
         retries=tuple(attempts.retries),
-        evaluations=attempts.surface.first_order.expansions,
+        evaluations=attempts.surface.expansions,
         route="expansion" if spec.approximation.is_first_order else "general",
         strata=variances.strata(spec, layout),
         warm={

@@ -43,7 +43,7 @@ HOW_TO_GET_R = (
     "or install R with nlmixr2 and then covstep's extra `nlmixr2`."
 )
 # These are about the initial values, which the fit will leave, and not about the data.
-_ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran|negative times", re.IGNORECASE)
+_ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran|negative times|only 'NA'", re.IGNORECASE)
 MOST_NODES = 1000
 
 

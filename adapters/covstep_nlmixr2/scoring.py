@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from covstep.adapter import Column, Floats
+from covstep.adapter import Column, Fit, Floats
 from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.solve.arranging import arranged, padded
-from covstep_nlmixr2.solve.values import input_name
 from covstep_nlmixr2.solve.rxode2 import tiled
+from covstep_nlmixr2.solve.values import input_name
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError
 
@@ -28,6 +28,11 @@ class Optimum:
     x: Floats
     etas: Floats
     """In the model's own units, by eta and subject."""
+
+    @classmethod
+    def of(cls, layout: Layout, fit: Fit) -> "Optimum":
+        x, modes = layout.resume(fit.warm)
+        return cls(layout, x, layout.etas(modes, layout.prior(x)))
 
     def run_in(self, engine: Engine) -> Floats:
         return engine.run_in(*self.layout.plain_inputs(self.x, self.etas[None]))
@@ -45,7 +50,7 @@ class Score:
 
 def scores(engine: Engine, optima: Sequence[Optimum]) -> list[Score]:
     """No subject's score depends on what is scored beside it."""
-    run_in = np.max([optimum.run_in(engine) for optimum in optima], axis=0)
+    run_in = np.array([optimum.run_in(engine) for optimum in optima]).max(axis=0)
     events = len(engine.subjects) + 2 * (engine.regimen.additional + run_in).sum()
     size = max(1, int(MOST_EVENTS // events))
     batches = (optima[first : first + size] for first in range(0, len(optima), size))
@@ -69,7 +74,7 @@ def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[S
     etas = np.vstack([np.linalg.solve(root, o.etas).T for o, root in zip(optima, roots)])
 
     ids = np.cumsum(np.tile(engine.regimen.first, len(optima))) - 1
-    data = {"ID": Column(ids + 1.0), **tiled(engine.data, len(optima))}
+    data = {"ID": Column(ids.astype(float) + 1), **tiled(engine.data, len(optima))}
     for name in blocks[0]:
         data[name] = Column(np.concatenate([np.broadcast_to(b[name], count) for b in blocks]))
     records = padded(arranged(data, ids, engine.program, np.tile(run_in, len(optima))))

@@ -10,11 +10,11 @@ from covstep.adapter import Basis, Column, Fit, Floats, Ints, Records, ReportSec
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
 from covstep_nlmixr2.engine import Engine
-from covstep_nlmixr2.optimise.direct import Approximation
 from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
 from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
 from covstep_nlmixr2.optimise.wiring import Wiring
 from covstep_nlmixr2.solve.values import input_name
@@ -69,6 +69,11 @@ class Spec:
             return self.timeout
         return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else _BASE_SECONDS
 
+    def allowed_gap(self, fit: Fit) -> float:
+        """In -2 loglik, between two engines. Rounding leaves each subject a gap, and these add up."""
+        subjects = int(self.engine.subjects[-1]) + 1
+        return 2 * (fit.tolerance + TOLERANCE * max(0.0, subjects / 100 - 1))
+
     @property
     def has_eta_in_doses(self) -> bool:
         first = len(self.wiring.population.thetas)
@@ -100,11 +105,8 @@ class Spec:
         return Layout(self.wiring, self.engine.subjects, terms)
 
     def surface(self, layout: Layout, memory: dict[str, Expansion] | None = None) -> Surface:
-        method = self.approximation
-        plain = Surface(
-            layout, self.predictor, method.interaction, {} if memory is None else memory
-        )
-        return plain if method.is_first_order else CorrectedSurface(plain, method)
+        kind = Surface if self.approximation.is_first_order else CorrectedSurface
+        return kind(layout, self.predictor, self.approximation, {} if memory is None else memory)
 
     @cached_property
     def observed(self) -> Ints:
@@ -118,7 +120,12 @@ class Spec:
             for name, default in (("DV", 0.0), ("CENS", 0.0), ("LIMIT", np.nan))
         )
         seen = Observations(self.engine.subjects[rows], self.endpoint_of[rows], y, censored, limit)
-        return Predictor(self.engine, self.endpoints, seen, self.engine.regimen.after_dose[rows])
+        # A wide step hides a solver's noise, and smooths the kinks of an eta on a dose's timing.
+        is_smooth = self.engine.exact and not self.wiring.population.has_jumps
+        after_dose = self.engine.regimen.after_dose[rows]
+        return Predictor(
+            self.engine, self.endpoints, seen, after_dose, 0.001 if is_smooth else 0.01
+        )
 
     def learnt_from(self, rows: Ints) -> "Spec":
         records = self.records.learnt_from(rows)

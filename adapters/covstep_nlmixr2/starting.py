@@ -76,25 +76,16 @@ def start(
     inputs: Inputs,
     terms: Sequence[Term],
 ) -> Started:
-    shape: dict[str, Any] = {
+    shape = {
+        "source": model["source"],
         "slots": [slot.for_r() for slot in inputs.slots],
         "copies": {eta.name: eta.copies for eta in inputs.etas},
     }
-    tree = session.call("solver_tree", shape={"source": model["source"], **shape})
     subjects = np.cumsum(np.diff(records.subjects.codes, prepend=-1) != 0) - 1
-    program = Program(**tree)
-    engine = Engine(Compiler(session, {}, ()), method, program, data, subjects)
-    given = [*engine.covariates, *map(input_name, range(inputs.count))]
-    in_doses = next(_dosing_obstacles(engine, given), "")
-    obstacle = in_doses or next(program.obstacles(given), "")
+    identity = [model["code"], model["versions"]]
+    engine, obstacle = engine_for(session, shape, identity, method, data, subjects, inputs.count)
+    _refuse_what_rxode2_misses(engine, records, inputs.count)
     regimen = engine.regimen
-    is_delicate = program.has_lag or regimen.is_infusion.any() or (regimen.steady == 2).any()
-    is_delicate |= np.isin(regimen.compartment[regimen.additional > 0], program.shown).any()
-    shape["explicit"] = bool(program.states and is_delicate and not in_doses)
-    shape["probes"] = {} if obstacle else program.probes
-    _refuse_what_rxode2_misses(engine, records, in_doses)
-    code = [model["code"], tree, shape, model["versions"]]
-    engine = replace(engine, compiler=Compiler(session, {"source": model["source"], **shape}, code))
 
     trial, varying = inputs.trial(subjects, terms)
     outputs = engine.solve(np.arange(subjects[-1] + 1), trial, varying)
@@ -119,19 +110,52 @@ def start(
     return Started(engine, endpoints, warnings, description, tuple(notes), bool(notes))
 
 
-def _dosing_obstacles(engine: Engine, given: Sequence[str]) -> Iterator[str]:
+def engine_for(
+    session: Session,
+    shape: Mapping[str, Any],
+    identity: Sequence[object],
+    method: Estimation,
+    data: Mapping[str, Column],
+    subjects: Ints,
+    inputs: int,
+) -> tuple[Engine, str]:
+    """An engine on rxode2, and why the model cannot be solved exactly. Empty if it can."""
+    tree = session.call("solver_tree", shape=shape)
+    program = Program(**tree)
+    engine = Engine(Compiler(session, {}, ()), method, program, data, subjects)
+    in_doses = next(_dosing_obstacles(engine, inputs), "")
+    obstacle = in_doses or next(program.obstacles(_given(engine, inputs)), "")
+    # rxode2 is left to itself only with boluses, where rounding decides nothing.
+    regimen = engine.regimen
+    is_delicate = program.has_lag or regimen.is_infusion.any() or (regimen.steady == 2).any()
+    is_delicate |= np.isin(regimen.compartment[regimen.additional > 0], program.shown).any()
+    more = {
+        "explicit": bool(program.states and is_delicate and not in_doses),
+        "probes": {} if obstacle else program.probes,
+    }
+    compiler = Compiler(session, {**shape, **more}, [identity, tree, more])
+    return replace(engine, compiler=compiler), obstacle
+
+
+def _given(engine: Engine, inputs: int) -> list[str]:
+    return [*engine.covariates, *map(input_name, range(inputs))]
+
+
+def _dosing_obstacles(engine: Engine, inputs: int) -> Iterator[str]:
     """Why only rxode2 can say when each dose arrives, and how large it is."""
-    yield from engine.program.dosing_obstacles(given)
+    yield from engine.program.dosing_obstacles(_given(engine, inputs))
     if not engine.regimen.is_plain:
         yield "its records replace, multiply or switch off a compartment"
     first, control = engine.regimen.first, engine.estimation.settings.get("rxControl", {})
     changing = (changes(list(engine.covariates.values()), first) & ~first).any()
     if changing and engine.estimation.interpolation not in ("locf", "nocb"):
         yield "its covariates change between records"
-    yield from (f"{n} is set" for n, usual in _OTHER_DOSING.items() if control.get(n, usual) != usual)
+    yield from (
+        f"{n} is set" for n, usual in _OTHER_DOSING.items() if control.get(n, usual) != usual
+    )
 
 
-def _refuse_what_rxode2_misses(engine: Engine, records: Records, left_to_rxode2: str) -> None:
+def _refuse_what_rxode2_misses(engine: Engine, records: Records, inputs: int) -> None:
     regimen, program = engine.regimen, engine.program
 
     def refuse(rows: Any, problem: str, advice: str) -> None:
@@ -141,10 +165,12 @@ def _refuse_what_rxode2_misses(engine: Engine, records: Records, left_to_rxode2:
     earlier = "Write the earlier doses out, with ADDL"
     if program.derivatives.reads & {*TIME, "tafd()", "tafd0()"}:
         refuse(regimen.steady > 0, "have SS, but the model's rates change with time", earlier)
-    if not left_to_rxode2:
+    if not (left_to_rxode2 := next(_dosing_obstacles(engine, inputs), "")):
         return
     where = f"which rxode2 gets wrong, and this model needs it since {left_to_rxode2}"
-    unusual = (regimen.steady == 2) | ((regimen.steady > 0) & (regimen.amount == 0) & program.has_lag)
+    unusual = (regimen.steady == 2) | (
+        (regimen.steady > 0) & (regimen.amount == 0) & program.has_lag
+    )
     refuse(unusual, f"have a kind of steady state {where}", earlier)
     if program.has_lag and len(np.unique(regimen.compartment[regimen.is_dose])) > 1:
         advice = "Give the model no lag, or no such feature"

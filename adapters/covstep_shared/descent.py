@@ -93,4 +93,9 @@ def _bfgs(hessian: Floats, step: Floats, change: Floats) -> Floats:
     if seen < 0.2 * curvature:
         mix = 0.8 * curvature / (curvature - seen)
         change, seen = mix * change + (1 - mix) * expected, 0.2 * curvature
-    return hessian - np.outer(expected, expected) / curvature + np.outer(change, change) / seen
+    updated = hessian - np.outer(expected, expected) / curvature + np.outer(change, change) / seen
+    # A step across a jump in the gradient can leave nothing of what was known.
+    sizes = np.sqrt(np.abs(updated.diagonal()))
+    scaled = updated / np.outer(sizes, sizes)
+    is_sound = np.isfinite(scaled).all() and np.linalg.eigvalsh(scaled)[0] > 1e-13
+    return updated if is_sound else hessian

@@ -38,7 +38,7 @@ with_zero_lags <- function(source) {
 
 # `names`, and every variable that is worked out from them.
 dependants <- function(code, names) {
-  for (x in assignments(code)) if (mentions(x[[3]], names)) names <- c(names, as.character(x[[2]]))
+  for (x in assignments(code)) if (any(all.names(x[[3]]) %in% names)) names <- c(names, as.character(x[[2]]))
   names
 }
 
@@ -46,14 +46,14 @@ dependants <- function(code, names) {
 # if (F > 0) that can move the OFV by hundreds. Scaled by 1e100, the step is too narrow to be met.
 # Only what depends on `moving`, the etas and compartments, is ever differentiated.
 with_sharp_switches <- function(code, moving) {
-  moving <- dependants(code, moving)
+  moving <- dependants(code, c(moving, "linCmt"))
   compared <- function(operator, a, b) {
     gap <- if (identical(b, 0)) a else call("-", a, b)
     call(operator, call("*", 1e100, gap), 0)
   }
   is_switch <- function(x) {
     arguments <- if (is_call_to(x, "abs")) 1 else if (is_call_to(x, c("<", "<=", ">", ">=", "==", "!=", "min", "max"))) 2
-    identical(length(x) - 1, arguments) && mentions(x, moving)
+    identical(length(x) - 1, arguments) && any(all.names(x) %in% moving)
   }
   sharpened <- function(x) rewrite(x, is_switch, function(y) {
     a <- sharpened(y[[2]])

@@ -4,6 +4,7 @@ OUTPUT <- "covstep."
 
 # Each endpoint's line gives way to its prediction, and to any variable of its residual model.
 solver_code <- function(shape) {
+  if (!is.null(shape$exposure)) return(do.call(exposure_code, c(list(shape$source), shape$exposure)))
   ui <- parsed(shape$source)
   model <- with_inputs(shape)
   ends <- endpoints(shape$source, shape$slots)
@@ -62,7 +63,8 @@ solver_model <- function(shape) {
   if (shape$explicit) code <- lapply(code, rewrite, is_dosing, function(x) call("~", quote(covstepUnused), x[[3]]))
   reads_cmt <- "CMT" %in% all_symbols(code)
   lines <- c(unname(Map(assigning, variables, shape$probes)), code,
-             if (reads_cmt) assigning(paste0(OUTPUT, "CMT"), quote(CMT)), ui$cmtLines, ui$dvidLine)
+             if (reads_cmt) assigning(paste0(OUTPUT, "CMT"), quote(CMT)),
+             if (is.null(shape$exposure)) c(ui$cmtLines, ui$dvidLine))
   text <- unlist(lapply(lines, deparse, width.cutoff = 500, control = "digits17"))
   outputs <- c(model$outputs, if (reads_cmt) "CMT")
   columns <- c(setNames(paste0(OUTPUT, outputs), outputs), setNames(variables, probes))

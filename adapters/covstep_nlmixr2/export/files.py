@@ -19,7 +19,7 @@ from covstep_shared.r.session import RError, RLost
 # Good fits carry these, and covstep judges convergence and mu-referencing for itself.
 _ROUTINE = (
     "gradient", "hessian reset", "etas were reset", "nudged", "mu referenc", "mu-referenc",
-    "negative times",
+    "negative times", "only 'na'",
 )  # fmt: skip
 
 
@@ -51,14 +51,14 @@ def with_files(summary: Summary, spec: Spec, export: Export, optimum: Optimum, f
     if plain:
         files["final_fit.rds"] = plain.found["rds"]
         flags += [f"nlmixr2 warned: {text}" for text in plain.warnings if text not in spec.warnings]
-    if plain and not _agrees(plain.found["loglik"], optimum, fit):
+    if plain and not _agrees(spec, plain.found, fit):
         trouble = (
             f"plain nlmixr2 gives final_model.R a -2 loglik of {-2 * plain.found['loglik']:.3f}, "
             f"not {fit.deviance:.3f}"
         )
         # If nlmixr2 confirmed the same model in another form, the fault may be in these files.
         if known or spec.has_eta_in_doses:
-            trouble += ", and no way of writing the model mends that. The estimates are right"
+            trouble += ", and covstep knows no way to write the model that mends this"
         else:
             failure, trouble = trouble, ""
     control = spec.engine.session.call(
@@ -122,16 +122,15 @@ def _rewritings(spec: Spec, optimum: Optimum, source: str, model: Any) -> Iterat
         yield "A zero within a block of omega is next to nothing, as nlmixr2 takes no zero there."
 
 
-def _agrees(loglik: float, optimum: Optimum, fit: Fit) -> bool:
-    allowed = 2 * fit.tolerance * max(1.0, optimum.etas.shape[1] / 100)
-    return bool(abs(loglik + fit.deviance / 2) <= allowed)
+def _agrees(spec: Spec, plain: Mapping[str, Any], fit: Fit) -> bool:
+    return bool(abs(2 * plain["loglik"] + fit.deviance) <= 2 * spec.allowed_gap(fit))
 
 
 def _etas_for_nlmixr2(optimum: Optimum) -> Floats:
     """By subject and eta. Those of occasions are standard normal there."""
     population = optimum.layout.population
     root = np.linalg.cholesky(population.spread(population.omega(optimum.x)[0]))
-    by_occasion = np.array([bool(population.etas[owner].occasion) for owner in population.owners])
+    by_occasion = np.array([bool(eta.occasion) for eta in population.etas])[population.owners]
     return np.where(by_occasion, np.linalg.solve(root, optimum.etas).T, optimum.etas.T)
 
 
@@ -166,7 +165,7 @@ def _plain_fit(
             row_column=export.row_column,
             covariance=errors,
         )
-        if _agrees(found["loglik"], optimum, fit):
+        if _agrees(spec, found, fit):
             break
     warned = (" ".join(text.split()) for text in (*found["warnings"], *engine.session.warnings))
     unusual = (text for text in warned if not any(word in text.lower() for word in _ROUTINE))

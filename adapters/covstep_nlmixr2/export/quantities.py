@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from covstep_nlmixr2.export.contrasts import shown_values
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
-from covstep_shared.r.frames import r_columns
+from covstep_nlmixr2.starting import engine_for
 
 _STEP, _POINTS = 1e-3, 400
 """In standard errors; and for each of the even and the early-dense grids of times."""
@@ -83,26 +84,51 @@ def quantity_contrasts(
         for name in reference
     }
     table |= export.covariates(layout.terms, replace(spec.records, columns=columns))
-    times, regimen = _times(spec), spec.report.regimen
-    solved = spec.engine.session.call(
-        "exposures",
-        **export.arguments(layout, x, as_given=False),
-        values=r_columns(table),
-        regimen=_for_r(spec) if regimen else {"amt": 1.0},
-        times=times,
-        variables=sorted({name for quantity in spec.quantities for name in quantity.variables}),
-    )
+    times = _times(spec)
+    solved = _exposures(spec, export.arguments(layout, x, as_given=False), table, times)
     for quantity in spec.quantities:
         found = quantity.value(solved, times).reshape(len(subjects), len(nudges))
         yield from _contrasts(quantity, found, rows, free, steps, block, layout, export)
 
 
-def _for_r(spec: Spec) -> dict[str, object]:
-    regimen = spec.report.regimen
-    assert regimen
-    repeated = {"ii": regimen.every, "addl": regimen.doses - 1 or None}
-    amounts = {"amt": regimen.amount, "cmt": regimen.compartment, "dur": regimen.duration}
-    return {**amounts, **repeated, "ss": 1 if regimen.steady_state else None}
+def _regimen(spec: Spec) -> dict[str, float]:
+    """The columns of its one dose record."""
+    if not (regimen := spec.report.regimen):
+        return {"EVID": 1, "AMT": 1}
+    states, compartment = spec.engine.program.states, regimen.compartment
+    return {
+        "EVID": 1,
+        "AMT": regimen.amount,
+        "CMT": states.index(compartment) + 1 if compartment else 1,
+        "DUR": regimen.duration or 0,
+        "II": regimen.every or 0,
+        "ADDL": regimen.doses - 1,
+        "SS": regimen.steady_state,
+    }
+
+
+def _exposures(
+    spec: Spec, model: Mapping[str, Any], subjects: Mapping[str, Column], times: Floats
+) -> dict[str, Floats]:
+    """Each variable of the quantities, by time and subject. `subjects` has a row for each."""
+    count = len(next(iter(subjects.values())).values)
+    owners = np.arange(count).repeat(1 + len(times))
+    is_dose = np.diff(owners, prepend=-1) != 0
+    data = {name: replace(c, values=c.values[owners]) for name, c in subjects.items()}
+    data |= {name: Column(is_dose * float(value)) for name, value in _regimen(spec).items()}
+    data["TIME"] = Column(np.tile(np.append(0.0, times), count))
+    for eta in (eta for eta in spec.wiring.population.etas if eta.occasion):
+        data.setdefault(eta.occasion or "", Column(np.zeros(len(owners))))
+
+    variables = sorted({name for quantity in spec.quantities for name in quantity.variables})
+    exposure = {"estimates": model["estimates"], "terms": model["terms"], "variables": variables}
+    shape, given = {"source": model["source"], "exposure": exposure}, spec.engine
+    engine, obstacle = engine_for(
+        given.session, shape, given.compiler.code, given.estimation, data, owners, 1
+    )
+    engine = replace(engine, exact=given.exact and not obstacle)
+    found = engine.solve(np.arange(count), np.zeros((1, 1, count)), {})
+    return {name: found[f"variable{i}"].reshape(count, -1).T for i, name in enumerate(variables, 1)}
 
 
 def _contrasts(

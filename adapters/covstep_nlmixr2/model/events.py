@@ -22,6 +22,7 @@ NUMERIC = ("TIME", "DV", "AMT", "EVID", "MDV", "RATE", "DUR", "II", "ADDL", "SS"
 LABELLED = ("CMT", "DVID")
 RESERVED = ("ID", *NUMERIC, *LABELLED)
 ZERO_IF_EMPTY = ("AMT", "RATE", "DUR", "II", "ADDL", "SS", "CENS")
+_OF_DOSES = ("RATE", "DUR", "II", "ADDL", "SS")
 _BELOW_LIMIT = (
     "For a value below the limit of quantification put the limit in DV and 1 in a CENS column; to "
     "leave the record out, empty the cell"
@@ -90,6 +91,8 @@ def explicit(columns: Mapping[str, Column], names: Collection[str]) -> dict[str,
     """The event columns, with EVID saying what each row is. nlmixr2 then has nothing to guess."""
     evid = np.where((_evid(columns) == 0) & ~observed(columns), 2.0, _evid(columns))
     found = {n: Column(_filled(columns, n)) if n in ZERO_IF_EMPTY else columns[n] for n in names}
+    # Files often repeat these on every row.
+    found |= {n: Column(found[n].values * _doses(columns)) for n in _OF_DOSES if n in found}
     return {name: column for name, column in found.items() if name != "MDV"} | {
         "EVID": Column(evid)
     }
@@ -115,6 +118,8 @@ def checked_events(table: Table, records: Records) -> Records:
         notes.append(
             f"{len(empty)} observations have no DV and are left out: rows {listing(empty)}."
         )
+    for name in (n for n in ("ADDL", "SS") if _filled(columns, n)[~_doses(columns)].any()):
+        notes.append(f"{name} is ignored on rows that are no dose.")
     if unusual := [name for name in ("RATE", "DUR", "CMT", "CENS", "LIMIT") if name in columns]:
         notes.append(f"nlmixr2 reads {listing(unusual)} as dosing or observation data.")
     order = np.arange(len(records))

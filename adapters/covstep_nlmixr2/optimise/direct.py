@@ -18,26 +18,11 @@ from scipy.special import logsumexp
 from covstep.adapter import Floats
 from covstep_nlmixr2.optimise.expansion import Predictor
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO
 
-_STEP = 0.005
 _SETS_AT_ONCE = 64
-
-
-@dataclass(frozen=True)
-class Approximation:
-    """Of the integral over a subject's etas."""
-
-    interaction: bool = True
-    """Whether the residual variance follows the etas. Under FOCE it is that at etas of 0."""
-    observed_hessian: bool = False
-    nodes: int = 1
-    """Of the quadrature, for each eta."""
-
-    @property
-    def is_first_order(self) -> bool:
-        """Whether an expansion gives it exactly."""
-        return not self.observed_hessian and self.nodes < 2
+_FLAT = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,6 +30,7 @@ class Linearised:
     """The observations on the scale where the error is normal. Slopes are by eta and record."""
 
     y: Floats
+    limit: Floats
     mean: Floats
     variance: Floats
     mean_slopes: Floats
@@ -63,21 +49,49 @@ class Evaluation:
     """Its part log|H omega|."""
     unsettled: Floats
     """What g would lose by one more step of the etas."""
+    smallest_variance: float
+    """Of any record that has one."""
+
+
+def _floored(observed: Floats, expected: Floats) -> Floats:
+    """The observed Hessians, kept smoothly above a share of the expected ones in every direction.
+
+    Where a subject's mode is about to split in two, g'' nears zero and Laplace's likelihood rises
+    without limit, though the true one does not. An optimiser would seek such places out.
+    """
+    root = np.linalg.cholesky(expected)
+    inverse = np.linalg.inv(root)
+    relative = inverse @ np.nan_to_num(observed) @ inverse.transpose(0, 2, 1)
+    shares, axes = np.linalg.eigh(relative)
+    low = (np.maximum(shares, 0) ** 2 + _FLAT**2) / (2 * _FLAT)
+    axes = root @ axes
+    found = axes * np.where(shares < _FLAT, low, shares)[:, None] @ axes.transpose(0, 2, 1)
+    return np.asarray(found + 0 * observed)
 
 
 class Direct:
     """One model at one x. Etas are in the model's own units, by eta and subject."""
 
-    def __init__(self, layout: Layout, predictor: Predictor, method: Approximation, x: Floats):
+    def __init__(
+        self,
+        layout: Layout,
+        predictor: Predictor,
+        method: Approximation,
+        x: Floats,
+        step: float | None = None,
+    ):
         self._layout, self._predictor, self._method = layout, predictor, method
         self._everyone = np.arange(len(predictor.observations.starts))
         self.omega = layout.population.spread(layout.population.omega(x)[0])
         self._weights = np.linalg.inv(self.omega)
         self._x = x
+        # Not the stencil's own, so as not to share its error. Beside a jump, well within it.
+        self._step = step or predictor.step / (10 if layout.population.has_jumps else 2)
 
     def predictions(self, etas: Floats) -> Floats:
         """By observation, on the scale of DV."""
-        return self._predictor.solver.solve(self._everyone, *self._layout.plain_inputs(self._x, etas[None]))["f"][0]
+        inputs, varying = self._layout.plain_inputs(self._x, etas[None])
+        return np.asarray(self._predictor.solver.solve(self._everyone, inputs, varying)["f"][0])
 
     def _moments(self, etas: Floats) -> Floats:
         def at(etas: Floats) -> Floats:
@@ -100,45 +114,50 @@ class Direct:
             losses.append(seen.total(loss + LOG_OF_ZERO * certain - 2 * log_slope))
         return np.asarray(losses + np.einsum("kan,ab,kbn->kn", etas, self._weights, etas))
 
-    def _linearised(self, etas: Floats, step: float) -> tuple[Linearised, Floats]:
+    def _linearised(self, etas: Floats) -> tuple[Linearised, Floats]:
         """Also g: at `etas`, then a step up each eta, then a step down."""
-        steps = step * self._layout.units[:, None]
+        steps = self._step * self._layout.units[:, None]
         moves = np.diag(steps[:, 0])[..., None]
         points = np.concatenate([etas[None], etas + moves, etas - moves])
         moments = self._moments(points)
-        mean, variance, y = moments[:3]
+        mean, variance, y, limit = moments[:4]
         g = self._g(points, moments)
 
         def slopes(values: Floats) -> Floats:
             return np.asarray(np.subtract(*np.split(values[1:], 2)) / (2 * steps))
 
         log_variance = np.log(np.where((variance == 0).any(axis=0), 1.0, variance))
-        parts = y[0], mean[0], variance[0], slopes(mean - y), slopes(log_variance), slopes(g)
-        return Linearised(*parts), g
+        values = y[0], limit[0], mean[0], variance[0]
+        return Linearised(*values, slopes(mean - y), slopes(log_variance), slopes(g)), g
 
     def linearised(self, etas: Floats) -> Linearised:
-        return self._linearised(etas, _STEP)[0]
+        return self._linearised(etas)[0]
 
-    def evaluate(self, etas: Floats, step: float = _STEP) -> Evaluation:
+    def evaluate(self, etas: Floats) -> Evaluation:
         """`etas` should be the modes."""
-        at, g = self._linearised(etas, step)
+        at, g = self._linearised(etas)
         a, b = at.mean_slopes, at.log_variance_slopes
-        each = a[:, None] * a / (at.variance + (at.variance == 0)) + b[:, None] * b / 2
-        hessians = self._predictor.observations.total(each).transpose(2, 0, 1) + self._weights
+        seen, variance = self._predictor.observations, at.variance + (at.variance == 0)
+        precision = 1 / variance
+        if self._method.observed_hessian:
+            precision = seen.on_scale(at.y, at.limit).loss(at.mean, np.log(variance))[3] / 2
+            b = b * (seen.censored == 0)
+        each = a[:, None] * a * precision + b[:, None] * b / 2
+        hessians = seen.total(each).transpose(2, 0, 1) + self._weights
         usable = np.isfinite(hessians).all(axis=(1, 2))[:, None, None]
         hessians = np.where(usable, hessians, self._weights)
         newton = np.linalg.solve(hessians, at.gradient.T[..., None])[..., 0]
         unsettled = (newton * at.gradient.T).sum(axis=1) / 4
         if self._method.observed_hessian:
-            hessians = self._curvature(etas, g, step) / 2
+            hessians = _floored(self._curvature(etas, g) / 2, hessians)
         sign, log_det = np.linalg.slogdet(hessians @ self.omega)
         log_det = np.where((sign > 0) & usable[:, 0, 0], log_det, np.nan)
         height = self._integrated(etas, hessians) if self._method.nodes > 1 else g[0]
-        return Evaluation(height + log_det, log_det, unsettled)
+        return Evaluation(height + log_det, log_det, unsettled, float(variance.min()))
 
-    def _curvature(self, etas: Floats, g: Floats, step: float) -> Floats:
+    def _curvature(self, etas: Floats, g: Floats) -> Floats:
         """g'' by central differences: by subject, row and column."""
-        size, steps = len(etas), step * self._layout.units
+        size, steps = len(etas), self._step * self._layout.units
         along = np.add(*np.split(g[1:], 2)) - 2 * g[0]
         found = np.zeros((size, size, etas.shape[1]))
         found[range(size), range(size)] = along

@@ -17,8 +17,6 @@ from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO, Endpoint, Observations
 from covstep_nlmixr2.optimise.wiring import Solver, Unsolved, Wiring
 
-STEP = 0.01
-
 
 @dataclass(frozen=True)
 class Expansion:
@@ -67,6 +65,8 @@ class Predictor:
     observations: Observations
     after_dose: NDArray[np.bool_] | None = None
     """By observation, whether it comes later than a dose."""
+    step: float = 0.01
+    """Of the stencil."""
 
     def moments(self, layout: Layout, subjects: Ints, z: Floats) -> tuple[Observations, Floats]:
         """What `on_scale` gives for sets of z, and the observations that it is for."""
@@ -120,7 +120,7 @@ class Predictor:
 
     def expand(self, layout: Layout, subjects: Ints, centre: Floats) -> Expansion:
         """Pairs of directions that are both not random get no cross term: no gradient needs it."""
-        stencil = _Stencil(layout.room(centre), layout.wiring.random)
+        stencil = _Stencil(layout.room(centre), layout.wiring.random, self.step)
         observations, moments = self.moments(layout, subjects, centre + stencil.moves[..., None])
         mean, variance, y, limit, log_slope = moments
         # A transform's parameter moves y too, which is the same as moving the mean the other way.
@@ -154,11 +154,11 @@ class Predictor:
 class _Stencil:
     """Two points along each direction, on one side if it is near a bound, and one for each pair."""
 
-    def __init__(self, room: Floats, paired: int) -> None:
+    def __init__(self, room: Floats, paired: int, step: float) -> None:
         if (room.sum(axis=1) < 1e-9).any():
             raise Unsolved("a parameter's bounds leave it no room")
         down, up = room.T
-        h = np.minimum(STEP, np.maximum(down, up) / 2)
+        h = np.minimum(step, np.maximum(down, up) / 2)
         self._a = np.where(up >= down, h, -h)
         self._b = np.where(np.minimum(down, up) >= h, -self._a, 2 * self._a)
         pairs = [(i, j) for i, j in combinations(range(len(room)), 2) if i < paired]

@@ -13,7 +13,13 @@ import numpy as np
 from covstep.adapter import Floats, Ints, digest
 from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
 from covstep_nlmixr2.optimise.layout import Layout, Prior
-from covstep_nlmixr2.optimise.objective import Conditional, Value, evaluate, find_modes
+from covstep_nlmixr2.optimise.objective import (
+    Approximation,
+    Conditional,
+    Value,
+    evaluate,
+    find_modes,
+)
 from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_shared.descent import Descent, descend, positive_definite
 
@@ -22,7 +28,7 @@ GAIN, NOISE = 0.002, 0.04
 SETTLED = 0.01
 """A mode this near to its centre needs no new expansion."""
 ROUGH = 2.0
-"""What is accepted instead of NOISE where the likelihood has kinks."""
+"""What is accepted instead of NOISE where the likelihood has kinks, or Laplace's sharp bends."""
 REACH = 3.0
 MAX_ROUNDS = 100
 _REMEMBERED = 4
@@ -51,14 +57,12 @@ class Surface:
         self,
         layout: Layout,
         predictor: Predictor,
-        interaction: bool,
+        method: Approximation,
         memory: MutableMapping[str, Expansion],
     ) -> None:
-        self.layout, self.predictor, self.interaction = layout, predictor, interaction
+        self.layout, self.predictor, self.method = layout, predictor, method
         self._memory, self.everyone = memory, np.arange(len(predictor.observations.starts))
         self.expansions = 0
-        self.first_order = self
-        """The surface that the expansions alone give."""
 
     def _expand(self, subjects: Ints, modes: Floats, prior: Prior) -> Expansion:
         self.expansions += 1
@@ -68,9 +72,7 @@ class Surface:
     def on(self, point: Point, x: Floats, near: Value, tolerance: float = 1e-4) -> Value:
         """The OFV at `x`, by the expansion at `point`."""
         prior = self.layout.prior(x)
-        value = evaluate(
-            point.expansion, prior, near.modes, point.reach, self.interaction, tolerance
-        )
+        value = evaluate(point.expansion, prior, near.modes, point.reach, self.method, tolerance)
         if point.tilt is None:
             return value
         each = value.each + point.tilt[0] + (x - point.x) @ point.tilt[1:]
@@ -78,9 +80,7 @@ class Surface:
 
     def _point(self, x: Floats, prior: Prior, expansion: Expansion, reach: Floats) -> Point:
         start = expansion.centre[: self.layout.wiring.random]
-        return Point(
-            x, expansion, reach, evaluate(expansion, prior, start, reach, self.interaction)
-        )
+        return Point(x, expansion, reach, evaluate(expansion, prior, start, reach, self.method))
 
     def around(self, x: Floats, modes: Floats) -> Point:
         """Expanded about `modes` as they are. A step's candidates all ask for their parent's."""
@@ -99,7 +99,7 @@ class Surface:
         for x in (point.x, *(point.x + np.diag(steps))):
             old = self.on(point, x, point.value, 1e-7)
             expansion = self._expand(self.everyone, old.modes, old.prior)
-            new = evaluate(expansion, old.prior, old.modes, point.reach, self.interaction, 1e-7)
+            new = evaluate(expansion, old.prior, old.modes, point.reach, self.method, 1e-7)
             missed.append(new.gradient - old.gradient)
         found = (np.array(missed[1:]) - missed[0]) / steps[:, None]
         return np.asarray(found + found.T) / 2
@@ -145,10 +145,22 @@ class Surface:
         flat = np.linalg.slogdet(value.at.rows[:, :, :q])[1] < np.linalg.slogdet(expected)[1] - 0.7
         if not len(subjects := np.flatnonzero(far_out | flat | everyone)):
             return None
+        typical = value.prior.mean[:q, subjects]
+        starts = [typical]
+        population = self.layout.population
+        if (timed := np.array([eta.timed for eta in population.etas])[population.owners]).any():
+            # A subject has a mode for its dose on either side of a sampling time.
+            far = 2 * timed * np.sqrt(value.prior.omega.diagonal())
+            starts += [typical - far[:, None], typical + far[:, None]]
+        found = (self._from_other_etas(point, subjects, start) for start in starts)
+        return next(filter(None, found), None)
+
+    def _from_other_etas(self, point: Point, subjects: Ints, start: Floats) -> Point | None:
+        value, q = point.value, self.layout.wiring.random
         prior = value.prior.of(subjects)
-        cold = self._expand(subjects, prior.mean[:q], value.prior)
+        cold = self._expand(subjects, start, value.prior)
         cold, reach = self._settled(subjects, cold, value.prior, 10 * SETTLED)
-        other = evaluate(cold, prior, cold.centre[:q], reach, self.interaction)
+        other = evaluate(cold, prior, cold.centre[:q], reach, self.method)
         apart = np.abs(other.modes - value.modes[:, subjects]).max(axis=0) > 10 * SETTLED
         if not (better := apart & (other.each < value.each[subjects] + 0.5)).any():
             return None
@@ -241,7 +253,8 @@ def converge(
     if left > NOISE and (timed := surface.layout.timed).any():
         # A lag time that sits on a sampling time must not hold the other parameters back.
         here, left = _descend_freshly(surface, here, None, np.where(timed, 0.0, 1.0), report)
-    if left > (ROUGH if surface.layout.population.has_kinks else NOISE):
+    is_rough = surface.layout.population.has_kinks or surface.method.observed_hessian
+    if left > (ROUGH if is_rough else NOISE):
         raise Unsolved(f"the optimiser stalled with about {left:.2g} of OFV left to gain")
     return replace(here, short=left if left > NOISE else 0.0)
 

@@ -1,6 +1,6 @@
 """The general route: the same optimiser, on an approximation that an expansion does not give.
 
-The expansion still finds the modes. What the approximation adds to FOCEi is then evaluated directly,
+The expansion still finds the modes, and nearly the value. What it misses is then evaluated directly,
 at each point and at its neighbour along every coordinate.
 """
 
@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.optimise.direct import Approximation, Direct
+from covstep_nlmixr2.optimise.direct import Direct
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.fitting import Point, Surface
+from covstep_nlmixr2.optimise.fitting import SETTLED, Point, Surface
 from covstep_nlmixr2.optimise.layout import Prior
 from covstep_nlmixr2.optimise.wiring import Unsolved
 
@@ -21,14 +21,14 @@ _STEP = 0.002
 class CorrectedSurface(Surface):
     """A surface whose points carry that correction."""
 
-    def __init__(self, first_order: Surface, method: Approximation) -> None:
-        super().__init__(first_order.layout, first_order.predictor, method.interaction, {})
-        self.first_order, self._method = first_order, method
+    def at(self, x: Floats, guess: Floats | None = None, tolerance: float = SETTLED) -> Point:
+        """Only at the modes themselves is g sure to curve upward, so they are never left rough."""
+        return super().at(x, guess, min(tolerance, SETTLED))
 
     def _correction(self, point: Point, x: Floats) -> Floats:
         value = self.on(point, x, point.value, 1e-7)
         etas = self.layout.etas(value.modes, value.prior)
-        direct = Direct(self.layout, self.predictor, self._method, x).evaluate(etas)
+        direct = Direct(self.layout, self.predictor, self.method, x).evaluate(etas)
         return np.asarray(direct.each - value.each)
 
     def _point(self, x: Floats, prior: Prior, expansion: Expansion, reach: Floats) -> Point:

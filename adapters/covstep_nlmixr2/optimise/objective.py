@@ -6,11 +6,12 @@ For one subject, with records of mean m and log variance s, W = inv(omega) and e
     H    = sum of (a a' exp(-s) + b b' / 2) + W                a = dm/dz and b = ds/dz
     OFV  = g + log|H| + log|omega|, at the mode
 
-FOCE leaves out b b' / 2. The mode moves with the parameters, and log|H| with it. So the gradient
-needs k = inv(g'') d log|H| / dz, which is how much a pull on the mode costs.
+FOCE leaves out b b' / 2. The mode moves with the parameters, and
+log|H| with it. So the gradient needs k = inv(g'') d log|H| / dz, which is how much a pull on the
+mode costs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +22,24 @@ from covstep_nlmixr2.optimise.layout import Prior
 
 MAX_ITERATIONS = 50
 _STRIDE = 0.7
+_OFF_SADDLE = 0.15
+_NUDGE = 1e-4
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """Of the integral over a subject's etas."""
+
+    interaction: bool = True
+    """Whether the residual variance follows the etas. Under FOCE it is that at etas of 0."""
+    observed_hessian: bool = False
+    nodes: int = 1
+    """Of the quadrature, for each eta."""
+
+    @property
+    def is_first_order(self) -> bool:
+        """Whether an expansion gives it exactly."""
+        return not self.observed_hessian and self.nodes < 2
 
 
 def _outer(a: Floats, b: Floats) -> Floats:
@@ -84,6 +103,11 @@ class Conditional:
         each = _outer(a * np.exp(-self.s), a) + (_outer(b, b / 2) if interaction else 0)
         return self.total(each).transpose(2, 0, 1)
 
+    def censored_information(self) -> Floats:
+        """Along the random directions, with each censored record weighed by its loss's curvature."""
+        a, b = self.a[: self.q], self.b[: self.q] * (self.expansion.observations.censored == 0)
+        return self.total(_outer(a * self.loss[3], a) + _outer(b, b)).transpose(2, 0, 1) / 2
+
     @cached_property
     def curvature(self) -> Floats:
         """g'' along the random directions, or its expectation where it is not positive definite."""
@@ -100,6 +124,17 @@ class Conditional:
         size = np.linalg.eigvalsh(exact)
         return np.where((size[:, 0] > 1e-12 * size[:, -1])[:, None, None], exact, expected)
 
+    def step(self) -> Floats:
+        """Newton's. Near a saddle it would stop short, so there it also goes the way that g falls."""
+        gradient, exact = self.gradient[: self.q], self.rows[:, :, : self.q]
+        step = np.nan_to_num(-_solve(self.curvature, gradient), posinf=0, neginf=0)
+        is_saddle = (self.curvature != exact).any(axis=(1, 2)) & np.isfinite(exact).all(axis=(1, 2))
+        if len(near := np.flatnonzero(is_saddle & (np.abs(step).max(axis=0) < _OFF_SADDLE))):
+            falling = np.linalg.eigh(exact[near])[1][..., 0].T
+            downhill = np.where((falling * gradient[:, near]).sum(axis=0) > 0, -1, 1)
+            step[:, near] += _OFF_SADDLE * downhill * falling
+        return step
+
 
 def find_modes(
     expansion: Expansion, prior: Prior, start: Floats, reach: Floats, tolerance: float
@@ -113,7 +148,7 @@ def find_modes(
     here = Conditional(expansion, prior, weights, np.clip(start, low, high))
     length = np.ones(start.shape[1])
     for _ in range(MAX_ITERATIONS):
-        step = np.nan_to_num(-_solve(here.curvature, here.gradient[: here.q]), posinf=0, neginf=0)
+        step = here.step()
         stride = step * length / np.maximum(1, np.abs(step).max(axis=0) / _STRIDE)
         target = np.clip(here.modes + stride, low, high)
         if np.abs(target - here.modes).max() < tolerance:
@@ -167,26 +202,49 @@ class Value:
         return np.asarray(hessian)
 
 
+def _first_order_slopes(at: Conditional, inverse: Floats, interaction: bool) -> Floats:
+    """Of FOCEi's log|H|, by direction and subject."""
+    q, expansion = at.q, at.expansion
+    by_record = inverse.transpose(1, 2, 0)[..., expansion.observations.subjects]
+    along_a = np.einsum("abn,bn->an", by_record, at.a[:q]) * np.exp(-at.s)
+    along_b = np.einsum("abn,bn->an", by_record, at.b[:q]) * interaction
+    bends = np.einsum("van,vabn->bn", [2 * at.h1 * along_a, along_b], expansion.curvatures[:, :q])
+    leverage = (along_a * at.raw[:q]).sum(axis=0)
+    return np.asarray(at.total(bends + leverage * (2 * at.h2 * at.raw - at.h1 * at.b)))
+
+
+def _censored_slopes(at: Conditional, prior: Prior, inverse: Floats) -> Floats:
+    """The same where H is from `censored_information`, by differences."""
+    slopes, here = [], at.censored_information()
+    for move in _NUDGE * np.eye(len(prior.mean))[..., None]:
+        moved = replace(prior, mean=prior.mean + move)
+        there = Conditional(at.expansion, moved, at.weights, at.modes + move[: at.q])
+        slopes.append(np.einsum("nab,nab->n", inverse, there.censored_information() - here))
+    return np.asarray(np.array(slopes) / _NUDGE)
+
+
 def evaluate(
     expansion: Expansion,
     prior: Prior,
     start: Floats,
     reach: Floats,
-    interaction: bool,
+    method: Approximation,
     tolerance: float = 1e-4,
 ) -> Value:
     at, step = find_modes(expansion, prior, start, reach, tolerance)
-    q, weights, subjects = at.q, at.weights, expansion.observations.subjects
-    hessians = at.information(q, interaction) + weights
+    q, weights = at.q, at.weights
+    if method.observed_hessian:
+        # The rest of g'' needs third derivatives for its slopes, so general.py adds it.
+        hessians = at.censored_information() + weights
+    else:
+        hessians = at.information(q, method.interaction) + weights
     broken = ~np.isfinite(hessians).all(axis=(1, 2)) | (np.linalg.slogdet(hessians)[0] <= 0)
     hessians[broken] = np.eye(q)
     inverse = np.linalg.inv(hessians)
-    by_record = inverse.transpose(1, 2, 0)[..., subjects]
-    along_a = np.einsum("abn,bn->an", by_record, at.a[:q]) * np.exp(-at.s)
-    along_b = np.einsum("abn,bn->an", by_record, at.b[:q]) * interaction
-    bends = np.einsum("van,vabn->bn", [2 * at.h1 * along_a, along_b], expansion.curvatures[:, :q])
-    leverage = (along_a * at.raw[:q]).sum(axis=0)
-    log_det_slopes = at.total(bends + leverage * (2 * at.h2 * at.raw - at.h1 * at.b))
+    if method.observed_hessian:
+        log_det_slopes = _censored_slopes(at, prior, inverse)
+    else:
+        log_det_slopes = _first_order_slopes(at, inverse, method.interaction)
     log_det = np.linalg.slogdet(hessians)[1] + np.linalg.slogdet(prior.omega)[1]
     # The last Newton step, to second order.
     log_det = np.where(broken, np.nan, log_det + (log_det_slopes[:q] * step).sum(axis=0))

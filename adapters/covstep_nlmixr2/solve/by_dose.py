@@ -10,9 +10,9 @@ import numpy as np
 from scipy.linalg import expm
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.solve.values import Values
 from covstep_nlmixr2.solve.program import Program
 from covstep_nlmixr2.solve.regimen import MODELLED_DURATION, MODELLED_RATE, SAME_TIME
+from covstep_nlmixr2.solve.values import Values
 
 _DECAYS, _MOST_IMPLIED = 25, 5000
 """A steady state is reached by dosing until the slowest amount has decayed by exp(-25)."""
@@ -29,7 +29,11 @@ class _Event:
 
 class _Subject:
     def __init__(self, program: Program, values: Values) -> None:
-        self._program, self._regimen, self._next_governs = program, values.regimen, values.next_governs
+        self._program, self._regimen, self._next_governs = (
+            program,
+            values.regimen,
+            values.next_governs,
+        )
         rows, size = np.arange(len(values.regimen.time)), len(program.live)
         at = np.eye(size, size + 1)[..., None, None]
         slopes = values.evaluate(program.derivatives, rows, dict(zip(program.live, at)))[:, :, 0]

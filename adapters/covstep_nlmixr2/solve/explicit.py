@@ -78,13 +78,15 @@ def explicit(
     impossible = np.zeros((len(values.inputs), values.inputs.shape[2]), dtype=bool)
     sets, events = np.nonzero(np.isnan(doses.columns["AMT"]))
     impossible[sets, regimen.subjects[doses.row[events]]] = True
-    same = not inputs and all((own == own[:1]).all() for own in doses.columns.values() if own.ndim > 1)
+    same = not inputs and all(
+        (own == own[:1]).all() for own in doses.columns.values() if own.ndim > 1
+    )
     copies = 1 if same else len(values.inputs)
 
     def joined(name: str) -> Floats:
         parts = (np.atleast_2d(kind.columns.get(name, 0.0))[:copies] for kind in kinds)
         shaped = [np.broadcast_to(p, (copies, len(kind.row))) for p, kind in zip(parts, kinds)]
-        return np.nan_to_num(np.hstack(shaped))
+        return np.asarray(np.nan_to_num(np.hstack(shaped)))
 
     row = np.concatenate([kind.row for kind in kinds])
     piece = np.concatenate([kind.piece for kind in kinds])

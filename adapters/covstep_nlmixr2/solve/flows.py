@@ -44,10 +44,12 @@ def flow_of(matrices: Floats) -> Flow:
         values, vectors = np.linalg.eig(matrices)
         inverse = np.linalg.inv(vectors)
         if np.abs(inverse).max() < _WORST_CONDITION:
-            if not values.imag.any():
-                values, vectors, inverse = values.real, vectors.real, inverse.real
-            by_row = (np.ascontiguousarray(m.transpose(2, 3, 0, 1)) for m in (vectors, inverse))
-            return Diagonal(np.ascontiguousarray(values.transpose(2, 0, 1)), *by_row)
+            parts = (
+                values.transpose(2, 0, 1),
+                *(m.transpose(2, 3, 0, 1) for m in (vectors, inverse)),
+            )
+            is_real = not values.imag.any()
+            return Diagonal(*(np.ascontiguousarray(p.real if is_real else p) for p in parts))
     return Dense(matrices)
 
 
@@ -149,4 +151,4 @@ class Dense:
             unfinished = halvings > done
             part = found[unfinished]
             found[unfinished] = part @ part
-        return found
+        return np.asarray(found)

@@ -172,7 +172,7 @@ class Program:
                 self._lines.append(Assignment(name, ["&", condition or 1.0, holds]))
                 self._add(branch, name)
         elif kind == "<-":
-            target, tree = parts
+            target, tree = str(parts[0]), parts[1]
             if condition:
                 # rxode2 would keep another record's value. NaN makes the two solvers disagree.
                 assigned = target in self.written or target in self.defaults

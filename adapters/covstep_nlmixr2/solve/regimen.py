@@ -63,7 +63,7 @@ class Regimen:
     @property
     def first(self) -> Mask:
         """Each subject's first record."""
-        return np.diff(self.subjects, prepend=-1) != 0
+        return np.asarray(np.diff(self.subjects, prepend=-1) != 0)
 
     @property
     def is_dose(self) -> Mask:

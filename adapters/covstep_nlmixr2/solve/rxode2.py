@@ -59,21 +59,22 @@ class Rxode2:
 
     def _run_in(self, values: Values, needed: Mask) -> Floats:
         """The doses are doubled until the first set changes little. About its square is then left."""
-        regimen, doses, unsettled = values.regimen, _FEWEST_DOSES * needed, needed.copy()
+        regimen, unsettled = values.regimen, needed.copy()
+        doses: Floats = np.where(needed, _FEWEST_DOSES, 0.0)
         if not needed.any():
             return doses
         varying = {index: added[:1] for index, added in values.varying.items()}
         first = replace(values, inputs=values.inputs[:1], varying=varying)
         owners = regimen.subjects[regimen.evid == 0]
-        before = self._solved(first, doses)["f"][0]
+        before = np.vstack(list(self._solved(first, doses).values()))
         while unsettled.any():
             if doses.max() >= _MOST_DOSES:
                 raise Unsolved(f"{_MOST_DOSES} doses do not reach a steady state")
-            doses = doses * (1 + unsettled)
-            after = self._solved(first, doses)["f"][0]
+            doses[unsettled] *= 2
+            after = np.vstack(list(self._solved(first, doses).values()))
             size = np.abs(np.nan_to_num(after))
-            moved = np.abs(after - before) > 1e-4 * size + 1e-6 * size.mean()
-            unsettled &= np.isin(regimen.subjects, owners[moved])
+            moved = np.abs(after - before) > 1e-4 * size + 1e-6 * size.mean(axis=1, keepdims=True)
+            unsettled &= np.isin(regimen.subjects, owners[moved.any(axis=0)])
             before = after
         return doses
 
@@ -84,7 +85,10 @@ class Rxode2:
         records = explicit(self.program, self.data, values, run_in)
         impossible = records.impossible[:, regimen.subjects[regimen.evid == 0]]
         found = self._call(values, records.columns, records.subjects)
-        return found | {"f": np.where(impossible, np.nan, found["f"])}
+        return {
+            name: own if name in ("endpoint", "CMT") else np.where(impossible, np.nan, own)
+            for name, own in found.items()
+        }
 
     def _arranged(self, values: Values, run_in: Floats) -> tuple[dict[str, Column], Ints]:
         """The records, in which each period is a subject of its own, and whose each one is."""
@@ -100,7 +104,7 @@ class Rxode2:
             whole = values.inputs[:, index, regimen.subjects] + added
             columns[input_name(index)] = Column(whole[:, rows].ravel())
         ids = np.cumsum(np.tile(begins, copies)) - 1
-        columns["ID"] = Column(ids + 1.0)
+        columns["ID"] = Column(ids.astype(float) + 1)
         records = arranged(columns, ids, self.program, np.tile(run_in[rows], copies))
         return records.columns, regimen.subjects[rows[begins]]
 
@@ -115,6 +119,6 @@ class Rxode2:
             )
         except RError as error:
             raise Unsolved(f"rxode2 stopped: {error}") from None
-        if len(found["f"]) != sets * (values.regimen.evid == 0).sum():
+        if {len(own) for own in found.values()} != {sets * (values.regimen.evid == 0).sum()}:
             raise Unsolved("rxode2 did not give one prediction for each observation")
         return {name: output.reshape(sets, -1) for name, output in found.items()}

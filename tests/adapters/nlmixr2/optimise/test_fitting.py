@@ -8,7 +8,6 @@ import pytest
 from analytic_support import THETAS, Study, fitted
 from covstep_nlmixr2.optimise.covariance import covariance
 from covstep_nlmixr2.optimise.fitting import converge, leap
-from covstep_nlmixr2.optimise.general import EngineSurface
 from covstep_nlmixr2.optimise.starts import scattered, surveyed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

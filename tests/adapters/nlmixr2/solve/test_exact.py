@@ -10,9 +10,9 @@ import pytest
 from covstep.adapter import Column
 from covstep_nlmixr2.solve.by_dose import amounts_by_dose
 from covstep_nlmixr2.solve.exact import predictions
-from covstep_nlmixr2.solve.values import Values
 from covstep_nlmixr2.solve.program import Program
 from covstep_nlmixr2.solve.regimen import Regimen
+from covstep_nlmixr2.solve.values import Values
 from dosing_support import Model, expected, regimen
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -92,7 +92,11 @@ def test_a_lagged_steady_state_is_nonmems():
 
 @pytest.mark.parametrize("gap", [0, 1e-12, 1e-9, 1e-6, 1e-4, 1e-2])
 def test_rates_that_are_all_but_equal_lose_no_digits(gap):
-    lines = [("d/dt(a)", f"-{0.3 + gap} * a"), ("d/dt(b)", f"{0.3 + gap} * a - 0.3 * b"), ("y", "b")]
+    lines = [
+        ("d/dt(a)", f"-{0.3 + gap} * a"),
+        ("d/dt(b)", f"{0.3 + gap} * a - 0.3 * b"),
+        ("y", "b"),
+    ]
     t = np.array([0.1, 2, 30])
     share = -np.expm1(-gap * t) / gap if gap else t
     wanted = 100 * (0.3 + gap) * np.exp(-0.3 * t) * share
@@ -138,4 +142,6 @@ def test_a_subject_that_cannot_be_solved_costs_no_other_its_predictions():
 )
 def test_linear_models_are_known_by_their_equations(lines, obstacle):
     program = program_of(lines)
-    assert next(chain(program.dosing_obstacles(["WT"]), program.obstacles(["WT"])), None) == obstacle
+    assert (
+        next(chain(program.dosing_obstacles(["WT"]), program.obstacles(["WT"])), None) == obstacle
+    )
