@@ -122,10 +122,13 @@ def write_models(plan, out, scratch):
         fits = dict(zip(models, Driver(study.space, None, journal).fits(models, None)))
         every_term = [term for terms in spec.terms.values() for term in terms]
         export = Export(spec, every_term, {term.key: 0.001 for term in every_term})
-        (scratch / "data.csv").write_bytes(export.csv())
+        cells = {
+            name: c.values if c.levels is None else c.labels() for name, c in export.columns.items()
+        }
+        pd.DataFrame(cells).to_csv(scratch / "data.csv", index=False)
         all_terms = export.terms
         for number, model in enumerate(models):
-            source = spec.source
+            source = spec.lincmt.source if export.keeps_lincmt else spec.source
             if model:
                 warm, layout = (
                     fits[parents[model]].warm,
@@ -136,7 +139,8 @@ def write_models(plan, out, scratch):
                     for term, for_r in zip(every_term, all_terms)
                     if term.effect in study.space.whole(model)
                 ]
-                source = export.source(layout, layout.resume(warm)[0])["source"]
+                given = export.arguments(layout, layout.resume(warm)[0], as_given=True)
+                source = spec.engine.session.call("plain_source", **given, occasions={})["source"]
             (scratch / f"{number}.R").write_text(source)
         journal.close()
     return fits

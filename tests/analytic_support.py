@@ -1,18 +1,20 @@
 """A one-compartment model in NumPy, in place of rxode2, and FOCEi written out plainly."""
 
+from dataclasses import replace
+
 import numpy as np
-from scipy.optimize import minimize
-from scipy.stats import norm
 
 from covstep_nlmixr2.effects.forms import FORMS
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.optimise.expansion import Predictor
 from covstep_nlmixr2.optimise.fitting import Surface, minimise
+from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
 from covstep_nlmixr2.optimise.wiring import find_wiring
+from likelihood_support import Subject
 
 SLOTS = {name: Slot(name, "whole") for name in ("cl", "v", "ka")}
 THETAS = [
@@ -54,7 +56,7 @@ class Study:
         parameters = np.exp(tcl + e_cl + s_cl), tv * np.exp(e_v + s_v), ka * np.exp(s_ka)
         return {"f": curve(self.t[rows], *parameters)}
 
-    def surface(self, *effects, thetas=THETAS, omega=((0.1, 0), (0, 0.1)), interaction=True):
+    def surface(self, *effects, thetas=THETAS, omega=((0.1, 0), (0, 0.1)), **method):
         """An effect is a parameter, a form, a covariate and a reference."""
         terms = [
             Term(f"{p}~{f}", SLOTS[p], FORMS[f], x, m, self.columns[x]) for p, f, x, m in effects
@@ -62,37 +64,27 @@ class Study:
         count = self.ids[-1] + 1
         wiring = find_wiring(self, count, thetas, ETAS, np.array(omega), list(SLOTS.values()))
         predictor = Predictor(self, [Endpoint("cp", {"add": "add", "prop": "prop"})], self.seen)
-        return Surface(Layout(wiring, self.ids, terms), predictor, Approximation(interaction), {})
+        method = Approximation(**method)
+        wiring = replace(wiring, typical_variance=not method.interaction)
+        kind = Surface if method.is_first_order else CorrectedSurface
+        return kind(Layout(wiring, self.ids, terms), predictor, method, {})
 
-    def focei(self, values, factor=lambda values, rows: (1, 1, 1), interaction=True):
+    def focei(self, values, factor=lambda values, rows: (1, 1, 1), method="focei"):
         """The OFV at these estimates. `factor` gives what multiplies cl, v and ka."""
         covariance = values.get("(eta.cl,eta.v)", 0)
         omega = np.array([[values["eta.cl"], covariance], [covariance, values["eta.v"]]])
-        weights, total = np.linalg.inv(omega), 0.0
+        total = 0.0
         for rows in np.equal.outer(np.unique(self.ids), self.ids):
             typical = np.exp(values["tcl"]), values["tv"], values["ka"]
             cl, v, ka = (a * b for a, b in zip(typical, factor(values, rows)))
-            y, censored = self.seen.y[rows], self.seen.censored[rows]
 
             def moments(eta, t=self.t[rows], cl=cl, v=v, ka=ka):
                 f = curve(t, cl * np.exp(eta[0]), v * np.exp(eta[1]), ka)
-                return np.array([f, values["add"] ** 2 + (values["prop"] * f) ** 2])
+                return f, values["add"] ** 2 + (values["prop"] * f) ** 2
 
-            def g(eta, y=y, censored=censored, moments=moments):
-                f, r = moments(eta)
-                loss = (y - f) ** 2 / r + np.log(r)
-                if censored.any():
-                    loss = np.where(
-                        censored, np.log(2 * np.pi) - 2 * norm.logcdf(y, f, r**0.5), loss
-                    )
-                return loss.sum() + eta @ weights @ eta
-
-            mode, r = (best := minimize(g, [0, 0], tol=1e-7)).x, moments(best.x)[1]
-            a, b = np.array([moments(mode + 1e-30j * e).imag * 1e30 for e in np.eye(2)]).swapaxes(
-                0, 1
+            total += Subject(moments, self.seen.y[rows], omega, self.seen.censored[rows]).ofv(
+                method
             )
-            h = a / r @ a.T + interaction * (b / r) @ (b / r).T / 2 + weights
-            total += best.fun + np.log(np.linalg.det(h @ omega))
         return total
 
 

@@ -1,7 +1,7 @@
 """Seeded linear models and regimens, and their predictions from dose-by-dose matrix exponentials.
 
-Nothing here uses covstep. A model is given as flows between compartments, from which both its R code
-and its matrix are written down.
+Nothing here uses covstep. A model is given as flows between compartments, from which both its
+R code and its matrix are written down.
 """
 
 from dataclasses import dataclass
@@ -177,11 +177,8 @@ def _course(model, rows, nocb, index, begin, end, amounts, inflow):
     return found
 
 
-def model_file(model, folder, more=""):
+def model_code(model):
     """Its eta multiplies the prediction, and so leaves that of the typical subject alone."""
-    lines = "\n".join(f"{target} <- {value}" for target, value in model.lines())
-    (path := folder / "model.R").write_text(
-        "function() {\nini({ tsize <- 1; eta.size ~ 0.1; add.sd <- 1 })\nmodel({\n"
-        f"size <- tsize * exp(eta.size)\n{lines}\n{more}\nseen <- size * y\nseen ~ add(add.sd)\n}})\n}}"
-    )
-    return path
+    lines = [f"{target} <- {value}" for target, value in model.lines()]
+    lines += ["size <- tsize * exp(eta.size)", "seen <- size * y", "seen ~ add(add.sd)"]
+    return "tsize <- 1; eta.size ~ 0.1; add.sd <- 1", "\n".join(lines)

@@ -1,8 +1,8 @@
 """Compiled models, kept between runs in the user's cache folder.
 
-R works only in a private folder. What one call compiles there is kept as one zip file, which appears
-by a rename and has checksums. So an entry is either whole or is seen not to be, and R never gets the
-cache's own permissions.
+R works only in a private folder. What one call compiles there is kept as one zip file, which
+appears by a rename and has checksums. So an entry is either whole or is seen not to be, and R
+never gets the cache's own permissions.
 """
 
 import os
@@ -25,7 +25,9 @@ def _root() -> Path:
 
 
 def contents(private: Path) -> set[str]:
-    return {entry.name for entry in private.iterdir() if entry.suffix != ".md5"}
+    """Its files, but for the marks by which rxode2 knows its own folder."""
+    files = (path.relative_to(private) for path in private.rglob("*") if path.is_file())
+    return {str(path) for path in files if path.suffix != ".md5" or len(path.parts) > 1}
 
 
 def restore(key: str, private: Path) -> bool:
@@ -36,7 +38,7 @@ def restore(key: str, private: Path) -> bool:
             if archive.testzip():
                 return False
             # A library that R has loaded must not be written over.
-            new = [name for name in archive.namelist() if name.partition("/")[0] not in present]
+            new = [name for name in archive.namelist() if name not in present]
             archive.extractall(private, new)
     except (OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile, zlib.error):
         return False
@@ -53,8 +55,7 @@ def store(key: str, private: Path, names: Collection[str]) -> None:
         with tempfile.TemporaryDirectory(prefix=".", dir=_root().parent) as staging:
             with zipfile.ZipFile(staged := Path(staging, "entry.zip"), "w") as archive:
                 for name in names:
-                    for path in [private / name, *(private / name).glob("*")]:
-                        archive.write(path, path.relative_to(private))
+                    archive.write(private / name, name)
             staged.replace(_root() / f"{key}.zip")
         for old in sorted(_root().iterdir(), key=os.path.getmtime, reverse=True)[MOST_ENTRIES:]:
             shutil.rmtree(old) if old.is_dir() else old.unlink()

@@ -12,6 +12,7 @@ from covstep_nlmixr2.optimise.direct import Direct, Evaluation
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, SMALLEST_VARIANCE
 from covstep_nlmixr2.scoring import Optimum, Score, scores
 from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.session import RLost
 
 ENGINE = "nlmixr2"
 
@@ -52,9 +53,8 @@ def _judged(spec: Spec, fit: Fit, optimum: Optimum, score: Score | str) -> Confi
         with spec.engine.session.limit(5 * spec.time_limit(fit)):
             found = _direct(spec, optimum).evaluate(optimum.etas)
     except FAILURES as error:
-        return Confirmation(
-            ENGINE, failure=f"{difference}, and a direct evaluation failed: {error}"
-        )
+        failure = f"{difference}, and a direct evaluation failed: {error}"
+        return Confirmation(ENGINE, failure=failure, transient=isinstance(error, RLost))
     # On a kink a mode has a slope, and can still not be bettered.
     unsettled = 0 if optimum.layout.population.has_jumps else found.unsettled.sum()
     if not abs(gap := found.each.sum() - unsettled - ofv) <= allowed:
@@ -99,6 +99,6 @@ def _reasons(spec: Spec, optimum: Optimum, ours: Evaluation, score: Score) -> It
         if spec.predictor.observations.censored.any():
             yield "it loses the probability of a censored value far from its prediction"
         yield "its solver's error is large beside the smallest predictions"
-    if spec.has_eta_in_doses:
+    if engine.estimation.has_eta_in_doses:
         yield "it takes rough differences for an eta on bioavailability, lag, rate or duration"
     yield "its derivatives by the etas are wrong, as it has the same predictions"

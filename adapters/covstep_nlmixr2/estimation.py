@@ -53,6 +53,15 @@ class Estimation:
     """Of the quadrature, for each eta."""
     is_mended: bool = False
     """Whether nlmixr2est is 7.0.2 or later, with its FOCE and its quadrature put right."""
+    has_eta_in_doses: bool = False
+    """Whether an eta moves a bioavailability, lag, rate or duration."""
+
+    def for_nlmixr2(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """For an eta in a dose nlmixr2 takes differences, by default over too long a step."""
+        if not self.has_eta_in_doses:
+            return dict(settings)
+        tight = dict.fromkeys(("atol", "rtol", "atolSens", "rtolSens"), 1e-9)
+        return {"shi21maxFD": 1, **settings, "rxControl": tight | settings.get("rxControl", {})}
 
     @property
     def interpolation(self) -> str:

@@ -220,7 +220,7 @@ def _lincmt(
     """The model's linCmt(), if it has one, and the data as its ODEs need them."""
     if not (given := model["lincmt"]):
         return None, data
-    # nlmixr2 can lose a lag or a bioavailability there, a dose beside an ODE, and under FOCE the etas.
+    # There nlmixr2 can lose a lag, a bioavailability, a dose beside an ODE, or under FOCE the etas.
     is_safe = given["plain"] and method.interaction
     is_safe &= "SS" not in data or not data["SS"].values.any()
     if "CMT" in data and (peripherals := len(model["states"]) - given["numbered"]):

@@ -84,7 +84,7 @@ def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[S
         data=r_columns(records.columns),
         etas=etas,
         est=engine.estimation.name,
-        settings=engine.settings(),
+        settings=engine.estimation.for_nlmixr2(engine.settings()),
     )
     _refuse_surprises(found, etas, len(optima) * int((engine.regimen.evid == 0).sum()))
     with np.errstate(invalid="ignore"):

@@ -17,7 +17,6 @@ from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
 from covstep_nlmixr2.optimise.wiring import Wiring
-from covstep_nlmixr2.solve.values import input_name
 
 TOLERANCE = 0.025
 """Of a fit, in log likelihood."""
@@ -70,19 +69,13 @@ class Spec:
         return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else _BASE_SECONDS
 
     def allowed_gap(self, fit: Fit) -> float:
-        """In -2 loglik, between two engines. Rounding leaves each subject a gap, and these add up."""
+        """In -2 loglik, between two engines. Each subject's rounding adds to it."""
         subjects = int(self.engine.subjects[-1]) + 1
         return 2 * (fit.tolerance + TOLERANCE * max(0.0, subjects / 100 - 1))
 
     @property
-    def has_eta_in_doses(self) -> bool:
-        first = len(self.wiring.population.thetas)
-        etas = map(input_name, range(first, first + self.wiring.random))
-        return not self.engine.program.dosing.reads.isdisjoint(etas)
-
-    @property
     def approximation(self) -> Approximation:
-        """First derivatives say nothing true of a censored record's curvature, so Laplace takes it."""
+        """nlmixr2's Laplace is FOCEi, whose curvature is far out for a censored record."""
         estimation = self.engine.estimation
         censored = bool(self.predictor.observations.censored.any())
         observed_hessian = estimation.nodes == 1 and censored

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from covstep.adapter import Column, Floats, InputError, Ints, Records, listing
+from covstep_nlmixr2.agreement import Agreement, agreement
 from covstep_nlmixr2.compiler import Compiler
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.estimation import Estimation
 from covstep_nlmixr2.optimise.population import Eta, Theta
-from covstep_nlmixr2.solve.agreement import Agreement, agreement
 from covstep_nlmixr2.solve.program import TIME, Program
 from covstep_nlmixr2.solve.regimen import changes
 from covstep_nlmixr2.solve.values import input_name
@@ -85,7 +85,9 @@ def start(
     identity = [model["code"], model["versions"]]
     engine, obstacle = engine_for(session, shape, identity, method, data, subjects, inputs.count)
     _refuse_what_rxode2_misses(engine, records, inputs.count)
-    regimen = engine.regimen
+    etas = map(input_name, range(len(inputs.thetas), inputs.count - len(inputs.slots)))
+    method = replace(method, has_eta_in_doses=not engine.program.dosing.reads.isdisjoint(etas))
+    engine, regimen = replace(engine, estimation=method), engine.regimen
 
     trial, varying = inputs.trial(subjects, terms)
     outputs = engine.solve(np.arange(subjects[-1] + 1), trial, varying)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import covstep
+from covstep.adapter import Confirmation
 from covstep_mixedlm.fitter import MixedFitter
 from lmm_support import fit, simulate
 from support import EXAMPLES
@@ -46,3 +47,56 @@ def test_missing_and_implausible_standard_errors_are_diagnosed(monkeypatch, se, 
 
     monkeypatch.setattr(MixedFitter, "summarise", summarise)
     assert message in messages(covstep.run(OVERLAP), "standard errors")
+
+
+def confirm_with(monkeypatch, verdicts):
+    """`verdicts` is by the set of effects. Gives the list of the models that were asked about."""
+    asked = []
+
+    def confirm(self, models):
+        asked.extend(frozenset(effects) for effects, _ in models)
+        return [Confirmation("other", **verdicts.get(frozenset(e), {})) for e, _ in models]
+
+    monkeypatch.setattr(MixedFitter, "confirm", confirm, raising=False)
+    return asked
+
+
+def test_the_base_and_each_model_moved_to_are_confirmed_once(monkeypatch, tmp_path):
+    asked = confirm_with(monkeypatch, {frozenset(): {"difference": "other is 3 higher"}})
+    result, visited = covstep.run(OVERLAP, tmp_path), [frozenset()]
+    for move in result.path:
+        visited.append(visited[-1] ^ {move[1:]})
+    assert (asked, result.complete) == (visited, True)
+    texts = result.fits["confirmation"]
+    assert texts[texts != ""].tolist() == [
+        "other is 3 higher",
+        *["confirmed by other"] * len(result.path),
+    ]
+    assert "For the base model, other is 3 higher" in messages(result, "confirmation")
+    assert covstep.run(OVERLAP, tmp_path).fits["confirmation"].equals(texts)
+    assert asked == visited
+
+
+@pytest.mark.parametrize("transient", [False, True])
+def test_a_model_that_is_not_confirmed_is_undecided(transient, monkeypatch, tmp_path):
+    first = covstep.run(OVERLAP).path[0][1:]
+    confirm_with(monkeypatch, {frozenset([first]): {"failure": "no", "transient": transient}})
+    result = covstep.run(OVERLAP, tmp_path)
+    assert (result.complete, result.path[0][1:] == first) == (False, False)
+    assert f"Step 1: {first}, given the base model, is undecided" in messages(result, "undecided")
+    confirm_with(monkeypatch, {})
+    assert covstep.run(OVERLAP, tmp_path).complete == transient
+
+
+def test_a_parameter_that_jumps_with_no_new_effect_is_flagged(monkeypatch):
+    real = MixedFitter.fit
+
+    def with_typical(self, requests):
+        for request, found in zip(requests, real(self, requests)):
+            ka = 0.05 if request.effects else 0.8
+            yield replace(found, typical={"ka": ka, "cl": 1 + len(request.effects), "q": 0.0})
+
+    monkeypatch.setattr(MixedFitter, "fit", with_typical)
+    result = covstep.run(OVERLAP)
+    (found,) = (d.message for d in result.diagnostics if d.kind == "jump")
+    assert found.startswith(f"Adding {result.path[0][1:]} takes ka from 0.8 to 0.05, with no new")

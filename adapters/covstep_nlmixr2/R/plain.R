@@ -120,7 +120,7 @@ inserted <- function(table, columns, after) {
 
 # The call that evaluates final_model.R as covstep did, for the comment at its top.
 control_call <- function(est, settings, with_etas) {
-  if (length(settings$rxControl)) settings$rxControl <- as.call(c(quote(rxControl), settings$rxControl))
+  if (length(settings$rxControl)) settings$rxControl <- as.call(c(quote(rxode2::rxControl), settings$rxControl))
   settings$sigdig <- max(4, settings$sigdig)
   if (with_etas) settings <- modifyList(settings, list(etaMat = quote(readRDS("final_fit.rds")$etaMat), resetEtaP = 0, maxInnerIterations = 0))
   deparse1(as.call(c(as.name(paste0(est, "Control")), maxOuterIterations = 0, settings)))

@@ -1,8 +1,7 @@
 """The final model for the user's own nlmixr2: its code, its data, and a real fit of the two."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,167 +15,174 @@ from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError, RLost
 
-# Good fits carry these, and covstep judges convergence and mu-referencing for itself.
+# Good fits carry these, or covstep's own arranging causes them.
 _ROUTINE = (
     "gradient", "hessian reset", "etas were reset", "nudged", "mu referenc", "mu-referenc",
-    "negative times", "only 'na'",
+    "nans produced", "negative times", "only 'na'",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
-class _PlainFit:
-    """What nlmixr2 made of the files."""
+class _Written:
+    """One way to write the model, and what nlmixr2 made of it."""
 
-    found: Mapping[str, Any]
-    given_etas: bool
-    warnings: tuple[str, ...]
-
-
-def with_files(summary: Summary, spec: Spec, export: Export, optimum: Optimum, fit: Fit) -> Summary:
-    """The files should give the likelihood that the search compared. If they do not, they say so."""
-    layout, estimation = optimum.layout, spec.engine.estimation
-    records = _records(spec, export, optimum)
-    occasions = _written_out(spec, optimum)
-    arguments = export.arguments(layout, optimum.x, as_given=True)
-    model = spec.engine.session.call("plain_source", **arguments, occasions=occasions)
-    remarks = [*_rewritings(spec, optimum, arguments["source"], model), *records.notes]
-    known = fit.confirmation.difference if fit.confirmation else ""
-    files, flags, failure, trouble, plain = {}, list(summary.flags), "", "", None
-    try:
-        plain = _plain_fit(summary, spec, export, records, model, optimum, fit)
-    except RError as error:
-        trouble = f"plain nlmixr2 stops on final_model.R, so there is no final_fit.rds: {error}"
-    except RLost as error:
-        failure = f"its plain fit in nlmixr2 was lost: {error}"
-    if plain:
-        files["final_fit.rds"] = plain.found["rds"]
-        flags += [f"nlmixr2 warned: {text}" for text in plain.warnings if text not in spec.warnings]
-    if plain and not _agrees(spec, plain.found, fit):
-        trouble = (
-            f"plain nlmixr2 gives final_model.R a -2 loglik of {-2 * plain.found['loglik']:.3f}, "
-            f"not {fit.deviance:.3f}"
-        )
-        # If nlmixr2 confirmed the same model in another form, the fault may be in these files.
-        if known or spec.has_eta_in_doses:
-            trouble += ", and covstep knows no way to write the model that mends this"
-        else:
-            failure, trouble = trouble, ""
-    control = spec.engine.session.call(
-        "control_call",
-        est=estimation.name,
-        settings=estimation.settings,
-        with_etas=bool(plain and plain.given_etas),
-    )
-    comments = [
-        "The selected model, with its estimates as initial values. To evaluate it:",
-        '  model <- source("final_model.R")$value',
-        '  data <- read.csv("analysis_data.csv")',
-        f'  nlmixr2(model, data, "{estimation.name}", {control})',
-        *([f"Note that {trouble}."] if trouble else []),
-        *([f"In the search, {known}."] if trouble and known else []),
-        *remarks,
-        *(f"Column {name}: {meaning}" for name, meaning in export.meanings.items()),
-    ]
-    files |= {"final_model.R": _model_file(model["source"], comments)}
-    files |= {"analysis_data.csv": _csv(records)}
-    flags += [trouble] if trouble else []
-    return replace(summary, flags=tuple(flags), files=files, failure=failure)
+    source: str
+    remarks: tuple[str, ...]
+    deviance: float = np.nan
+    rds: bytes = b""
+    given_etas: bool = False
+    warnings: tuple[str, ...] = ()
+    error: RError | RLost | None = None
 
 
-def _records(spec: Spec, export: Export, optimum: Optimum) -> Arranged:
-    reads, wiring = spec.engine.program.dosing.reads, optimum.layout.wiring
-    in_doses = {
-        entry["column"]
-        for term, entry in zip(optimum.layout.terms, export.terms)
-        if input_name(wiring.slot_input(term.slot)) in reads
-    }
-    in_doses |= {
-        eta.occasion
-        for number, eta in enumerate(wiring.population.etas, 1)
-        if f"covstepOccasion{number}" in reads
-    }
-    columns = dict(export.columns)
-    numbers = columns.pop(export.row_column)
-    engine, run_in = spec.engine, optimum.run_in(spec.engine)
-    found = padded(arranged(columns, engine.subjects, engine.program, run_in, reads | in_doses))
-    numbers = replace(numbers, values=np.where(found.rows < 0, 0, numbers.values[found.rows]))
-    return replace(found, columns=found.columns | {export.row_column: numbers})
+class FinalFiles:
+    """The files should give the likelihood that the search compared, or else say why not."""
 
+    def __init__(self, spec: Spec, export: Export, optimum: Optimum, fit: Fit) -> None:
+        self._spec, self._export, self._optimum, self._fit = spec, export, optimum, fit
+        self._known = fit.confirmation.difference if fit.confirmation else ""
+        """How nlmixr2 is known to get this model wrong."""
+        self._records = self._arranged()
 
-def _written_out(spec: Spec, optimum: Optimum) -> dict[str, list[float]]:
-    """Each occasion eta's levels, if there are more such etas than nlmixr2 takes."""
-    etas = [eta for eta in optimum.layout.population.etas if eta.occasion]
-    levels = {e.name: np.unique(spec.engine.data[e.occasion or ""].values).tolist() for e in etas}
-    return levels if len(etas) > 1 else {}
-
-
-def _rewritings(spec: Spec, optimum: Optimum, source: str, model: Any) -> Iterator[str]:
-    population = optimum.layout.population
-    if spec.lincmt and source != spec.lincmt.source:
-        yield "linCmt() is written out as ODEs, since nlmixr2 can get it wrong in such a model."
-    if model["sharpened"]:
-        yield "Comparisons are scaled by 1e+100. That keeps their meaning, and mends their slope."
-    if _written_out(spec, optimum):
-        yield "Each occasion has etas of variance 1, scaled by thetas: nlmixr2 5 takes no other form."
-    if population.kept_zeros:
-        yield "A zero within a block of omega is next to nothing, as nlmixr2 takes no zero there."
-
-
-def _agrees(spec: Spec, plain: Mapping[str, Any], fit: Fit) -> bool:
-    return bool(abs(2 * plain["loglik"] + fit.deviance) <= 2 * spec.allowed_gap(fit))
-
-
-def _etas_for_nlmixr2(optimum: Optimum) -> Floats:
-    """By subject and eta. Those of occasions are standard normal there."""
-    population = optimum.layout.population
-    root = np.linalg.cholesky(population.spread(population.omega(optimum.x)[0]))
-    by_occasion = np.array([bool(eta.occasion) for eta in population.etas])[population.owners]
-    return np.where(by_occasion, np.linalg.solve(root, optimum.etas).T, optimum.etas.T)
-
-
-def _plain_fit(
-    summary: Summary,
-    spec: Spec,
-    export: Export,
-    records: Arranged,
-    model: Mapping[str, Any],
-    optimum: Optimum,
-    fit: Fit,
-) -> _PlainFit:
-    engine, errors = spec.engine, None
-    if (matrix := summary.covariance) is not None:
-        thetas = [e.name for e in summary.estimates if e.se and e.kind in ("fixed", "residual")]
-        errors = {
-            "names": thetas,
-            "matrix": matrix.loc[thetas, thetas].to_numpy(),
-            "method": f"covstep {engine.estimation.covariance}",
+    def added_to(self, summary: Summary) -> Summary:
+        written = self._written(summary, as_given=True)
+        if self._export.keeps_lincmt and not self._agrees(written):
+            written = self._written(summary, as_given=False)
+        trouble = self._trouble(written)
+        files = {
+            "final_model.R": self._model_file(written, trouble),
+            "analysis_data.csv": _csv(self._records),
+            **({"final_fit.rds": written.rds} if written.rds else {}),
         }
-    # Where a subject has two modes, nlmixr2 by itself may not find the better one.
-    differs = fit.confirmation and fit.confirmation.difference
-    for given_etas in [True] if differs else [False, True]:
-        found = engine.compiler.call(
-            "plain_fit",
-            [summary.equations, engine.estimation.name],
-            source=model["source"],
-            data=r_columns(records.columns),
-            est=engine.estimation.name,
-            settings=engine.settings(),
-            etas=_etas_for_nlmixr2(optimum) if given_etas else None,
-            row_column=export.row_column,
-            covariance=errors,
+        warnings = (text for text in written.warnings if text not in self._spec.warnings)
+        flags = (*summary.flags, *(f"nlmixr2 warned: {text}" for text in warnings))
+        # If nlmixr2 confirmed the same model in another form, the fault may be in these files.
+        is_unexplained = trouble and not (written.error or self._known)
+        if is_unexplained or isinstance(written.error, RLost):
+            return replace(summary, flags=flags, files=files, failure=trouble)
+        return replace(summary, flags=(*flags, trouble) if trouble else flags, files=files)
+
+    def _agrees(self, written: _Written) -> bool:
+        return abs(written.deviance - self._fit.deviance) <= 2 * self._spec.allowed_gap(self._fit)
+
+    def _trouble(self, written: _Written) -> str:
+        if written.error:
+            return f"nlmixr2 stops on final_model.R, so there is no final_fit.rds: {written.error}"
+        if self._agrees(written):
+            return ""
+        return (
+            f"plain nlmixr2 gives final_model.R a -2 loglik of {written.deviance:.3f}, not "
+            f"{self._fit.deviance:.3f}, and covstep knows no way to write it that mends this"
         )
-        if _agrees(spec, found, fit):
-            break
-    warned = (" ".join(text.split()) for text in (*found["warnings"], *engine.session.warnings))
-    unusual = (text for text in warned if not any(word in text.lower() for word in _ROUTINE))
-    return _PlainFit(found, given_etas, tuple(dict.fromkeys(unusual)))
+
+    def _arranged(self) -> Arranged:
+        engine, export, layout = self._spec.engine, self._export, self._optimum.layout
+        in_doses = set(reads := engine.program.dosing.reads)
+        for term, entry in zip(layout.terms, export.terms):
+            if input_name(layout.wiring.slot_input(term.slot)) in reads:
+                in_doses.add(entry["column"])
+        for number, eta in enumerate(layout.population.etas, 1):
+            if eta.occasion and f"covstepOccasion{number}" in reads:
+                in_doses.add(eta.occasion)
+        columns, run_in = dict(export.columns), self._optimum.run_in(engine)
+        numbers = columns.pop(export.row_column)
+        found = arranged(columns, engine.subjects, engine.program, run_in, frozenset(in_doses))
+        found = padded(found)
+        numbers = replace(numbers, values=np.where(found.rows < 0, 0, numbers.values[found.rows]))
+        return replace(found, columns=found.columns | {export.row_column: numbers})
+
+    def _occasions(self) -> dict[str, list[float]]:
+        """Each occasion eta's levels, if there are more such etas than nlmixr2 takes."""
+        data, etas = self._spec.engine.data, self._optimum.layout.population.etas
+        levels = {e.name: np.unique(data[e.occasion].values).tolist() for e in etas if e.occasion}
+        return levels if len(levels) > 1 else {}
+
+    def _remarks(self, as_given: bool, sharpened: bool) -> Iterator[str]:
+        if self._spec.lincmt and not (as_given and self._export.keeps_lincmt):
+            yield "linCmt() is written out as ODEs, since nlmixr2 can get it wrong in such a model."
+        if sharpened:
+            yield "Comparisons are scaled by 1e+100, which changes only nlmixr2's slope for them."
+        if self._occasions():
+            yield "Each occasion has etas of variance 1, scaled by thetas, as nlmixr2 5 needs."
+        if self._optimum.layout.population.kept_zeros:
+            yield "nlmixr2 takes no zero within a block of omega, so a tiny value stands for it."
+        yield from self._records.notes
+
+    def _etas(self) -> Floats:
+        """By subject and eta. In nlmixr2 those of occasions are standard normal."""
+        population, etas = self._optimum.layout.population, self._optimum.etas
+        root = np.linalg.cholesky(population.spread(population.omega(self._optimum.x)[0]))
+        by_occasion = np.array([bool(eta.occasion) for eta in population.etas])[population.owners]
+        return np.where(by_occasion, np.linalg.solve(root, etas).T, etas.T)
+
+    def _written(self, summary: Summary, as_given: bool) -> _Written:
+        engine, optimum = self._spec.engine, self._optimum
+        arguments = self._export.arguments(optimum.layout, optimum.x, as_given)
+        model = engine.session.call("plain_source", **arguments, occasions=self._occasions())
+        written = _Written(model["source"], tuple(self._remarks(as_given, model["sharpened"])))
+        # Where a subject has two modes, nlmixr2 by itself may not find the better one.
+        for given_etas in [True] if self._known else [False, True]:
+            try:
+                found = engine.compiler.call(
+                    "plain_fit",
+                    [summary.equations, as_given, engine.estimation.name],
+                    source=written.source,
+                    data=r_columns(self._records.columns),
+                    est=engine.estimation.name,
+                    settings=engine.estimation.for_nlmixr2(engine.settings()),
+                    etas=self._etas() if given_etas else None,
+                    row_column=self._export.row_column,
+                    covariance=_covariance(summary, engine.estimation.covariance),
+                )
+            except (RError, RLost) as error:
+                return replace(written, error=error)
+            warned = (
+                " ".join(text.split()) for text in (*found["warnings"], *engine.session.warnings)
+            )
+            unusual = (
+                text for text in warned if not any(word in text.lower() for word in _ROUTINE)
+            )
+            fitted = replace(
+                written,
+                deviance=-2 * found["loglik"],
+                rds=found["rds"],
+                given_etas=given_etas,
+                warnings=tuple(dict.fromkeys(unusual)),
+            )
+            if self._agrees(fitted):
+                break
+        return fitted
+
+    def _model_file(self, written: _Written, trouble: str) -> bytes:
+        estimation = self._spec.engine.estimation
+        control = self._spec.engine.session.call(
+            "control_call",
+            est=estimation.name,
+            settings=estimation.for_nlmixr2(estimation.settings),
+            with_etas=written.given_etas,
+        )
+        comments = [
+            "The selected model, with its estimates as initial values. To evaluate it:",
+            '  model <- source("final_model.R")$value',
+            '  data <- read.csv("analysis_data.csv")',
+            f'  nlmixr2(model, data, "{estimation.name}", {control})',
+            *([f"Note that {trouble}."] if trouble else []),
+            *([f"In the search, {self._known}."] if trouble and self._known else []),
+            *written.remarks,
+            *(f"Column {name}: {meaning}" for name, meaning in self._export.meanings.items()),
+        ]
+        # ascii() keeps a line break in a user's text from ending the comment.
+        header = "".join(f"# {ascii(line)[1:-1]}\n" for line in comments)
+        body = written.source.replace("function () \n{", "function() {", 1)
+        return f"{header}final_model <- {body}\n".encode()
 
 
-def _model_file(source: str, comments: list[str]) -> bytes:
-    # ascii() keeps a line break in a user's text from ending the comment.
-    header = "".join(f"# {ascii(line)[1:-1]}\n" for line in comments)
-    body = source.replace("function () \n{", "function() {", 1)
-    return f"{header}final_model <- {body}\n".encode()
+def _covariance(summary: Summary, method: str) -> dict[str, object] | None:
+    if (matrix := summary.covariance) is None:
+        return None
+    thetas = [e.name for e in summary.estimates if e.se and e.kind in ("fixed", "residual")]
+    block = matrix.loc[thetas, thetas].to_numpy()
+    return {"names": thetas, "matrix": block, "method": f"covstep {method}"}
 
 
 def _csv(records: Arranged) -> bytes:

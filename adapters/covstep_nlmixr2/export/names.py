@@ -136,12 +136,15 @@ class Export:
             "omega": population.omega(x)[0],
             "etas": [eta.name for eta in population.etas],
         }
-        source = spec.source
-        if as_given and spec.lincmt and spec.lincmt.is_safe and not self._has_changing_covariate():
-            source = spec.lincmt.source
+        source = (
+            spec.lincmt.source if as_given and spec.lincmt and self.keeps_lincmt else spec.source
+        )
         return {"source": source, "estimates": estimates, "terms": self.terms}
 
-    def _has_changing_covariate(self) -> bool:
+    @property
+    def keeps_lincmt(self) -> bool:
+        """linCmt() carries a changing covariate backward, whatever it is told."""
         first, others = self._spec.engine.regimen.first, (*RESERVED, self.row_column)
         values = [column.values for name, column in self.columns.items() if name not in others]
-        return bool((changes(values, first) & ~first).any())
+        is_safe = bool(self._spec.lincmt and self._spec.lincmt.is_safe)
+        return is_safe and not (changes(values, first) & ~first).any()

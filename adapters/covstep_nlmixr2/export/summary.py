@@ -10,7 +10,7 @@ import pandas as pd
 from covstep.adapter import Estimate, Fit, Floats, Quadratic, Summary
 from covstep_nlmixr2.effects.terms import estimable, unfixed
 from covstep_nlmixr2.export.contrasts import contrasts
-from covstep_nlmixr2.export.files import with_files
+from covstep_nlmixr2.export.files import FinalFiles
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.export.quantities import described, quantity_contrasts, reference_subject
 from covstep_nlmixr2.export.residuals import residuals
@@ -44,7 +44,7 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
         return summary
     optimum = Optimum(layout, x, etas)
     summary = replace(summary, residuals=residuals(spec, optimum))
-    return with_files(summary, spec, export, optimum, fit)
+    return FinalFiles(spec, export, optimum, fit).added_to(summary)
 
 
 def own_summary(

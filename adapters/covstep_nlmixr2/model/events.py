@@ -212,7 +212,7 @@ def refuse_other_compartments(source: str, records: Records, states: Sequence[st
 
 
 def renumbered(data: Mapping[str, Column], numbered: int, peripherals: int) -> Column:
-    """With linCmt() endpoints are numbered straight after `central`, and with ODEs after them all."""
+    """Endpoints are numbered after the compartments, among which linCmt() hides its peripherals."""
     if (cmt := data["CMT"]).levels is not None:
         return cmt
     return Column(cmt.values + peripherals * (~_doses(data) & (cmt.values > numbered)))

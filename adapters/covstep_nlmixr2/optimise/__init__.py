@@ -1,4 +1,4 @@
-"""FOCEi on an expansion of the predictions, in NumPy. The model is seen only as a function that solves.
+"""FOCEi on an expansion of the predictions, in NumPy. The model is only a function to solve.
 
     population, wiring, layout   from an optimiser's coordinates x to each subject's parameters z
     residuals, expansion         each record's mean and log variance, as quadratics in z

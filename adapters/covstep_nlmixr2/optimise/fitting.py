@@ -45,7 +45,7 @@ class Point:
     """How far each mode may go from its centre. 0 for one that lies on a kink."""
     value: Value
     tilt: Floats | None = None
-    """What another approximation adds to each subject's OFV: its value at x, and then its slopes."""
+    """What the general route adds to each subject's OFV: its value at x, and then its slopes."""
     short: float = 0.0
     """What may be left to gain beyond a kink."""
 

@@ -1,7 +1,7 @@
 """The general route: the same optimiser, on an approximation that an expansion does not give.
 
-The expansion still finds the modes, and nearly the value. What it misses is then evaluated directly,
-at each point and at its neighbour along every coordinate.
+The expansion still finds the modes, and nearly the value. What it misses is then evaluated
+directly, at each point and at its neighbour along every coordinate.
 """
 
 from dataclasses import replace

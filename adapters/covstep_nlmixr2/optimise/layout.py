@@ -3,7 +3,7 @@
 x holds the population's coordinates and then the free coefficients, each per standard deviation
 of its column. z holds the wiring's directions, and one more for each coefficient of a covariate
 that varies within subjects. Of such an effect, the subject's mean goes into its slot's direction.
-Under FOCE z ends with the typical values of the random directions, which give the residual variance.
+Under FOCE z ends with the typical values of the random directions, for the residual variance.
 """
 
 import math
@@ -247,7 +247,7 @@ class Layout:
         return np.concatenate([z[:, -random:], z[:, random:]], axis=1)
 
     def average_subject(self, x: Floats) -> dict[str, float]:
-        """The thetas that are positive by nature, out of logs, and with the effects' mean in them."""
+        """The thetas that are positive by nature, out of logs, with the mean of their effects."""
         population, found = self.population, {}
         for index, coordinate, u in zip(population.free, population.coordinates, x):
             theta, value = population.thetas[index], float(coordinate.decode(u))
@@ -281,7 +281,7 @@ class Layout:
         return found
 
     def plain_inputs(self, x: Floats, etas: Floats) -> tuple[Floats, dict[int, Floats]]:
-        """The solver's inputs with each in its own place, for several sets of etas, and what varies."""
+        """The solver's arguments for sets of etas, with no input carrying another's value."""
         thetas, firsts = self.thetas(x), np.cumsum(self._sizes) - self._sizes
         inputs = np.zeros((len(etas), len(self.wiring.at_rest()), len(firsts)))
         inputs[:, : len(thetas)] = thetas[:, None]

@@ -104,7 +104,7 @@ class Conditional:
         return self.total(each).transpose(2, 0, 1)
 
     def censored_information(self) -> Floats:
-        """Along the random directions, with each censored record weighed by its loss's curvature."""
+        """Along the random directions, with a censored record weighed by its loss's curvature."""
         a, b = self.a[: self.q], self.b[: self.q] * (self.expansion.observations.censored == 0)
         return self.total(_outer(a * self.loss[3], a) + _outer(b, b)).transpose(2, 0, 1) / 2
 
@@ -125,7 +125,7 @@ class Conditional:
         return np.where((size[:, 0] > 1e-12 * size[:, -1])[:, None, None], exact, expected)
 
     def step(self) -> Floats:
-        """Newton's. Near a saddle it would stop short, so there it also goes the way that g falls."""
+        """Newton's. It would stop at a saddle, so near one it also goes the way that g falls."""
         gradient, exact = self.gradient[: self.q], self.rows[:, :, : self.q]
         step = np.nan_to_num(-_solve(self.curvature, gradient), posinf=0, neginf=0)
         is_saddle = (self.curvature != exact).any(axis=(1, 2)) & np.isfinite(exact).all(axis=(1, 2))

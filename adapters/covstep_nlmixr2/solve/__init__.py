@@ -2,7 +2,8 @@
 
 program     the model's lines, evaluated in NumPy, and whether they are linear
 regimen     the dosing columns, with NONMEM's meaning
+values      the model's inputs on some records, and the doses that follow from them
 exact       linear models in closed form, on `schedule` and `flows`
-rxode2      any model, on records that `arranging` puts in a form that rxode2 reads rightly
-agreement   holds the two against each other, with `by_dose` to decide between them
+by_dose     the same models slowly and plainly, to decide between the two solvers
+rxode2      any model, on records from `explicit` or `arranging`
 """

@@ -168,7 +168,7 @@ def _with_first_resets(found: Arranged) -> Arranged:
 
 
 def in_order(found: Arranged) -> Arranged:
-    """At one time rxode2 resets, then doses, then observes. Rows that come first are made earlier."""
+    """At one time rxode2 resets, then doses, then observes. So some rows are made earlier."""
     regimen, program = found.regimen, found.program
     time, previous = regimen.time, np.arange(len(regimen.time)) - 1
     begins_tie = changes([time], regimen.first)

@@ -45,7 +45,7 @@ class _Subject:
     def _advanced(
         self, x: Floats, events: list[_Event], begin: float, end: float, row: int, produces: bool
     ) -> Floats:
-        """`x` is the amounts, the rates of infusion, and a 1. The events that happen are removed."""
+        """`x` is the amounts, the rates of infusion, and a 1. Events that happen are removed."""
         size, x = len(self._program.live), x.copy()
         system = np.zeros((2 * size + 1, 2 * size + 1))
         production = self._production[row, :, None] * produces

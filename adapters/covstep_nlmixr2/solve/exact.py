@@ -106,7 +106,7 @@ class _Given:
         self._begin, self._end = of.begin - lag, of.end - lag
 
     def _begun(self, time: Floats) -> Floats:
-        """The number of the first dose that is still to come. One that is due at `time` has come."""
+        """The number of the first dose still to come. One that is due at `time` has come."""
         return np.asarray(np.clip((time + SAME_TIME) // self._interval + 1, self._low, self._high))
 
     def _sum(self, first: Floats, beyond: Floats, time: Floats, y: Any) -> Any:

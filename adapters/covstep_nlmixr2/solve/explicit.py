@@ -1,8 +1,8 @@
 """Records with every dose spelt out, for rxode2 to solve without f(), alag(), rate() or dur().
 
 rxode2 5.0 can lose or prolong an infusion beside a lag, a reset or a steady state. So it gets only
-boluses and infusions of known rate, each at the time when it arrives. A steady state becomes earlier
-doses. Each reset and steady state begins a piece, which is a subject of its own for rxode2.
+boluses and infusions of known rate, each at the time when it arrives. A steady state becomes
+earlier doses. Each reset and steady state begins a piece, which is a subject of its own for rxode2.
 """
 
 from collections.abc import Mapping
@@ -93,8 +93,8 @@ def explicit(
     new = {name: joined(name) for name in ("TIME", "EVID", *_DOSE_COLUMNS)}
     new["ID"] = 1.0 + piece + len(pieces.first) * np.arange(copies)[:, None]
     kept = {name: c.values for name, c in data.items() if name not in (*new, "DUR", "SS")}
-    # A dose arrives between records, and has rxode2 take its covariates from those. Before the first
-    # record there are none, so it brings that one's.
+    # A dose arrives between records, and has rxode2 take its covariates from those. Before the
+    # first record there are none, so it brings that one's.
     origin, is_dose = pieces.origin[piece], new["EVID"][0] == 1
     between = is_dose & (new["TIME"] > ordered.regimen.time[origin])
     for name, own in (kept | inputs).items():
@@ -159,8 +159,8 @@ def _doses(
     delay = np.where(constant, -running, low * given.interval + dose.lag)
     more = np.where(constant, 0, series.high - low - 1)
 
-    # The solver fails on two times that differ by rounding alone, so each series is a little late by
-    # a margin of its own. But a bolus that is due at the time of a sample is there for it.
+    # The solver fails on two times that differ by rounding alone, so each series is a little late
+    # by a margin of its own. But a bolus that is due at the time of a sample is there for it.
     margin = trifle(regimen.time) * (0.1 + np.arange(len(piece)) % 13 / 16)
     shows = ~given.is_infusion & np.isin(given.compartment, program.shown)
     shift = (margin - 100 * trifle(regimen.time) * shows) * ((delay != 0) | given.is_infusion)

@@ -174,7 +174,7 @@ class Program:
         elif kind == "<-":
             target, tree = str(parts[0]), parts[1]
             if condition:
-                # rxode2 would keep another record's value. NaN makes the two solvers disagree.
+                # A variable that no branch sets has no value, and the subject cannot be solved.
                 assigned = target in self.written or target in self.defaults
                 tree = ["ifelse", condition, tree, target if assigned else math.nan]
             self._lines.append(Assignment(target, tree))

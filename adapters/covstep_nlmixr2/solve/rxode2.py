@@ -58,7 +58,7 @@ class Rxode2:
         return needs_run_in(values.regimen, self.program, changing & ~first)
 
     def _run_in(self, values: Values, needed: Mask) -> Floats:
-        """The doses are doubled until the first set changes little. About its square is then left."""
+        """Doubled until the first set changes little. The error is then about its square."""
         regimen, unsettled = values.regimen, needed.copy()
         doses: Floats = np.where(needed, _FEWEST_DOSES, 0.0)
         if not needed.any():

@@ -25,7 +25,7 @@ def ranges(first: Ints, last: Ints) -> tuple[Ints, Ints]:
 
 @dataclass(frozen=True)
 class Series:
-    """Like doses, numbered from `low` to below `high`. Dose j is due at its record's TIME + j II."""
+    """Equal doses, numbered from `low` to below `high`. Dose j is due at TIME + j II."""
 
     row: Ints
     stretch: Ints
@@ -88,7 +88,7 @@ class Schedule:
         return np.searchsorted(keys, self._periods[owners] + 1j * times)
 
     def _series(self) -> Series:
-        """An additional dose has the bioavailability of its own time, so a stretch ends a series."""
+        """A dose has the bioavailability of its own time, so a series ends with its stretch."""
         regimen, starts = self.regimen, self.stretch_starts
         doses = np.flatnonzero(regimen.is_dose)
         last_due = regimen.time[doses] + regimen.additional[doses] * regimen.interval[doses]

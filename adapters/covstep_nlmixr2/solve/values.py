@@ -67,7 +67,7 @@ class Values:
         return Schedule(self.regimen, changes(columns, self.regimen.first), self.next_governs)
 
     def doses(self, program: Program, schedule: Schedule, series: Series) -> Doses:
-        """Bioavailability changes the length of an infusion with a given rate, and else its rate."""
+        """Bioavailability scales an infusion's length if its rate is given, and else its rate."""
         dose = self.regimen.take(series.row)
         lines = self.evaluate(program.dosing, schedule.stretch_starts)
         lines = lines.reshape(len(DOSE_DEFAULTS), -1, *lines.shape[1:]).swapaxes(1, 2)

@@ -193,18 +193,18 @@ def _jumps(space: Space, trace: Trace) -> Iterator[Diagnostic]:
     for before, after in pairwise(trace.visited):
         moved = before.model ^ after.model
         targets = {name for effect in moved for name in space.effects[effect].target.split("+")}
+        pairs = {name: (old, after.typical[name]) for name, old in before.typical.items()}
         jumps = [
             f"{name} from {old:.3g} to {new:.3g}"
-            for name, old in before.typical.items()
-            if name not in targets
-            and not old / FAR_JUMP < (new := after.typical[name]) < old * FAR_JUMP
+            for name, (old, new) in pairs.items()
+            if name not in targets and max(old, new) > FAR_JUMP * min(old, new)
         ]
         if jumps:
             verb = "Adding" if before.model < after.model else "Removing"
             text = (
-                f"{verb} {space.label(moved)} takes {listing(jumps)}, with no new effect there. The "
-                "two models may be different solutions, as when absorption and elimination change "
-                "places (flip-flop). Check that both are plausible; if not, bound or fix a parameter."
+                f"{verb} {space.label(moved)} takes {listing(jumps)}, with no new effect there. "
+                "The two models may be different solutions, as when absorption and elimination "
+                "change places (flip-flop). If one is implausible, bound or fix a parameter."
             )
             yield Diagnostic("jump", "attention", text)
 
@@ -216,8 +216,8 @@ def _confirmations(space: Space, fits: Sequence[Fit], final: Fit) -> Iterator[Di
         name = "the final model" if shown == final.model else space.label(shown) or "the base model"
         text = (
             f"For {name}, {differing[shown].difference}. A direct evaluation bears out covstep's "
-            f"likelihood, which the search used. {len(differing)} of the {len(checked)} models that "
-            "were checked differ: see `confirmation` in fits.csv."
+            f"likelihood, which the search used. Of {len(checked)} models checked, "
+            f"{len(differing)} differ: see `confirmation` in fits.csv."
         )
         yield Diagnostic("confirmation", "attention", text)
     elif checked:

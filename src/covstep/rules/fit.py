@@ -44,6 +44,8 @@ class Confirmation:
     """By how much it differs and why, where a third evaluation bears the fit out."""
     failure: str = ""
     """Why the fit cannot stand."""
+    transient: bool = False
+    """That was a timeout or a lost process, so a resumed run checks it again."""
 
     @property
     def text(self) -> str:

@@ -121,6 +121,7 @@ class Driver:
         self._confirms = bool(found)
         for fit, confirmation in zip(fits, found):
             checked = replace(fit, confirmation=confirmation, failure=confirmation.failure)
+            checked = replace(checked, transient=confirmation.transient)
             self._store(fit.model, checked)
             self.used[fit.model] = checked
         if failed := [fit for fit, confirmation in zip(fits, found) if confirmation.failure]:

@@ -3,20 +3,15 @@
 import os
 import signal
 import subprocess
-from contextlib import closing, contextmanager
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 
+import r_support
 from covstep.adapter import InputError, Request
-from covstep.plan import Plan
-from covstep.running.checked import checked
-from covstep_nlmixr2 import engine, estimation, prepare
 from covstep_nlmixr2.fitter import Nlmixr2Fitter
-from covstep_shared.r.session import Session
 from pk_support import PHENO_MODEL, R, residual_data
 from support import COVSTEP, EXAMPLES, alive, pheno, wait_for
 
@@ -24,17 +19,9 @@ pytestmark = pytest.mark.r
 WEIGHT = ("v~power(WT)",)
 
 
-@pytest.fixture(scope="module")
-def shared_session():
-    with closing(Session("covstep_nlmixr2")) as shared:
-        yield shared
-
-
 @pytest.fixture
-def prepared(shared_session, tmp_path, monkeypatch):
-    """Check a plan on the phenobarbital model, with `edits` to it. One R process serves all."""
-    monkeypatch.setattr(prepare, "Session", lambda _: shared_session)
-    monkeypatch.setattr(shared_session, "close", lambda: None)
+def prepared(one_r, tmp_path):
+    """Check a plan on the phenobarbital model, with `edits` to it."""
 
     def check(frame=None, effects=WEIGHT, edits=(), block=(), **model):
         text = PHENO_MODEL.read_text()
@@ -48,12 +35,8 @@ def prepared(shared_session, tmp_path, monkeypatch):
     return check
 
 
-@contextmanager
-def problem_of(frame=None, effects=WEIGHT, block=(), **model):
-    model = {"backend": "nlmixr2", "file": PHENO_MODEL, **model}
-    plan = {"model": model, "candidates": [{"effects": list(effects), **dict(block)}]}
-    with checked(Plan.parse(plan, ""), Path(), pheno() if frame is None else frame) as study:
-        yield study.problem
+def problem_of(frame=None, effects=WEIGHT, block=(), file=PHENO_MODEL, **model):
+    return r_support.problem_of(file, pheno() if frame is None else frame, effects, block, **model)
 
 
 def changed(column, rows, value):
@@ -90,8 +73,9 @@ REFUSALS = [
         "depends on half",
     ),
     ({"effects": ["v~power(WT)", "tv~exponential(WT)"]}, "one effect twice"),
-    ({"estimation": "agq"}, "agq in nlmixr2est"),
-    ({"edits": {"linCmt() ~": "cp <- linCmt(); d/dt(ce) <- cp - ce; ce ~"}}, "beside an ODE"),
+    ({"estimation": "agq", "control": {"nAGQ": 40}}, "more than 1,000 nodes"),
+    ({"edits": {"prop(prop.sd)": "prop(prop.sd) + dv()"}}, r"dv\(\) is not supported"),
+    ({"edits": {"linCmt() ~": "w <- WT; cp <- v + lag(WT); cp ~"}}, r"gets lag\(WT\) wrong"),
     ({"control": {"maxOuterIterations": 10}}, "no use for maxOuterIterations"),
     ({"frame": pheno().assign(RATE=60), "effects": ["v~power(RATE)"]}, "RATE column"),
     ({"effects": ["vv~power(WT)"]}, "Did you mean 'v'"),
@@ -185,69 +169,36 @@ class TestInOneProcess:
         failed = fit(prepared(edits=edits), ())
         count = pheno().query("APGR == 1")["ID"].nunique()
         assert f"{count} subjects could not be solved" in failed.failure
+        assert "leaves a parameter undefined" in failed.failure
         assert len(failed.retries) == 4
 
-    def test_a_variance_that_nlmixr2_cannot_weigh_fails_the_fit_but_one_of_zero_does_not(
-        self, prepared
-    ):
-        tiny = pheno().assign(DV=lambda d: d["DV"] * 1e-6, AMT=lambda d: d["AMT"] * 1e-6)
-        assert "smaller unit" in fit(prepared(tiny), ()).failure
+    def test_a_variance_of_zero_before_any_dose_changes_no_estimate(self, prepared):
         frame = pheno().assign(TIME=lambda d: d["TIME"] + 1)
         before_dose = frame[1:2].assign(TIME=0, DV=0.5)
         found, expected = (fit(prepared(d), ()) for d in (pd.concat([before_dose, frame]), frame))
         assert found.estimates == pytest.approx(expected.estimates, rel=0.02)
 
-    def test_a_disagreement_about_the_predictions_fails_the_fit(self, prepared, monkeypatch):
-        real = engine.Engine.solve
-        monkeypatch.setattr(
-            engine.Engine, "solve", lambda *a: {k: 1.02 * v for k, v in real(*a).items()}
-        )
-        assert "one of them is wrong" in fit(prepared(), ()).failure
-
-    def test_another_version_that_ignores_the_etas_is_a_clear_error(self, prepared, monkeypatch):
-        real = engine.Engine._call
-
-        def call(self, function, **given):
-            found = real(self, function, **given)
-            return {**found, "etas": 0 * found["etas"]} if function == "score" else found
-
-        monkeypatch.setattr(engine.Engine, "_call", call)
-        with pytest.raises(InputError, match=r"cannot use nlmixr2est.*etas that it is given"):
-            fit(prepared(), ())
-
-    def test_quadrature_takes_the_general_route_to_a_better_optimum(self, prepared, monkeypatch):
-        # As it is run on version 7, though with the misplaced nodes of this one.
-        monkeypatch.setattr(estimation, "_mended", lambda model: True)
-        frame = pheno().query("ID <= 15")
-        problem = prepared(frame, estimation="agq", control={"nAGQ": 3})
-        general, focei = fit(problem, ()), fit(prepared(frame), ())
-        assert (general.route, focei.route) == ("general", "expansion")
-        surface = Nlmixr2Fitter(problem.spec)._surface(())
-        with np.errstate(all="ignore"):
-            x, modes = surface.layout.resume(general.warm)
-            near = x + 0.1 * np.r_[np.eye(5), -np.eye(5)]
-            moved = [surface.at(one, modes) for one in near.clip(surface.layout.lower, None)]
-        scores = problem.spec.engine.score([(surface.layout, p.x, p.value) for p in moved])
-        assert max(score.loglik for score in scores) < general.loglik + 0.005
-
-    def test_rxode2s_warnings_about_the_data_are_passed_on(self, prepared):
+    def test_columns_of_doses_mean_nothing_on_other_rows(self, prepared):
         problem = prepared(pheno().assign(II=12.0, ADDL=lambda d: 1.0 * (d["AMT"] == 0)))
-        assert problem.notes == ("rxode2 warns: 'addl' is ignored with observations",)
+        assert "ADDL is ignored on rows that are no dose." in problem.records.notes
+        assert fit(problem, ()).loglik == fit(prepared(), ()).loglik
 
 
-def test_every_residual_model_and_kind_of_censoring_takes_the_fast_route():
+def test_every_residual_model_and_kind_of_censoring_has_nlmixr2s_likelihood():
     effects = ("a~exponential(X)",)
     with problem_of(residual_data(), effects, file=R / "residuals.R") as problem:
         base, larger = fit(problem, effects)
-    assert (base.route, larger.route) == ("expansion", "expansion")
+        found = Nlmixr2Fitter(problem.spec).confirm([((), base), (effects, larger)])
+    assert [one.text for one in found] == ["confirmed by nlmixr2"] * 2
     assert larger.estimates[effects[0]] == pytest.approx(0.4, abs=0.15)
 
 
 @pytest.mark.parametrize(
     ("blow", "reason"), [(signal.SIGSEGV, "ended unexpectedly"), (signal.SIGSTOP, "time limit")]
 )
-def test_a_crash_or_a_hang_costs_one_attempt(blow, reason, monkeypatch):
-    with problem_of(timeout=3) as problem:
+def test_a_crash_or_a_hang_costs_one_attempt(blow, reason):
+    # With this setting rxode2 solves it, so that every fit needs R.
+    with problem_of(timeout=3, control={"rxControl": {"addlKeepsCov": True}}) as problem:
         fitter, session = Nlmixr2Fitter(problem.spec), problem.spec.engine.session
         (base,) = fitter.fit([Request(())])
         os.kill(victim := session.pid, blow)

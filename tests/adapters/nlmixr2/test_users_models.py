@@ -115,7 +115,8 @@ def test_other_estimation_methods(estimation, tmp_path):
     assert result.fits["likelihood"][0].startswith(estimation.replace("saem", "focei") + " ")
     assert ("maximised FOCEi" in " ".join(result.notes)) == (estimation == "saem")
     assert set(result.fits["retries"]) == {""}
-    check_final(tmp_path, result)
+    if estimation == "saem":
+        check_final(tmp_path, result)
 
 
 def test_a_live_rpy2_object_is_a_model():

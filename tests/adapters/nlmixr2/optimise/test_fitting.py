@@ -7,7 +7,9 @@ import pytest
 
 from analytic_support import THETAS, Study, fitted
 from covstep_nlmixr2.optimise.covariance import covariance
-from covstep_nlmixr2.optimise.fitting import converge, leap
+from covstep_nlmixr2.optimise.direct import Direct
+from covstep_nlmixr2.optimise.fitting import leap
+from covstep_nlmixr2.optimise.population import Eta, Population
 from covstep_nlmixr2.optimise.starts import scattered, surveyed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -46,7 +48,7 @@ def test_the_value_and_gradient_are_foceis_with_every_kind_of_effect(below, inte
         return cl, v, np.exp(b["ka~exponential"] * (w - 70))
 
     def ofv(x):
-        return study.focei(layout.estimates(x), factor, interaction)
+        return study.focei(layout.estimates(x), factor, "focei" if interaction else "foce")
 
     rng = np.random.default_rng(1)
     x = layout.pack(layout.initial, {}) + rng.normal(0, 0.1, len(layout.names))
@@ -121,18 +123,43 @@ def test_standard_errors_match_the_spread_over_simulated_studies():
     assert np.delete(ratios, 3) == pytest.approx(np.ones(7), abs=0.27)
 
 
-def test_the_general_route_minimises_the_engines_objective():
-    surface = Study().surface(WEIGHT)
-    plain, pull = fitted(surface), np.zeros(8)
-    pull[-1] = 30
+@pytest.mark.parametrize(
+    ("method", "settings"), [("laplace", {"observed_hessian": True}), ("integral", {"nodes": 9})]
+)
+def test_the_general_route_maximises_laplaces_likelihood_and_the_integral(method, settings):
+    study = Study(subjects=8, below=0.5)
+    surface = study.surface(**settings)
+    best, layout = fitted(surface), surface.layout
 
-    def engine(points):
-        return np.array([value.each + (x - plain.x) @ pull / 20 for x, value in points])
+    def ofv(x):
+        return study.focei(layout.estimates(x), method=method)
 
-    general = EngineSurface(
-        surface, lambda points: engine([(x, surface.at(x, v.modes).value) for x, v in points])
-    )
-    found = converge(general, general.at(plain.x, plain.value.modes))
-    assert surface.at(found.x, found.value.modes, 1e-4).value.gradient == pytest.approx(
-        -pull, abs=1
-    )
+    assert best.value.total == pytest.approx(least := ofv(best.x), abs=0.01)
+    assert abs(least - study.focei(layout.estimates(best.x))) > 0.5
+    nearby = (best.x + 0.05 * np.r_[np.eye(7), -np.eye(7)]).clip(layout.lower, layout.upper)
+    assert min(map(ofv, nearby)) > least - 0.01
+
+
+@pytest.mark.parametrize("method", ["focei", "foce"])
+def test_a_direct_evaluation_is_the_likelihood_and_sees_etas_that_are_not_the_best(method):
+    study = Study(subjects=6, below=0.5)
+    surface = study.surface(omega=BLOCK, interaction=method == "focei")
+    layout, point = surface.layout, fitted(surface)
+    direct = Direct(layout, surface.predictor, surface.method, point.x)
+    etas = layout.etas(point.value.modes, point.value.prior)
+    found, moved = direct.evaluate(etas), direct.evaluate(etas + 0.05)
+    wanted = study.focei(layout.estimates(point.x), method=method)
+    assert found.each.sum() == pytest.approx(wanted, abs=2e-3)
+    assert found.unsettled.sum() < 1e-3 < 0.5 < moved.unsettled.sum()
+
+
+def test_a_zero_within_a_block_stays_zero_and_omega_stays_positive_definite():
+    omega = np.array([[0.1, 0.03, 0.02], [0.03, 0.2, 0], [0.02, 0, 0.3]])
+    population = Population([], [Eta(name) for name in "abc"], omega, {})
+    assert len(population.coordinates) == 5
+    assert population.omega(population.encode(np.empty(0), omega))[0] == pytest.approx(omega)
+    for u in np.random.default_rng(0).uniform(0.1, 3, (5, 5)):
+        found, slopes = population.omega(u)
+        assert (found[1, 2], np.linalg.eigvalsh(found)[0] > 0) == (0, True)
+        moved = [population.omega(u + step)[0] - found for step in 1e-7 * np.eye(5)]
+        assert slopes == pytest.approx(np.array(moved) / 1e-7, rel=1e-4, abs=1e-5)
