@@ -26,6 +26,15 @@ with_true_gamma <- function(x) {
   })
 }
 
+# rxode2 cannot compile a - -b.
+with_bracketed_signs <- function(x) {
+  is_doubled <- function(y) is_call_to(y, c("+", "-")) && grepl("^[+-]", deparse1(y[[length(y)]]))
+  rewrite(x, is_doubled, function(y) {
+    y[[length(y)]] <- call("(", y[[length(y)]])
+    with_bracketed_signs(y)
+  })
+}
+
 # An infusion with SS = 2 into a compartment with f() stops rxode2, unless it also has a lag.
 with_zero_lags <- function(source) {
   ui <- from_source(source)
@@ -34,6 +43,15 @@ with_zero_lags <- function(source) {
   states <- Filter(function(state) sprintf("f(%s)", state) %in% targets && !sprintf("alag(%s)", state) %in% targets, ui$state)
   lags <- lapply(states, function(state) call("<-", call("alag", as.name(state)), 0))
   rebuilt_source(ui, ui$iniDf, append(code, lags, max(which(vapply(code, function(x) length(calls_to(x, "dt")) > 0, NA)))))
+}
+
+# tad() has no value until a dose has been given, and nlmixr2 then gives the subject up.
+with_dose_times <- function(code) {
+  if (length(calls_to(code, c("is.na", "is.nan", "is.finite")))) return(code)
+  lapply(code, rewrite, function(x) is_call_to(x, c("tad", "tlast")), function(x) {
+    x[[1]] <- as.name(paste0(x[[1]], 0))
+    x
+  })
 }
 
 # `names`, and every variable that is worked out from them.

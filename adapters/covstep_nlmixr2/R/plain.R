@@ -60,7 +60,7 @@ plain_source <- function(source, estimates, terms, occasions) {
   ini <- with_whole_blocks(model$ini)
   # Version 7 would move a theta of 0.
   ini$est[!is.na(ini$ntheta) & !ini$fix & ini$est == 0] <- 1e-12
-  list(source = rebuilt_source(from_source(source), ini, code), sharpened = !identical(code, model$code))
+  list(source = rebuilt_source(from_source(source), ini, with_dose_times(code)), sharpened = !identical(code, model$code))
 }
 
 # nlmixr2 finds the etas itself, unless they are given. `covariance` is put in the fit for its own.

@@ -11,6 +11,24 @@ refuse_endpoints <- function(ui) {
     for (term in Filter(function(x) !is_call_to(x, RESIDUAL_TERMS), operands(error, "+"))) {
       stop(deparse1(term), " is not supported in a residual model")
     }
+    refuse_dropped_errors(ui, operands(error, "+"))
+  }
+}
+
+# rxode2 parses these, and then keeps no trace of a part of them.
+refuse_dropped_errors <- function(ui, terms) {
+  errors <- ui$iniDf$name[!is.na(ui$iniDf$err)]
+  keeps_numbers <- !all(errors %in% all_symbols(ui$lstExpr))
+  for (role in ROLES) {
+    own <- Filter(function(term) is_call_to(term, role[[2]]), terms)
+    if (length(own) > 1) stop(deparse1(own[[1]]), " and ", deparse1(own[[2]]), " are the same kind of residual error. Keep one")
+  }
+  is_number <- function(x) !length(all.vars(x)) && !anyNA(eval(x))
+  for (term in terms) {
+    parameters <- utils::head(as.list(term)[-1], if (is_call_to(term, c("pow", "powT", "powF"))) 2 else 1)
+    if (!keeps_numbers && any(vapply(parameters, is_number, NA))) {
+      stop("this nlmixr2 cannot use the number in ", deparse1(term), ". Give it a name in the ini block, with fix()")
+    }
   }
 }
 
@@ -20,6 +38,9 @@ refuse_population <- function(ui) {
   if (length(ui$mixProbs)) stop("mixture models are not supported")
   if (length(with_prior <- ini$name[!is.na(ini[["prior"]])])) {
     stop(with_prior[1], " has a prior, and likelihood-ratio tests need plain maximum likelihood. Remove it, or fix the parameter")
+  }
+  if (length(with_shape <- ini$name[!is.na(ini[["etaDist"]])])) {
+    stop(with_shape[1], " has a declared distribution, and only normal etas are supported")
   }
   if (any(grepl(":same:", ini$condition, fixed = TRUE))) {
     stop("same() is not supported. For etas that vary by occasion, write `iov.cl ~ 0.1 | OCC`")

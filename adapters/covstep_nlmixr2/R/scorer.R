@@ -3,6 +3,7 @@
 # logitNorm() and probitNorm() take no variable for their sd, but propF() of 1 is the same error.
 with_free_sd <- function(line) {
   rewrite(line, function(x) is_call_to(x, c("logitNorm", "probitNorm")) && is.name(x[[2]]), function(x) {
+    if (length(calls_to(line, ROLES$prop[[2]]))) stop("covstep cannot hand it ", x[[1]], "() with a second error")
     call("+", replace(x, 2, NA), call("propF", x[[2]], quote(covstepOne)))
   })
 }
@@ -18,7 +19,7 @@ scoring_model <- function(shape, linked) {
     parts <- lapply(which(linked[i, ] != 0), function(k) call("*", as.name(paste0("covstepRoot", i, "x", k)), units[[k]]))
     call("<-", input(length(model$thetas) + i), chain("+", c(if (i == 1) nothing, parts)))
   })
-  code <- lapply(model$code, with_free_sd)
+  code <- with_dose_times(lapply(model$code, with_free_sd))
   one <- if ("covstepOne" %in% all_symbols(code)) quote(covstepOne <- 1)
   code <- with_sharp_switches(c(random, one, code), c(vapply(units, as.character, ""), parsed(shape$source)$state))
   ini <- c(quote(covstepTheta <- 1), lapply(units, function(unit) call("~", unit, 1)))

@@ -81,9 +81,9 @@ solve_sets <- function(key, shape, settings, data, inputs) {
   control <- solver_settings(settings)
   tight <- c(atol = 1e-9, rtol = 1e-7, ssAtol = 1e-9, ssRtol = 1e-7)
   control[names(tight)] <- pmin(tight, unlist(control[names(tight)]))
+  # With addDosing = FALSE there would be rows for EVID 2 and for mtime().
   arguments <- list(compiled$model, inputs[, !colnames(inputs) %in% names(frame), drop = FALSE], frame,
-                    addDosing = FALSE, returnType = "data.frame", cores = 1L)
+                    addDosing = NULL, returnType = "data.frame", cores = 1L)
   solved <- unclass(do.call(rxode2::rxSolve, c(arguments, control, AS_WRITTEN)))
-  observed <- if (is.null(solved$evid)) TRUE else solved$evid == 0
-  lapply(compiled$columns, function(name) cbind(solved[[name]][observed]))
+  lapply(compiled$columns, function(name) cbind(solved[[name]]))
 }

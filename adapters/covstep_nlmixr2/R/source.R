@@ -78,7 +78,7 @@ describe <- function(path) {
   code <- ui$lstExpr
   occasions <- unique(ini$condition[occasion_rows(ini)])
   covariates <- setdiff(ui$allCovs, occasions)
-  plain <- with_indicators(lapply(code, with_true_gamma), ui$allCovs)
+  plain <- with_indicators(lapply(lapply(code, with_true_gamma), with_bracketed_signs), ui$allCovs)
   source <- rebuilt_source(ui, ini, plain$code)
   if (identical(plain$code, code)) parsed(source, ui)
   odes <- if (length(calls_to(code, "linCmt"))) with_odes(source)

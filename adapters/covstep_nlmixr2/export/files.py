@@ -1,5 +1,6 @@
 """The final model for the user's own nlmixr2: its code, its data, and a real fit of the two."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,8 @@ _ROUTINE = (
     "gradient", "hessian reset", "etas were reset", "nudged", "mu referenc", "mu-referenc",
     "nans produced", "negative times", "only 'na'",
 )  # fmt: skip
+_SUBJECT = re.compile(r"\(ID=\d+\)")
+"""Its own count of the subjects, which is not the user's."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,8 @@ class FinalFiles:
             except (RError, RLost) as error:
                 return replace(written, error=error)
             warned = (
-                " ".join(text.split()) for text in (*found["warnings"], *engine.session.warnings)
+                " ".join(_SUBJECT.sub("", text).split())
+                for text in (*found["warnings"], *engine.session.warnings)
             )
             unusual = (
                 text for text in warned if not any(word in text.lower() for word in _ROUTINE)

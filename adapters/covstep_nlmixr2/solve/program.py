@@ -249,6 +249,8 @@ class Program:
         """Why the doses cannot be worked out here, if `given` are the names that records supply."""
         used = self.outputs.reads | self.derivatives.reads
         unknown = (self.dosing.reads - {*given, *self.states, *TIME}) | (used & _ABOUT_DOSES)
+        # A statement such as splitBolus() or evid_() may give or move a dose.
+        unknown |= {name for name in self._foreign if not name.startswith("mtime(")}
         yield from (f"it uses {name}" for name in sorted(unknown))
         if self.dosing.degree(self.states) != _CONSTANT:
             yield "its doses depend on time or on an amount"

@@ -130,6 +130,25 @@ def test_an_eta_on_bioavailability(tmp_path):
     check_final(tmp_path / "run", result)
 
 
+def test_time_after_dose_and_a_steady_infusion_that_is_added_to(tmp_path):
+    data = study()
+    added = data.query("EVID == 4").assign(EVID=1, AMT=10, RATE=5, SS=2, II=48, CMT=2)
+    data = pd.concat([data.assign(CMT=1 + (data["EVID"] == 0)), added]).sort_index(kind="stable")
+    code = f"{PLAIN}; {ODES}; f(central) <- 0.5; y <- cp * exp(-tad(depot) / 99)"
+    data = data.fillna({"RATE": 0, "SS": 0, "II": 0})
+    result = search(tmp_path, TWO_ETAS[0], f"{code}; {ERROR.replace('cp', 'y')}", data)
+
+    def predict(b, p, eta, rows):
+        cl, v, ka = p * np.exp([*eta, 0])
+        since = TIMES + 48 * np.arange(200)[:, None]
+        infused = 5 / cl * (np.exp(-cl / v * np.maximum(since - 1, 0)) - np.exp(-cl / v * since))
+        return (curve(TIMES, cl, v, ka) + infused.sum(axis=0)) * np.exp(-TIMES / 99)
+
+    assert_likelihood(result, subjects_of(result, data, [["eta.cl", "eta.v"]], predict))
+    assert confirmation(result) == "confirmed by nlmixr2"
+    check_final(tmp_path / "run", result)
+
+
 def test_correlated_etas_between_occasions(tmp_path):
     ini = f"{THETAS}; eta.cl ~ 0.1; iov.cl + iov.v ~ c(0.05, 0.01, 0.05) | OCC"
     code = (
@@ -246,6 +265,7 @@ class TestWhereNlmixr2Differs:
     ("change", "message"),
     [
         ('ui$iniDf$prior <- c("dnorm(0, 1)", NA, NA)', "a has a prior"),
+        ('ui$iniDf$etaDist <- c(NA, NA, "dt(4)")', "e has a declared distribution"),
         ('ui$iniDf$condition[3] <- "id:same:e"', r"same\(\) is not supported"),
         ("ui$lstExpr[[2]] <- quote(y ~ add(s) + ar(r))", r"ar\(r\) is not supported"),
     ],

@@ -137,6 +137,7 @@ def test_a_subject_that_cannot_be_solved_costs_no_other_its_predictions():
         ([("d/dt(a)", "transit(3, 1) - a"), ("y", "a")], "it uses transit()"),
         ([("d/dt(a)", "-k * a"), ("k", "1"), ("y", "a")], "it uses k"),
         ([*ORAL, ("mtime(meal)", "4")], "it uses mtime(meal)"),
+        ([*ORAL, ("past(depot)", "1"), ("f(depot)", "exp(-t)")], "it uses past(depot)"),
         ([*ORAL, ("f(depot)", "exp(-t)")], "its doses depend on time or on an amount"),
     ],
 )

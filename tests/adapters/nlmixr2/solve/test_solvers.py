@@ -136,6 +136,14 @@ def test_gamma_is_the_gamma_function(tmp_path):
     assert typical(problem, exact=False) == pytest.approx(gamma(TIMES) + 2)
 
 
+def test_a_rate_that_changes_at_a_model_time_and_a_doubled_sign(tmp_path):
+    code = "mtime(meal) <- 3; k <- 0.1 - -0.2 * 1; if (t >= 3) k <- 0.1; d/dt(a) <- -k * a; y <- a"
+    problem = prepared(tmp_path, INI, f"{code}; {SEEN}", records({"TIME": 0, "AMT": 100}, *TIMES))
+    assert typical(problem) == pytest.approx(
+        100 * np.exp(-0.1 * TIMES - 0.2 * TIMES.clip(0, 3)), 1e-4
+    )
+
+
 def test_equations_that_rxode2_reads_in_another_way_are_left_to_it(tmp_path, monkeypatch):
     monkeypatch.setitem(program.FUNCTIONS, "sqrt", np.cbrt)
     code = f"d/dt(a) <- -sqrt(0.04) * a; y <- a; {SEEN}"
