@@ -1,8 +1,8 @@
 # The final model with some of its variables as outputs, for a regimen that the plan states.
 # Its thetas and covariates are columns of the records, and its etas are 0.
 
-exposure_code <- function(source, estimates, terms, variables) {
-  model <- with_effects(source, estimates, terms)
+exposure_code <- function(source, terms, variables) {
+  model <- with_effects(source, terms)
   is_endpoint <- function(x) is_call_to(x, "~") && length(calls_to(x[[3]], RESIDUAL_TERMS)) > 0
   lines <- lapply(Filter(Negate(is_endpoint), model$code), unprinted)
   outputs <- paste0("variable", seq_along(variables))

@@ -37,11 +37,11 @@ coefficient_rows <- function(ini, terms) {
   rbind(ini[!is.na(ini$ntheta), ], rows, ini[is.na(ini$ntheta), ])
 }
 
-# The user's model with these estimates as initial values and these terms added.
-with_effects <- function(source, estimates, terms) {
+# The user's model with these terms added, and any `estimates` as initial values.
+with_effects <- function(source, terms, estimates = NULL) {
   slots <- unique(lapply(terms, `[[`, "slot"))
   model <- promote(parsed(source), slot_parameters(slots))
-  model$ini <- with_estimates(model$ini, estimates)
+  if (!is.null(estimates)) model$ini <- with_estimates(model$ini, estimates)
   model <- with_terms(model, slots, lapply(slots, function(slot) {
     effect_code(Filter(function(term) identical(term$slot, slot), terms), slot$multiplies)
   }))
@@ -49,12 +49,12 @@ with_effects <- function(source, estimates, terms) {
   model
 }
 
-plain_code <- function(source, estimates, terms) as.list(code_lines(with_effects(source, estimates, terms)$code))
+plain_code <- function(source, estimates, terms) as.list(code_lines(with_effects(source, terms, estimates)$code))
 
 # That model as source, in a form that nlmixr2 gets right. `occasions` has, for each eta that is to
 # be written out, the values of its column.
 plain_source <- function(source, estimates, terms, occasions) {
-  model <- with_effects(source, estimates, terms)
+  model <- with_effects(source, terms, estimates)
   if (length(occasions)) model <- with_occasions_written_out(model, estimates, occasions)
   code <- with_sharp_switches(model$code, c(eta_rows(model$ini)$name, parsed(source)$state))
   ini <- with_whole_blocks(model$ini)

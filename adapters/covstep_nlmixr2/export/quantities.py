@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -85,7 +84,7 @@ def quantity_contrasts(
     }
     table |= export.covariates(layout.terms, replace(spec.records, columns=columns))
     times = _times(spec)
-    solved = _exposures(spec, export.arguments(layout, x, as_given=False), table, times)
+    solved = _exposures(spec, export, table, times)
     for quantity in spec.quantities:
         found = quantity.value(solved, times).reshape(len(subjects), len(nudges))
         yield from _contrasts(quantity, found, rows, free, steps, block, layout, export)
@@ -108,7 +107,7 @@ def _regimen(spec: Spec) -> dict[str, float]:
 
 
 def _exposures(
-    spec: Spec, model: Mapping[str, Any], subjects: Mapping[str, Column], times: Floats
+    spec: Spec, export: Export, subjects: Mapping[str, Column], times: Floats
 ) -> dict[str, Floats]:
     """Each variable of the quantities, by time and subject. `subjects` has a row for each."""
     count = len(next(iter(subjects.values())).values)
@@ -121,8 +120,8 @@ def _exposures(
         data.setdefault(eta.occasion or "", Column(np.zeros(len(owners))))
 
     variables = sorted({name for quantity in spec.quantities for name in quantity.variables})
-    exposure = {"estimates": model["estimates"], "terms": model["terms"], "variables": variables}
-    shape, given = {"source": model["source"], "exposure": exposure}, spec.engine
+    exposure = {"terms": export.terms, "variables": variables}
+    shape, given = {"source": spec.source, "exposure": exposure}, spec.engine
     engine, obstacle = engine_for(
         given.session, shape, given.compiler.code, given.estimation, data, owners, 1
     )

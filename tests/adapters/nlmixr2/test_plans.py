@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.integrate import solve_ivp
 
 import covstep
 from pk_support import PHENO_MODEL, R, check_final
@@ -78,6 +79,29 @@ def test_a_freed_exponent_in_stages_through_every_analysis(tmp_path):
     full = covstep.full(plan, tmp_path / "out", jobs=1)
     assert full.table("full_model")["loglik"][0] >= result.loglik
     assert decisions(covstep.run(tmp_path / "out/replay.toml")).equals(decisions(result))
+
+
+def test_exposures_of_a_model_that_rxode2_solves(tmp_path):
+    code = "d/dt(a) <- -cl / v * a * 50 / (50 + a); cp <- a / v; cp ~"
+    (file := tmp_path / "model.R").write_text(PHENO_MODEL.read_text().replace("linCmt() ~", code))
+    regimen = {"amount": 10, "duration": 1, "every": 12, "doses": 3, "window": [24, 36]}
+    shown = {"values": {"WT": [2]}, "quantities": ["auc(cp)"], "regimen": regimen}
+    blocks = [{"effects": ["v~power(WT)"]}]
+    model = {"backend": "nlmixr2", "file": str(file)}
+    plan = write_plan(tmp_path, pheno(), model=model, candidates=blocks, report=shown)
+    result = covstep.run(plan, tmp_path / "out", jobs=1, report=False)
+    b = result.estimates.set_index("name")["value"]
+
+    def area(wt):
+        cl, v = np.exp(b["tcl"]), np.exp(b["tv"]) * (wt / 1.3) ** b["v_WT"]
+
+        def slopes(t, y):
+            return 10 * (t % 12 < 1) - cl / v * y[0] * 50 / (50 + y[0]), y[0] / v * (t > 24)
+
+        return solve_ivp(slopes, (0, 36), [0, 0], rtol=1e-9, max_step=0.5).y[1, -1]
+
+    found = result.table("contrasts").set_index("label")["value"]["auc(cp): WT = 2"]
+    assert found == pytest.approx(area(2) / area(1.3), rel=1e-4)
 
 
 def test_a_saved_fit_brings_its_data_method_and_controls(tmp_path, monkeypatch):
