@@ -44,7 +44,7 @@ def _judged(spec: Spec, fit: Fit, optimum: Optimum, score: Score | str) -> Confi
         difference = f"nlmixr2 could not evaluate it: {score}"
     elif unsolved := np.isnan(score.each).sum():
         difference = f"nlmixr2 could not evaluate {unsolved} subjects"
-    elif abs(gap := score.each.sum() - ofv) > allowed:
+    elif abs(gap := score.each.sum() - ofv) > spec.unremarkable_gap(fit):
         difference = f"nlmixr2's -2 loglik is {abs(gap):.3g} {'higher' if gap > 0 else 'lower'}"
     else:
         return Confirmation(ENGINE)
@@ -89,6 +89,8 @@ def _reasons(spec: Spec, optimum: Optimum, ours: Evaluation, score: Score) -> It
         yield "before version 7 its FOCE does not take the residual variance at etas of 0"
     if ours.smallest_variance < SMALLEST_VARIANCE:
         yield "it drops a residual's weight where the sd is under 0.00012 (use a smaller unit)"
+    if optimum.layout.population.has_jumps:
+        yield "a dose begins or ends near a sample, where the slope by its eta has no one value"
     of_records = (score.each - score.log_det) - (ours.each - ours.log_det)
     if not np.abs(of_records).max() < 0.1:
         is_delayed = engine.program.has_lag or regimen.is_infusion.any()

@@ -37,6 +37,8 @@ class Engine:
     """Whether it is solved in closed form. If not, rxode2 solves it."""
     cmt: Floats | None = None
     """By record, what rxode2 makes of an observation's CMT and DVID, if the model reads that."""
+    rates_jump: bool = False
+    """Whether an ODE changes all at once between doses, by a covariate or a comparison."""
 
     @property
     def session(self) -> Session:
@@ -61,11 +63,14 @@ class Engine:
     def _rows(self, subjects: Ints) -> Ints:
         return np.flatnonzero(np.isin(self.subjects, subjects))
 
-    def settings(self) -> dict[str, Any]:
+    @property
+    def usual_step(self) -> float:
         """rxode2 takes its longest step from the data of a call, which must not decide a fit."""
         steps = np.diff(self.data["TIME"].values)[np.diff(self.subjects) == 0]
-        given = self.estimation.settings
-        longest = float(steps[steps >= 0].mean()) if (steps > 0).any() else 0.0
+        return float(steps[steps >= 0].mean()) if (steps > 0).any() else 0.0
+
+    def settings(self) -> dict[str, Any]:
+        given, longest = self.estimation.settings, self.estimation.longest_step or self.usual_step
         return {**given, "rxControl": {"hmax": longest, **given.get("rxControl", {})}}
 
     def values(self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]) -> Values:
@@ -108,4 +113,4 @@ class Engine:
 
     def _rxode2(self, subjects: Ints) -> Rxode2:
         data = self._columns(self._rows(subjects))
-        return Rxode2(self.compiler, self.settings(), self.program, data)
+        return Rxode2(self.compiler, self.settings(), self.program, data, self.rates_jump)

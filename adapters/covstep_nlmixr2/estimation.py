@@ -55,13 +55,17 @@ class Estimation:
     """Whether nlmixr2est is 7.0.2 or later, with its FOCE and its quadrature put right."""
     has_eta_in_doses: bool = False
     """Whether an eta moves a bioavailability, lag, rate or duration."""
+    longest_step: float | None = None
+    """Of the ODE solver, if the model's rates change for less time than its usual one."""
 
     def for_nlmixr2(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """For an eta in a dose nlmixr2 takes differences, by default over too long a step."""
-        if not self.has_eta_in_doses:
-            return dict(settings)
-        tight = dict.fromkeys(("atol", "rtol", "atolSens", "rtolSens"), 1e-9)
-        return {"shi21maxFD": 1, **settings, "rxControl": tight | settings.get("rxControl", {})}
+        solver = {"hmax": self.longest_step} if self.longest_step else {}
+        if self.has_eta_in_doses:
+            # For such an eta nlmixr2 takes differences, by default over too long a step.
+            solver |= dict.fromkeys(("atol", "rtol", "atolSens", "rtolSens"), 1e-9)
+            settings = {"shi21maxFD": 1, **settings}
+        solver |= settings.get("rxControl", {})
+        return {**settings, "rxControl": solver} if solver else dict(settings)
 
     @property
     def interpolation(self) -> str:

@@ -12,7 +12,7 @@ from covstep_nlmixr2.optimise.fitting import Point, Surface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.optimise.wiring import Unsolved
-from covstep_nlmixr2.spec import TOLERANCE, Spec
+from covstep_nlmixr2.spec import ROUGH, TOLERANCE, Spec
 from covstep_shared.r.session import RError, RLost
 
 FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
@@ -59,7 +59,7 @@ def fit_of(spec: Spec, attempts: Attempts) -> Fit:
         if not parent:
             reason += ". " + " ".join(_advice(spec, layout, reason))
         return Fit.failed(reason, retries=tuple(attempts.retries), transient=attempts.lost)
-    is_rough = attempts.tolerance > 4 * TOLERANCE
+    is_rough = attempts.tolerance > ROUGH
     return Fit(
         -(point.value.total + len(spec.observed) * LOG_2PI) / 2,
         len(point.x),

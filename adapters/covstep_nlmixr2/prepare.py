@@ -44,6 +44,10 @@ HOW_TO_GET_R = (
 )
 # These are about the initial values, which the fit will leave, and not about the data.
 _ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran|negative times|only 'NA'", re.IGNORECASE)
+_WHICH_ENDPOINT = (
+    " With several endpoints, give each observation a DVID, or end each endpoint's line with the "
+    "compartment that its CMT stands for, as in `cp ~ add(sd) | central`."
+)
 MOST_NODES = 1000
 
 
@@ -122,7 +126,7 @@ def prepare(study: Study) -> Problem:
     etas = [Eta(**eta, timed=eta["name"] in model["timed"]) for eta in population["etas"]]
     etas, occasions = dataset.by_occasion(etas, data)
     every_term = [term for own in terms.values() for term in own]
-    events.refuse_other_compartments(table.source, records, model["states"])
+    events.refuse_other_compartments(table.source, records, data, model["states"])
     lincmt, data = _lincmt(model, method, data)
     inputs = starting.Inputs(thetas, etas, population["omega"], slots)
     try:
@@ -133,7 +137,8 @@ def prepare(study: Study) -> Problem:
             engine, subjects = started.engine, started.engine.subjects
             wiring = find_wiring(engine, subjects[-1] + 1, thetas, etas, inputs.omega, slots)
     except (Unsolved, RError, RLost) as error:
-        raise InputError(f"The model cannot be run on {table.source}: {error}.") from None
+        advice = _WHICH_ENDPOINT if "'dvid'->'cmt'" in str(error) else ""
+        raise InputError(f"The model cannot be run on {table.source}: {error}.{advice}") from None
     warnings = tuple(text for text in started.warnings if not _ABOUT_SOLVING.search(text))
     _refuse_miswired(wiring, every_term)
     if method.nodes**wiring.random > MOST_NODES:

@@ -20,6 +20,8 @@ from covstep_nlmixr2.optimise.wiring import Wiring
 
 TOLERANCE = 0.025
 """Of a fit, in log likelihood."""
+ROUGH = 4 * TOLERANCE
+"""A tolerance that is worth a warning."""
 _BASE_SECONDS = 12 * 3600.0
 
 
@@ -69,9 +71,13 @@ class Spec:
         return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else _BASE_SECONDS
 
     def allowed_gap(self, fit: Fit) -> float:
-        """In -2 loglik, between two engines. Each subject's rounding adds to it."""
+        """In -2 loglik, between two evaluations. Each subject's rounding adds to it."""
         subjects = int(self.engine.subjects[-1]) + 1
         return 2 * (fit.tolerance + TOLERANCE * max(0.0, subjects / 100 - 1))
+
+    def unremarkable_gap(self, fit: Fit) -> float:
+        """The same, but a user is told of one that only a rough likelihood allows."""
+        return self.allowed_gap(replace(fit, tolerance=min(fit.tolerance, ROUGH)))
 
     @property
     def approximation(self) -> Approximation:

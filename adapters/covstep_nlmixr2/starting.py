@@ -15,6 +15,7 @@ from covstep_nlmixr2.estimation import Estimation
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.solve.program import TIME, Program
 from covstep_nlmixr2.solve.regimen import changes
+from covstep_nlmixr2.solve.steps import longest_step, rates_jump
 from covstep_nlmixr2.solve.values import input_name
 from covstep_shared.r.session import Session
 
@@ -85,12 +86,15 @@ def start(
     identity = [model["code"], model["versions"]]
     engine, obstacle = engine_for(session, shape, identity, method, data, subjects, inputs.count)
     _refuse_what_rxode2_misses(engine, records, inputs.count)
+    everyone, (trial, varying) = np.arange(subjects[-1] + 1), inputs.trial(subjects, terms)
     etas = map(input_name, range(len(inputs.thetas), inputs.count - len(inputs.slots)))
     method = replace(method, has_eta_in_doses=not engine.program.dosing.reads.isdisjoint(etas))
-    engine, regimen = replace(engine, estimation=method), engine.regimen
+    values, regimen = engine.values(everyone, trial, varying), engine.regimen
+    if (step := longest_step(engine.program, values)) < engine.usual_step:
+        method = replace(method, longest_step=float(f"{step:.2g}"))
+    engine = replace(engine, estimation=method, rates_jump=rates_jump(engine.program, values))
 
-    trial, varying = inputs.trial(subjects, terms)
-    outputs = engine.solve(np.arange(subjects[-1] + 1), trial, varying)
+    outputs = engine.solve(everyone, trial, varying)
     warnings, endpoints = tuple(session.warnings), outputs["endpoint"][0]
     if "CMT" in outputs:
         cmt = np.zeros(len(subjects))
@@ -147,7 +151,7 @@ def _dosing_obstacles(engine: Engine, inputs: int) -> Iterator[str]:
     """Why only rxode2 can say when each dose arrives, and how large it is."""
     yield from engine.program.dosing_obstacles(_given(engine, inputs))
     if not engine.regimen.is_plain:
-        yield "its records replace, multiply or switch off a compartment"
+        yield "its records have an EVID above 4, or switch off a compartment"
     first, control = engine.regimen.first, engine.estimation.settings.get("rxControl", {})
     changing = (changes(list(engine.covariates.values()), first) & ~first).any()
     if changing and engine.estimation.interpolation not in ("locf", "nocb"):
@@ -164,6 +168,11 @@ def _refuse_what_rxode2_misses(engine: Engine, records: Records, inputs: int) ->
         if rows.any():
             raise InputError(f"Rows {listing(records.row_numbers[rows])} {problem}. {advice}.")
 
+    if program.dosing.reads & {"AMT", "amt", "Amt"}:
+        raise InputError(
+            "f(), alag(), rate() or dur() reads AMT, which has no value there in rxode2. Copy the "
+            "dose to a column such as DOSE, and read that."
+        )
     earlier = "Write the earlier doses out, with ADDL"
     if program.derivatives.reads & {*TIME, "tafd()", "tafd0()"}:
         refuse(regimen.steady > 0, "have SS, but the model's rates change with time", earlier)

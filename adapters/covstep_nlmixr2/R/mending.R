@@ -116,6 +116,23 @@ with_occasions_written_out <- function(model, estimates, levels) {
   list(ini = coefficient_rows(rbind(kept, added), unname(thetas)), code = c(lines, zero, model$code))
 }
 
+# rxode2 prints a block of omega row by row, and for occasions cannot read that back.
+with_joined_blocks <- function(ini) {
+  lines <- list()
+  for (line in as.list(ini[[2]])) {
+    row <- if (is_call_to(line, "~") && is_call_to(line[[3]], "|")) line[[3]][[2]]
+    if (length(row) > 2) {
+      above <- lines[[length(lines)]]
+      entries <- if (is.call(above[[3]][[2]])) as.list(above[[3]][[2]])[-1] else above[[3]][[2]]
+      line[[2]] <- call("+", above[[2]], line[[2]])
+      line[[3]][[2]] <- as.call(c(row[[1]], entries, as.list(row)[-1]))
+      lines[[length(lines)]] <- NULL
+    }
+    lines <- c(lines, line)
+  }
+  call("ini", as.call(lines))
+}
+
 # nlmixr2 takes no zero inside a block of omega, so a covariance that is next to nothing stands there.
 with_whole_blocks <- function(ini) {
   etas <- eta_rows(ini)

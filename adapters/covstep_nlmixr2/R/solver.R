@@ -73,13 +73,12 @@ solver_model <- function(shape) {
 }
 
 # `inputs` has a row for each subject of `data`, for each set in turn.
-solve_sets <- function(key, shape, settings, data, inputs) {
+solve_sets <- function(key, shape, settings, data, inputs, rtol) {
   compiled <- remember(paste("solver", key), function() solver_model(shape))
   frame <- as_frame(data)
   colnames(inputs) <- paste0("covstepIn", seq_len(ncol(inputs)))
-  # Tighter than nlmixr2's own, since second differences are taken.
   control <- solver_settings(settings)
-  tight <- c(atol = 1e-9, rtol = 1e-7, ssAtol = 1e-9, ssRtol = 1e-7)
+  tight <- c(atol = rtol / 100, rtol = rtol, ssAtol = 1e-9, ssRtol = 1e-7)
   control[names(tight)] <- pmin(tight, unlist(control[names(tight)]))
   # With addDosing = FALSE there would be rows for EVID 2 and for mtime().
   arguments <- list(compiled$model, inputs[, !colnames(inputs) %in% names(frame), drop = FALSE], frame,

@@ -27,12 +27,26 @@ read_model <- function(path) {
 
 as_ui <- function(model) {
   if (is_fit(model)) model <- model$finalUi
-  rxode2::rxUiDecompress(if (is.function(model)) rxode2::rxode2(model) else model)
+  rxode2::rxUiDecompress(if (is.function(model)) with_reasons(rxode2::rxode2(model)) else model)
+}
+
+# rxode2's error may only say "see above", of messages that the user never sees.
+with_reasons <- function(parsing) {
+  said <- character()
+  withCallingHandlers(parsing,
+    message = function(m) said <<- c(said, strsplit(cli::ansi_strip(conditionMessage(m)), "\n")[[1]]),
+    error = function(e) {
+      reasons <- trimws(grep("^(\u2139|i |[0-9]{3}:|\\s*$)", said, value = TRUE, invert = TRUE))
+      if (endsWith(conditionMessage(e), "see above") && length(reasons)) stop(paste(reasons, collapse = " "))
+    }
+  )
 }
 
 # Text is the form that travels: it is free of comments and environments, and can be digested.
 as_source <- function(ui) {
-  lines <- deparse(ui$fun, width.cutoff = 500, control = c("keepNA", "keepInteger", "niceNames"))
+  definition <- ui$fun
+  body(definition) <- rewrite(body(definition), function(x) is_call_to(x, "ini"), with_joined_blocks)
+  lines <- deparse(definition, width.cutoff = 500, control = c("keepNA", "keepInteger", "niceNames"))
   paste(lines, collapse = "\n")
 }
 
@@ -80,7 +94,8 @@ describe <- function(path) {
   covariates <- setdiff(ui$allCovs, occasions)
   plain <- with_indicators(lapply(lapply(code, with_true_gamma), with_bracketed_signs), ui$allCovs)
   source <- rebuilt_source(ui, ini, plain$code)
-  if (identical(plain$code, code)) parsed(source, ui)
+  # Each parse changes the order of the etas in a block with a zero, and every R must have the same.
+  if (identical(plain$code, code) && all(ini$est[!is.na(ini$neta1)] != 0)) parsed(source, ui)
   odes <- if (length(calls_to(code, "linCmt"))) with_odes(source)
   solved <- if (is.null(odes)) source else odes$source
   list(

@@ -60,13 +60,17 @@ class FinalFiles:
         warnings = (text for text in written.warnings if text not in self._spec.warnings)
         flags = (*summary.flags, *(f"nlmixr2 warned: {text}" for text in warnings))
         # If nlmixr2 confirmed the same model in another form, the fault may be in these files.
-        is_unexplained = trouble and not (written.error or self._known)
+        is_far = self._gap(written) > 2 * self._spec.allowed_gap(self._fit)
+        is_unexplained = is_far and not self._known
         if is_unexplained or isinstance(written.error, RLost):
             return replace(summary, flags=flags, files=files, failure=trouble)
         return replace(summary, flags=(*flags, trouble) if trouble else flags, files=files)
 
     def _agrees(self, written: _Written) -> bool:
-        return abs(written.deviance - self._fit.deviance) <= 2 * self._spec.allowed_gap(self._fit)
+        return self._gap(written) <= 2 * self._spec.unremarkable_gap(self._fit)
+
+    def _gap(self, written: _Written) -> float:
+        return abs(written.deviance - self._fit.deviance)
 
     def _trouble(self, written: _Written) -> str:
         if written.error:

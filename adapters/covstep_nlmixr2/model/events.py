@@ -93,9 +93,23 @@ def explicit(columns: Mapping[str, Column], names: Collection[str]) -> dict[str,
     found = {n: Column(_filled(columns, n)) if n in ZERO_IF_EMPTY else columns[n] for n in names}
     # Files often repeat these on every row.
     found |= {n: Column(found[n].values * _doses(columns)) for n in _OF_DOSES if n in found}
-    return {name: column for name, column in found.items() if name != "MDV"} | {
-        "EVID": Column(evid)
-    }
+    found.pop("MDV", None)
+    return _with_plain_boluses(found | {"EVID": Column(evid)})
+
+
+def _classic_boluses(columns: Mapping[str, Column]) -> Mask:
+    """RxODE's EVID of 101 is a bolus into the first compartment, 201 into the second, and so on."""
+    evid = _evid(columns)
+    has_numbers = "CMT" not in columns or columns["CMT"].levels is None
+    return np.asarray((evid > 100) & (evid < 10_000) & (evid % 100 == 1) & has_numbers)
+
+
+def _with_plain_boluses(columns: dict[str, Column]) -> dict[str, Column]:
+    classic, evid = _classic_boluses(columns), columns["EVID"].values
+    if classic.any() and ("CMT" in columns or (evid[classic] > 101).any()):
+        others = columns["CMT"].values if "CMT" in columns else np.full(len(evid), np.nan)
+        columns = columns | {"CMT": Column(np.where(classic, evid // 100, others))}
+    return columns | {"EVID": Column(np.where(classic, 1.0, evid))}
 
 
 def checked_events(table: Table, records: Records) -> Records:
@@ -167,6 +181,8 @@ def _refuse_bad_rows(source: str, records: Records) -> None:
         "rows {} have both a RATE and a DUR. Keep one":
             doses & (rate != 0) & (_filled(columns, "DUR") != 0),
         "rows {} have ADDL but no II. Give the interval": doses & (more > 0) & (interval <= 0),
+        "rows {} have SS or ADDL, which rxode2 ignores with such an EVID. Use EVID 1 and CMT":
+            (evid >= 100) & ~_classic_boluses(columns) & ((steady > 0) | (more > 0)),
     }  # fmt: skip
     for fault, rows in faults.items():
         if rows.any():
@@ -193,9 +209,11 @@ def _refuse_bad_times(source: str, records: Records) -> None:
         )
 
 
-def refuse_other_compartments(source: str, records: Records, states: Sequence[str]) -> None:
+def refuse_other_compartments(
+    source: str, records: Records, columns: Mapping[str, Column], states: Sequence[str]
+) -> None:
     """rxode2 would put such a dose nowhere, and go on."""
-    columns, doses = records.columns, _doses(records.columns)
+    doses = _doses(columns)
     # A model with no compartments can still read its doses, through dose() or tad().
     if (given := columns.get("CMT")) is None or not states:
         return

@@ -23,7 +23,11 @@ def hessian(surface: Surface, point: Point, free: Floats) -> Floats:
         for h in (_STEP, -_STEP)
     )
     found = np.subtract(up, down) @ free.T / (2 * _STEP)
-    return np.asarray((found + found.T) / 2 + free @ surface.bend(point) @ free.T)
+    found = (found + found.T) / 2
+    # A new expansion may lie across a jump, which is no curvature.
+    if not surface.layout.population.has_jumps:
+        found += free @ surface.bend(point) @ free.T
+    return np.asarray(found)
 
 
 def covariance(

@@ -81,11 +81,11 @@ def initial_amount(state: str) -> str:
     return f"{state}(0)"
 
 
-def _names(tree: Tree) -> set[str]:
+def names_in(tree: Tree) -> set[str]:
     """The variables that it reads. A function that is not known counts as one, with brackets."""
     if isinstance(tree, list):
         unknown = set() if tree[0] in FUNCTIONS else {f"{tree[0]}()"}
-        return unknown.union(*map(_names, tree[1:]))
+        return unknown.union(*map(names_in, tree[1:]))
     return {tree} if isinstance(tree, str) else set()
 
 
@@ -127,6 +127,16 @@ class Slice:
     targets: tuple[str, ...]
     reads: frozenset[str]
     """The names that must be given."""
+
+    @classmethod
+    def of(cls, every_line: Sequence[Assignment], targets: Iterable[str]) -> "Slice":
+        targets = tuple(targets)
+        wanted, lines = set(targets), []
+        for line in reversed(every_line):
+            if line.target in wanted:
+                wanted = wanted - {line.target} | names_in(line.tree)
+                lines.append(line)
+        return cls(tuple(reversed(lines)), targets, frozenset(wanted))
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Any]:
         known = dict(given)
@@ -185,13 +195,7 @@ class Program:
             self._foreign.append(f"{kind}()")
 
     def slice(self, targets: Iterable[str]) -> Slice:
-        targets = tuple(targets)
-        wanted, lines = set(targets), []
-        for line in reversed(self._lines):
-            if line.target in wanted:
-                wanted = wanted - {line.target} | _names(line.tree)
-                lines.append(line)
-        return Slice(tuple(reversed(lines)), targets, frozenset(wanted))
+        return Slice.of(self._lines, targets)
 
     @cached_property
     def live(self) -> tuple[str, ...]:

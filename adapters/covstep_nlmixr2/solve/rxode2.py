@@ -19,6 +19,8 @@ from covstep_shared.r.session import RError
 
 MOST_SUBJECTS = 250
 """In one call of rxode2, which reserves memory for their square."""
+_RTOL, _RTOL_ACROSS_JUMPS = 1e-7, 1e-10
+"""Second differences are taken, and the solver's error across a jump is like noise."""
 _FEWEST_DOSES, _MOST_DOSES = 8.0, 4096
 
 
@@ -34,6 +36,7 @@ class Rxode2:
     settings: Mapping[str, Any]
     program: Program
     data: Mapping[str, Column]
+    rates_jump: bool
 
     @property
     def _is_explicit(self) -> bool:
@@ -116,6 +119,7 @@ class Rxode2:
                 settings=self.settings,
                 data=r_columns(data),
                 inputs=inputs.reshape(-1, inputs.shape[2]),
+                rtol=_RTOL_ACROSS_JUMPS if self.rates_jump else _RTOL,
             )
         except RError as error:
             raise Unsolved(f"rxode2 stopped: {error}") from None

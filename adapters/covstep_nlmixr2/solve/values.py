@@ -45,6 +45,10 @@ class Values:
     next_governs: bool = False
     """Whether the time between two records has the later one's covariates, as in NONMEM."""
 
+    @property
+    def input_names(self) -> list[str]:
+        return [input_name(index) for index in range(self.inputs.shape[1])]
+
     def evaluate(self, lines: Slice, rows: Ints, amounts: Mapping[str, Any] | None = None) -> Any:
         """By target, set and record. Any further axes of `amounts` stand before the set."""
         known = dict.fromkeys(TIME, self.regimen.time[rows]) | dict(amounts or {})

@@ -126,7 +126,9 @@ def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
                 problem = f"its support is so close to that of {chosen}"
             else:
                 continue
+            margin = 2 * max(test.smaller.tolerance, test.larger.tolerance)
             text = f"{problem} that the fitter's tolerance could flip the decision"
+            text += f" (-2 loglik is known to within {margin:.2g})"
             yield Diagnostic(
                 "close call", "attention", f"Step {step.number}, {row.effect}: {text}."
             )

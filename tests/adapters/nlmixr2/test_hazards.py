@@ -89,6 +89,7 @@ REFUSALS = [
     ({"edits": {"prop(prop.sd)": "prop(prop.sd) + dt(4)"}}, "normal residual error"),
     ({"edits": {"eta.v ~ 0.1": "eta.v ~ 0"}}, "eta.v starts at 0"),
     ({"edits": {"linCmt() ~": "linCmt( ~"}}, "cannot be used"),
+    ({"edits": {"linCmt() ~": "on <- tad0() + 1 > WT + 1; linCmt() ~"}}, "mu-ref err"),
     ({"edits": {"phenobarbital <-": "quit(); m <-"}}, "R ended unexpectedly"),
     (
         {

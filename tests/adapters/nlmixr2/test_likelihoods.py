@@ -151,10 +151,8 @@ def test_time_after_dose_and_a_steady_infusion_that_is_added_to(tmp_path):
 
 def test_correlated_etas_between_occasions(tmp_path):
     ini = f"{THETAS}; eta.cl ~ 0.1; iov.cl + iov.v ~ c(0.05, 0.01, 0.05) | OCC"
-    code = (
-        f"cl <- exp(tcl + eta.cl + iov.cl); v <- exp(tv + iov.v); ka <- exp(tka); {ODES}; {ERROR}"
-    )
-    result = search(tmp_path, ini, code, data := study(occasions=2))
+    code = "cl <- exp(tcl + eta.cl + iov.cl); v <- exp(tv + iov.v); ka <- exp(tka); cp <- linCmt()"
+    result = search(tmp_path, ini, f"{code}; {ERROR}", data := study(occasions=2))
 
     def predict(b, p, eta, rows):
         return np.ravel(

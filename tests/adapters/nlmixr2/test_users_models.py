@@ -94,6 +94,9 @@ def test_a_lag_time_and_parameters_that_are_not_log_normal():
     assert "KA <- TVKA * (1 + KA_WT * (WT - 70))" in result.formula
     assert estimate(result, "CL~power(WT)") == pytest.approx([1.5], abs=0.4)
     assert estimate(result, "KA~linear(WT)") == pytest.approx([1 / 70], abs=0.004)
+    # The jumps that the lag's eta makes are no curvature. A variance from 24 values has this error.
+    row = result.estimates.set_index("name").loc["eta.v"]
+    assert row["se"] == pytest.approx(row["value"] * (2 / 24) ** 0.5, rel=0.2)
 
 
 def test_phenobarbital_matches_nonmem(tmp_path):

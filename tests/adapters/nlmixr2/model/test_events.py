@@ -21,8 +21,9 @@ def read(frame):
     given = events.read_events(table, [], options)
     records = select_records(table, options, groups=["ID"], covariates=[], events=given)
     records = events.checked_events(table, records)
-    events.refuse_other_compartments("data", records, ["depot", "central"])
-    return records, events.explicit(records.columns, given)
+    columns = events.explicit(records.columns, given)
+    events.refuse_other_compartments("data", records, columns, ["depot", "central"])
+    return records, columns
 
 
 @pytest.mark.parametrize(

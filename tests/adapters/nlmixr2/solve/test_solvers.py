@@ -144,6 +144,31 @@ def test_a_rate_that_changes_at_a_model_time_and_a_doubled_sign(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("on", "length"),
+    [
+        ("t > 90 && t < 90.05", 0.05),
+        ("since >= START && since < START + 0.1", 0.1),
+        ("HD == 1", 0.02),
+        ("exp(-((t - 90) / 0.5)^2)", np.sqrt(np.pi) / 2),
+    ],
+)
+def test_a_brief_change_in_a_rate_is_not_stepped_over(on, length, tmp_path):
+    edges = ({"TIME": 90, "EVID": 2, "HD": 1}, {"TIME": 90.02, "EVID": 2})
+    data = records({"TIME": 0, "AMT": 100}, *edges, 400, 800).assign(START=77)
+    code = f"since <- tad0(); on <- {on}; d/dt(a) <- -(0.001 + 5 * on) * a; y <- a; {SEEN}"
+    found = typical(prepared(tmp_path, INI, code, data), exact=False)
+    assert found == pytest.approx(100 * np.exp(-np.array([0.4, 0.8]) - 5 * length), rel=1e-5)
+
+
+def test_an_evid_of_rxodes_own_is_a_bolus_into_that_compartment(tmp_path):
+    data = records({"TIME": 0, "AMT": 100, "EVID": 201, "SS": 1, "II": 24}, *TIMES)
+    code = f"d/dt(gut) <- -gut; d/dt(a) <- gut - 0.1 * a; y <- a; {SEEN}"
+    problem = prepared(tmp_path, INI, code, data)
+    assert problem.provenance["Solver"].startswith("exact")
+    assert typical(problem) == pytest.approx(exponentials([1], [0.1]) / (1 - np.exp(-2.4)))
+
+
 def test_equations_that_rxode2_reads_in_another_way_are_left_to_it(tmp_path, monkeypatch):
     monkeypatch.setitem(program.FUNCTIONS, "sqrt", np.cbrt)
     code = f"d/dt(a) <- -sqrt(0.04) * a; y <- a; {SEEN}"
@@ -173,6 +198,9 @@ def test_where_the_solvers_differ_the_doses_one_by_one_decide(wrong, tmp_path, m
     ("code", "dose", "message"),
     [
         ("d/dt(a) <- -exp(-t / 99) * a", {"SS": 1, "II": 12}, "rates change with time"),
+        ("d/dt(a) <- -a", {"EVID": 10101, "SS": 1, "II": 12}, "ignores with such an EVID"),
+        ("d/dt(a) <- -a", {"EVID": 301}, "CMT that the model lacks"),
+        ("d/dt(a) <- -a; f(a) <- AMT / (AMT + 9)", {}, "Copy the dose"),
         ("d/dt(a) <- -a; f(a) <- exp(-t / 99)", {"SS": 2, "II": 12}, "kind of steady state"),
     ],
 )
