@@ -1,17 +1,22 @@
 """How long a step rxode2 may take. It stops at doses only, and can step over a brief change."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import permutations
 
 import numpy as np
 
 from covstep.adapter import Floats, Ints
 from covstep_nlmixr2.solve.program import TIME, Assignment, Program, Slice, Tree, names_in
-from covstep_nlmixr2.solve.regimen import SAME_TIME, Mask, changes
+from covstep_nlmixr2.solve.regimen import Mask, changes
 from covstep_nlmixr2.solve.values import Values, input_name
 
 _FEWEST_STEPS = 200
 """Over the longest period, if the rates are a function of time: it may hold a smooth pulse."""
+_GUARD = 1e-5
+"""Of that period. A shorter gap is taken for a guard, as in `t > 1e-6`."""
+_COMPARISONS = frozenset(["<", "<=", ">", ">="])
+_TURNING = frozenset(["abs", "floor", "ceil", "round", "trunc", "%%", "sin", "cos"])
+"""Of time, these rise and fall, so one comparison makes a window."""
 
 
 def longest_step(program: Program, values: Values) -> float:
@@ -21,17 +26,18 @@ def longest_step(program: Program, values: Values) -> float:
     columns = _columns(program, values)
     lengths = [_spells(own, regimen.time, begins, values.next_governs) for own in columns]
     lengths += _windows(program, values, np.flatnonzero(changes(columns, begins)))
+    longest = (regimen.time[regimen.period_ends] - regimen.time).max()
     if reads & TIME:
-        longest = (regimen.time[regimen.period_ends] - regimen.time).max()
         lengths.append(np.array([2 * longest / _FEWEST_STEPS]))
     found = np.concatenate([[np.inf], *lengths])
-    return float(found[found > SAME_TIME].min()) / 2
+    return float(found[found > _GUARD * longest].min()) / 2
 
 
 def rates_jump(program: Program, values: Values) -> bool:
     first = values.regimen.first
     changing = (changes(_columns(program, values), first) & ~first).any()
-    return bool(changing or any(any(_compared(line.tree)) for line in program.derivatives.lines))
+    trees = (line.tree for line in program.derivatives.lines)
+    return bool(changing or any(any(_calls(tree, _COMPARISONS)) for tree in trees))
 
 
 def _columns(program: Program, values: Values) -> list[Floats]:
@@ -44,34 +50,38 @@ def _columns(program: Program, values: Values) -> list[Floats]:
 def _spells(column: Floats, time: Floats, begins: Mask, next_governs: bool) -> Floats:
     """How long a covariate stays away from a value to which it then returns, as for a dialysis."""
     rows = np.flatnonzero(changes([column], begins))
-    before, away, back = rows[:-2], rows[1:-1], rows[2:]
-    returns = (column[before] == column[back]) & ~begins[away] & ~begins[back]
-    return np.asarray((time[back - next_governs] - time[away - next_governs])[returns])
+    period, value = np.cumsum(begins)[rows], column[rows]
+    order = np.lexsort((value, period))
+    returns = (np.diff(period[order]) == 0) & (np.diff(value[order]) == 0)
+    away, back = rows[order[:-1][returns] + 1], rows[order[1:][returns]]
+    return np.asarray(time[back - next_governs] - time[away - next_governs])
 
 
 def _windows(program: Program, values: Values, rows: Ints) -> Iterator[Floats]:
-    """The gaps between the values that a time is compared with, and 0."""
+    """The gaps between the values that a time is compared with."""
     known = {*values.covariates, *values.input_names}
     clocks = {*TIME, *(name for name in program.derivatives.reads if name.endswith("()"))}
     lines, thresholds = [], list[str]()
     for line in program.derivatives.lines:
-        for one, other in _compared(line.tree):
-            if names_in(one) & clocks and names_in(other) <= known:
-                thresholds.append(f"threshold {len(thresholds)}")
-                lines.append(Assignment(thresholds[-1], other))
+        pairs = (pair for sides in _calls(line.tree, _COMPARISONS) for pair in permutations(sides))
+        found = [other for one, other in pairs if names_in(one) & clocks]
+        found += [0.0 for parts in _calls(line.tree, _TURNING) if names_in(parts[0]) & clocks]
+        for tree in (tree for tree in found if names_in(tree) <= known):
+            thresholds.append(f"threshold {len(thresholds)}")
+            lines.append(Assignment(thresholds[-1], tree))
         lines.append(line)
         reads, target = names_in(line.tree), {line.target}
         known = known | target if reads <= known else known - target
         clocks = clocks | target if reads & clocks else clocks - target
     if thresholds:
-        found = values.evaluate(Slice.of(lines, thresholds), rows)
-        yield np.diff(np.sort([0 * found[0], *found], axis=0), axis=0).ravel()
+        numbers = values.evaluate(Slice.of(lines, thresholds), rows)
+        yield np.diff(np.sort(numbers, axis=0), axis=0).ravel()
 
 
-def _compared(tree: Tree) -> Iterator[tuple[Tree, Tree]]:
-    """The two sides of each inequality, both ways round."""
+def _calls(tree: Tree, functions: Collection[str]) -> Iterator[list[Tree]]:
+    """The arguments of each call to one of them."""
     if isinstance(tree, list):
-        if tree[0] in ("<", "<=", ">", ">="):
-            yield from permutations(tree[1:], 2)
+        if tree[0] in functions:
+            yield tree[1:]
         for argument in tree[1:]:
-            yield from _compared(argument)
+            yield from _calls(argument, functions)
