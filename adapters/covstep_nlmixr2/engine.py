@@ -81,7 +81,7 @@ class Engine:
             replace(self.regimen.take(rows), subjects=owners),
             {name: values[rows] for name, values in self.covariates.items()},
             inputs,
-            {index: values[:, rows] for index, values in varying.items()},
+            {index: values[:, rows] for index, values in varying.items() if values[:, rows].any()},
             self.estimation.interpolation == "nocb",
         )
 

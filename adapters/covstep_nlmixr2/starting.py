@@ -23,6 +23,8 @@ _OTHER_DOSING = {
     "addlKeepsCov": False, "addlDropSs": True, "ssAtDoseTime": True, "ss2cancelAllPending": False,
 }  # fmt: skip
 """Settings of rxControl() that give records another meaning, with their defaults."""
+_MOST_VARYING = 100
+"""Subjects who are tried with the candidates that change, which rxode2 is ten times slower for."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ def start(
         method = replace(method, longest_step=float(f"{step:.2g}"))
     engine = replace(engine, estimation=method, rates_jump=rates_jump(engine.program, values))
 
-    outputs = engine.solve(everyone, trial, varying)
+    varying = {index: added * (subjects < _MOST_VARYING) for index, added in varying.items()}
+    # No differences are taken here, so the usual tolerance will do.
+    outputs = replace(engine, rates_jump=False).solve(everyone, trial, varying)
     warnings, endpoints = tuple(session.warnings), outputs["endpoint"][0]
     if "CMT" in outputs:
         cmt = np.zeros(len(subjects))
