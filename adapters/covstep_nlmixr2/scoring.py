@@ -69,7 +69,8 @@ def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[S
     population, count = optima[0].layout.population, len(engine.subjects)
     in_block = np.linalg.matrix_power(population.initial_omega != 0, len(population.etas))
     linked = np.tril(population.spread(in_block))
-    roots = [np.linalg.cholesky(population.spread(population.omega(o.x)[0])) for o in optima]
+    omegas = [population.spread(population.omega(optimum.x)[0]) for optimum in optima]
+    roots = np.linalg.cholesky(omegas)
     blocks = [_parameters(optimum, root, linked) for optimum, root in zip(optima, roots)]
     etas = np.vstack([np.linalg.solve(root, o.etas).T for o, root in zip(optima, roots)])
 

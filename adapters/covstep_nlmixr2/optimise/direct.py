@@ -144,7 +144,7 @@ class Direct:
             b = b * (seen.censored == 0)
         each = a[:, None] * a * precision + b[:, None] * b / 2
         hessians = seen.total(each).transpose(2, 0, 1) + self._weights
-        usable = np.isfinite(hessians).all(axis=(1, 2))[:, None, None]
+        usable = np.asarray(np.isfinite(hessians).all(axis=(1, 2)))[:, None, None]
         hessians = np.where(usable, hessians, self._weights)
         newton = np.linalg.solve(hessians, at.gradient.T[..., None])[..., 0]
         unsettled = (newton * at.gradient.T).sum(axis=1) / 4

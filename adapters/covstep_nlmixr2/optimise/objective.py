@@ -240,7 +240,7 @@ def evaluate(
         hessians = at.information(q, method.interaction) + weights
     broken = ~np.isfinite(hessians).all(axis=(1, 2)) | (np.linalg.slogdet(hessians)[0] <= 0)
     hessians[broken] = np.eye(q)
-    inverse = np.linalg.inv(hessians)
+    inverse = np.asarray(np.linalg.inv(hessians), dtype=float)
     if method.observed_hessian:
         log_det_slopes = _censored_slopes(at, prior, inverse)
     else:

@@ -31,7 +31,7 @@ def amounts(program: Program, values: Values) -> Floats:
     """In the live compartments, at the observations."""
     schedule = values.schedule(program)
     matrices, production = _coefficients(program, values, schedule.stretch_starts)
-    broken = ~np.isfinite(matrices).all(axis=(2, 3))
+    broken = np.asarray(~np.isfinite(matrices).all(axis=(2, 3)))
     flow = flow_of(np.where(broken[..., None, None], 0.0, matrices))
 
     found = _dosed(program, values, schedule, flow)
