@@ -187,6 +187,9 @@ def _refuse_what_rxode2_misses(engine: Engine, records: Records, inputs: int) ->
         (regimen.steady > 0) & (regimen.amount == 0) & program.has_lag
     )
     refuse(unusual, f"have a kind of steady state {where}", earlier)
+    if any(f"f({state})" in program.written for state in program.states):
+        problem = f"are infusions within another of the same RATE, {where}"
+        refuse(regimen.nested_infusions, problem, "Change one RATE by a millionth")
     if program.has_lag and len(np.unique(regimen.compartment[regimen.is_dose])) > 1:
         advice = "Give the model no lag, or no such feature"
         refuse(regimen.is_infusion, f"are infusions beside a lagged compartment, {where}", advice)

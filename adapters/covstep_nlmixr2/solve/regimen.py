@@ -96,6 +96,16 @@ class Regimen:
         return np.asarray(self.time > first_dose[self.periods])
 
     @property
+    def nested_infusions(self) -> Mask:
+        """Those that begin and end during an earlier one of the same rate and compartment."""
+        rows = np.flatnonzero(self.rate > 0)
+        keys = np.array([self.periods, self.compartment, self.rate])[:, rows]
+        order = np.lexsort(keys)
+        rows, alike = rows[order], (np.diff(keys[:, order]) == 0).all(axis=0)
+        ends = self.time[rows] + self.amount[rows] / self.rate[rows]
+        return np.isin(np.arange(len(self.time)), rows[1:][alike & (np.diff(ends) < -SAME_TIME)])
+
+    @property
     def adds_steady_infusion(self) -> bool:
         return bool(((self.steady == 2) & self.is_infusion).any())
 

@@ -161,6 +161,20 @@ def test_a_brief_change_in_a_rate_is_not_stepped_over(on, length, tmp_path):
     assert found == pytest.approx(100 * np.exp(-np.array([0.4, 0.8]) - 5 * length), rel=1e-5)
 
 
+def test_nested_infusions_that_rxode2_would_mix_up_are_refused_with_a_way_round(tmp_path):
+    def solved(rate):
+        doses = {"TIME": 0, "AMT": 100, "RATE": 10}, {"TIME": 0.05, "AMT": 40, "RATE": rate}
+        code = f"d/dt(a) <- -0.1 * a; f(a) <- 0.5 + 0 * t; y <- a; {SEEN}"
+        return typical(prepared(tmp_path, INI, code, records(*doses, *TIMES)))
+
+    def infused(since, length):
+        return 100 * (np.exp(-0.1 * np.maximum(since - length, 0)) - np.exp(-0.1 * since))
+
+    with pytest.raises(InputError, match="Rows 2 are infusions within another"):
+        solved(10)
+    assert solved(10.00001) == pytest.approx(infused(TIMES, 5) + infused(TIMES - 0.05, 2), 1e-5)
+
+
 def test_an_evid_of_rxodes_own_is_a_bolus_into_that_compartment(tmp_path):
     data = records({"TIME": 0, "AMT": 100, "EVID": 201, "SS": 1, "II": 24}, *TIMES)
     code = f"d/dt(gut) <- -gut; d/dt(a) <- gut - 0.1 * a; y <- a; {SEEN}"
