@@ -67,8 +67,7 @@ def _parameters(optimum: Optimum, root: Floats, linked: Floats) -> dict[str, Any
 
 def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[Score]:
     population, count = optima[0].layout.population, len(engine.subjects)
-    in_block = np.linalg.matrix_power(population.initial_omega != 0, len(population.etas))
-    linked = np.tril(population.spread(in_block))
+    linked = np.tril(population.spread(population.in_block))
     omegas = [population.spread(population.omega(optimum.x)[0]) for optimum in optima]
     roots = np.linalg.cholesky(omegas)
     blocks = [_parameters(optimum, root, linked) for optimum, root in zip(optima, roots)]

@@ -14,7 +14,7 @@ from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.estimation import Estimation
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.solve.program import TIME, Program
-from covstep_nlmixr2.solve.regimen import changes
+from covstep_nlmixr2.solve.regimen import changes_within
 from covstep_nlmixr2.solve.steps import longest_step, rates_jump
 from covstep_nlmixr2.solve.values import input_name
 from covstep_shared.r.session import Session
@@ -63,7 +63,7 @@ class Inputs:
         inputs[0, len(self.thetas) : len(self.thetas) + len(sds)] = etas * sds[:, None]
         varying: dict[int, Floats] = {}
         first = np.diff(subjects, prepend=-1) != 0
-        for term in (t for t in terms if (changes([t.values], first) & ~first).any()):
+        for term in (t for t in terms if changes_within([t.values], first).any()):
             index = self.count - len(self.slots) + self.slots.index(term.slot)
             share = (term.values - term.values.min()) / np.ptp(term.values)
             varying[index] = (varying.get(index, 0) + 0.1 * term.slot.size * share[None]) / 2
@@ -157,7 +157,7 @@ def _dosing_obstacles(engine: Engine, inputs: int) -> Iterator[str]:
     if not engine.regimen.is_plain:
         yield "its records have an EVID above 4, or switch off a compartment"
     first, control = engine.regimen.first, engine.estimation.settings.get("rxControl", {})
-    changing = (changes(list(engine.covariates.values()), first) & ~first).any()
+    changing = changes_within(list(engine.covariates.values()), first).any()
     if changing and engine.estimation.interpolation not in ("locf", "nocb"):
         yield "its covariates change between records"
     yield from (

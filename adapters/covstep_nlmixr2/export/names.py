@@ -12,7 +12,7 @@ from covstep.adapter import Column, Floats, Records
 from covstep_nlmixr2.effects.terms import Term, positive_range
 from covstep_nlmixr2.model.events import RESERVED
 from covstep_nlmixr2.optimise.layout import Layout
-from covstep_nlmixr2.solve.regimen import changes
+from covstep_nlmixr2.solve.regimen import changes_within
 from covstep_nlmixr2.spec import Spec
 
 # Names that R, rxode2, its symbolic engine or nlmixr2's tables give a meaning of their own.
@@ -147,4 +147,4 @@ class Export:
         first, others = self._spec.engine.regimen.first, (*RESERVED, self.row_column)
         values = [column.values for name, column in self.columns.items() if name not in others]
         is_safe = bool(self._spec.lincmt and self._spec.lincmt.is_safe)
-        return is_safe and not (changes(values, first) & ~first).any()
+        return is_safe and not changes_within(values, first).any()

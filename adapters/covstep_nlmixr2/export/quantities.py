@@ -54,7 +54,6 @@ def quantity_contrasts(
     spec: Spec,
     layout: Layout,
     export: Export,
-    x: Floats,
     thetas: Mapping[str, float],
     covariance: pd.DataFrame,
 ) -> Iterator[Contrast]:

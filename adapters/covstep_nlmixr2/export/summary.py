@@ -35,7 +35,6 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
             spec,
             layout,
             export,
-            x,
             thetas,
             pd.DataFrame() if matrix is None else matrix,
         )

@@ -115,8 +115,8 @@ class Population:
         self.coordinates = [coordinates.get(i) or theta_coordinate(thetas[i]) for i in self.free]
         lower = [(i, j) for i, eta in enumerate(etas) if not eta.fixed for j in range(i + 1)]
         self.entries = [entry for entry in lower if omega[entry]]
-        in_block = np.linalg.matrix_power(omega != 0, len(omega))
-        self.kept_zeros = [entry for entry in lower if in_block[entry] and not omega[entry]]
+        self.in_block = np.linalg.matrix_power(omega != 0, len(omega))
+        self.kept_zeros = [entry for entry in lower if self.in_block[entry] and not omega[entry]]
         """Within a block. Their entries of L are whatever keeps them at zero."""
         for i, j in self.entries:
             if i == j:

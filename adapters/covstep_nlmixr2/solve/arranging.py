@@ -14,7 +14,7 @@ import numpy as np
 from covstep.adapter import Column, Floats, Ints
 from covstep_nlmixr2.model.events import RESERVED, ZERO_IF_EMPTY
 from covstep_nlmixr2.solve.program import TIME, Program
-from covstep_nlmixr2.solve.regimen import SAME_TIME, Mask, Regimen, changes
+from covstep_nlmixr2.solve.regimen import SAME_TIME, Mask, Regimen, changes, changes_within
 
 _IDLE = {**dict.fromkeys(ZERO_IF_EMPTY, 0.0), "EVID": 2.0, "DV": np.nan, "LIMIT": np.nan}
 """What makes a row do nothing."""
@@ -45,7 +45,7 @@ class Arranged:
         """For each covariate, the records at which it changes within a subject."""
         first = self.regimen.first
         names = self.columns.keys() - RESERVED
-        return {name: changes([self.columns[name].values], first) & ~first for name in names}
+        return {name: changes_within([self.columns[name].values], first) for name in names}
 
     @cached_property
     def any_change(self) -> Mask:

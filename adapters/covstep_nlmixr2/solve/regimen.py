@@ -126,3 +126,8 @@ def changes(columns: Sequence[Floats], first: Mask) -> Mask:
         rows = values.reshape(-1, len(first))
         found[1:] |= (rows[:, 1:] != rows[:, :-1]).any(axis=0)
     return found
+
+
+def changes_within(columns: Sequence[Floats], first: Mask) -> Mask:
+    """The records at which one of these values changes within a subject."""
+    return changes(columns, first) & ~first

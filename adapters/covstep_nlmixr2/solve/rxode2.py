@@ -12,7 +12,7 @@ from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_nlmixr2.solve.arranging import arranged, needs_run_in
 from covstep_nlmixr2.solve.explicit import explicit
 from covstep_nlmixr2.solve.program import Program
-from covstep_nlmixr2.solve.regimen import Mask, changes
+from covstep_nlmixr2.solve.regimen import Mask, changes_within
 from covstep_nlmixr2.solve.values import Values, input_name
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError
@@ -56,9 +56,9 @@ class Rxode2:
         return np.asarray(self._run_in(values, needed) * at_risk)
 
     def _at_risk(self, values: Values) -> Mask:
-        first = values.regimen.first
-        changing = changes([*values.covariates.values(), *values.varying.values()], first)
-        return needs_run_in(values.regimen, self.program, changing & ~first)
+        columns = [*values.covariates.values(), *values.varying.values()]
+        changing = changes_within(columns, values.regimen.first)
+        return needs_run_in(values.regimen, self.program, changing)
 
     def _run_in(self, values: Values, needed: Mask) -> Floats:
         """Doubled until the first set changes little. The error is then about its square."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from covstep.adapter import Floats, Ints
 from covstep_nlmixr2.solve.program import TIME, Assignment, Program, Slice, Tree, names_in
-from covstep_nlmixr2.solve.regimen import Mask, changes
-from covstep_nlmixr2.solve.values import Values, input_name
+from covstep_nlmixr2.solve.regimen import Mask, changes, changes_within
+from covstep_nlmixr2.solve.values import Values
 
 _FEWEST_STEPS = 200
 """Over the longest period, if the rates are a function of time: it may hold a smooth pulse."""
@@ -23,7 +23,7 @@ def longest_step(program: Program, values: Values) -> float:
     """Half the shortest time for which the rates differ, so that some step ends within it."""
     regimen, reads = values.regimen, program.derivatives.reads
     begins = regimen.first | regimen.resets
-    columns = _columns(program, values)
+    columns = [np.atleast_2d(own)[0] for own in values.columns(reads)]
     lengths = [_spells(own, regimen.time, begins, values.next_governs) for own in columns]
     lengths += _windows(program, values, np.flatnonzero(changes(columns, begins)))
     longest = (regimen.time[regimen.period_ends] - regimen.time).max()
@@ -34,17 +34,10 @@ def longest_step(program: Program, values: Values) -> float:
 
 
 def rates_jump(program: Program, values: Values) -> bool:
-    first = values.regimen.first
-    changing = (changes(_columns(program, values), first) & ~first).any()
+    columns = values.columns(program.derivatives.reads)
+    changing = changes_within(columns, values.regimen.first).any()
     trees = (line.tree for line in program.derivatives.lines)
     return bool(changing or any(any(_calls(tree, _COMPARISONS)) for tree in trees))
-
-
-def _columns(program: Program, values: Values) -> list[Floats]:
-    """What the records give to the rates."""
-    reads = program.derivatives.reads
-    columns = [own for name, own in values.covariates.items() if name in reads]
-    return columns + [own[0] for index, own in values.varying.items() if input_name(index) in reads]
 
 
 def _spells(column: Floats, time: Floats, begins: Mask, next_governs: bool) -> Floats:

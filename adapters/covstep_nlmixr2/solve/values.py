@@ -1,6 +1,6 @@
 """What a model is given on some records, and the doses that follow from it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,12 +63,16 @@ class Values:
         )
         return np.array([np.broadcast_to(value, shape) for value in lines(known).values()])
 
+    def columns(self, reads: Collection[str]) -> list[Floats]:
+        """Those of these names that may change from record to record."""
+        columns = [own for name, own in self.covariates.items() if name in reads]
+        return columns + [own for index, own in self.varying.items() if input_name(index) in reads]
+
     def schedule(self, program: Program) -> Schedule:
         """A stretch ends where anything changes that the compartments depend on."""
         reads = program.derivatives.reads | program.dosing.reads | program.initial_amounts.reads
-        columns = [own for name, own in self.covariates.items() if name in reads]
-        columns += [own for index, own in self.varying.items() if input_name(index) in reads]
-        return Schedule(self.regimen, changes(columns, self.regimen.first), self.next_governs)
+        begins = changes(self.columns(reads), self.regimen.first)
+        return Schedule(self.regimen, begins, self.next_governs)
 
     def doses(self, program: Program, schedule: Schedule, series: Series) -> Doses:
         """Bioavailability scales an infusion's length if its rate is given, and else its rate."""
