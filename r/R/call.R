@@ -17,12 +17,24 @@ as_plain <- function(x) {
 }
 
 as_columns <- function(data) {
-  lapply(as.data.frame(data), function(column) {
-    if (NCOL(column) > 1) cli::cli_abort("A column of the data is a matrix. Split it.", call = NULL)
-    if (is.factor(column)) return(list(levels = I(levels(column)), codes = I(as.integer(column) - 1L)))
-    I(if (is.numeric(column) || is.logical(column)) as.vector(column) else as.character(column))
-  })
+  if (!is.list(data) && !is.matrix(data)) refuse("{.arg data} must be a data frame or a path.")
+  lapply(Filter(function(column) NCOL(column) == 1, as.list(as.data.frame(data))), as_column)
 }
+
+as_column <- function(x) {
+  if (is.factor(x)) return(list(levels = I(paste(levels(x))), codes = I(as.integer(x) - 1L)))
+  if (inherits(x, c("Date", "POSIXt"))) return(list(days = I(as.numeric(as.POSIXct(x)) / 86400)))
+  # SPSS declares some values missing, and haven's is.na() knows which.
+  if (inherits(x, "haven_labelled")) x <- haven::zap_labels(x)
+  if (is.logical(x)) return(I(as.vector(x)))
+  is_number <- is.numeric(x) || identical(class(x), "difftime")
+  if (!is_number || inherits(x, "integer64") && any(abs(x) > 2^53, na.rm = TRUE)) return(I(as.character(x)))
+  x <- as.double(x)
+  # JSON has no infinity, and null would make it a missing value.
+  I(if (any(is.infinite(x))) lapply(x, function(value) if (is.infinite(value)) format(value) else value) else x)
+}
+
+refuse <- function(message) cli::cli_abort(message, class = "covstep_error", call = NULL, .envir = parent.frame())
 
 # A fit of lme4 or glmmTMB holds only the name of its data, which the command cannot look up.
 with_its_data <- function(model, caller) {

@@ -12,20 +12,33 @@ run_in <- function(place, command, quiet, options = list()) {
   summary <- follow(c(command, place$plan, "--out", place$folder, flags), quiet)
   result <- jsonlite::read_json(file.path(place$folder, "result.json"), simplifyVector = TRUE)
   result$selected <- as.character(unlist(result$selected))
-  for (name in result$tables) result[[name]] <- read_table(file.path(place$folder, paste0(name, ".csv")))
+  for (name in result$tables) result[[name]] <- read_table(place$folder, name, result$text_columns[[name]])
   if ("final_fit.rds" %in% names(result$files)) result$final <- readRDS(file.path(place$folder, "final_fit.rds"))
   # Reading a fit does not load its methods.
-  if (!is.null(result$final)) loadNamespace(if (inherits(result$final, "glmmTMB")) "glmmTMB" else "nlmixr2est")
+  if (!is.null(result$final)) loadNamespace(package_of(result$final))
   if (!result$complete) cli::cli_warn("The search is not complete. Print the result to see why.")
   result[c("plan_file", "folder", "summary")] <- list(place$plan, place$folder, summary)
   structure(result, class = "covstep")
 }
 
-read_table <- function(path) {
-  table <- utils::read.csv(path, na.strings = character(), check.names = FALSE, encoding = "UTF-8")
+package_of <- function(fit) {
+  if (isS4(fit)) attr(class(fit), "package") else if (inherits(fit, "glmmTMB")) "glmmTMB" else "nlmixr2est"
+}
+
+# Left to guess, read.csv would take the F test for FALSE, and subject 007 for 7.
+read_table <- function(folder, name, text_columns) {
+  path <- file.path(folder, paste0(name, ".csv"))
+  table <- utils::read.csv(path, colClasses = "character", na.strings = character(), check.names = FALSE, encoding = "UTF-8")
+  figures <- !names(table) %in% unlist(text_columns)
+  table[figures] <- lapply(table[figures], as_figures)
   # covstep puts a quote before text that a spreadsheet would take for a formula.
   table[] <- lapply(table, function(x) if (is.character(x)) sub("^'(?=['=+@\t\r-])", "", x, perl = TRUE) else x)
   table
+}
+
+as_figures <- function(x) {
+  if (any(x %in% c("True", "False"))) return(as.logical(x))
+  if (all(x == "")) rep(NA_real_, length(x)) else utils::type.convert(x, as.is = TRUE)
 }
 
 print.covstep <- function(x, ...) {

@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Annotated, Any, TypedDict, Unpack
 
 import pandas as pd
+from pydantic import BeforeValidator
 
 from covstep.adapter import plugins
 from covstep.analyses.analysis import Analysis, named
 from covstep.analyses.conduct import conduct
 from covstep.analyses.result import REPORT, Result, load
+from covstep.data.json_columns import frame_of
 from covstep.data.plan_files import read_plan, read_text
 from covstep.errors import InputError, suggestion
-from covstep.plan import DataSection, Plan, SearchSection
+from covstep.plan import DataSection, Plan, SearchSection, Section
 from covstep.results.folder import Folder
 from covstep.running.job import Options
 
@@ -28,6 +30,28 @@ class RunOptions(TypedDict, total=False):
     retry_failed: bool
     report: bool
     observers: Sequence[object]
+
+
+def _as_list(given: Any) -> Any:
+    is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+    return [given] if is_one else list(given)
+
+
+def _name_or_block(given: Any) -> Any:
+    if not isinstance(given, str | Mapping):
+        raise ValueError(f"should be an effect's name or a block, not {given!r}.")
+    return given
+
+
+class _Arguments(Section):
+    """Those of `search` that are no key of a plan."""
+
+    candidates: Annotated[
+        list[Annotated[Any, BeforeValidator(_name_or_block)]], BeforeValidator(_as_list)
+    ]
+    forced: Annotated[list[str], BeforeValidator(_as_list)]
+    justified: Annotated[list[str], BeforeValidator(_as_list)]
+    backend: str | None
 
 
 def search(
@@ -63,9 +87,8 @@ def _as_plan(
     def take(keys: Iterable[str]) -> dict[str, Any]:
         return {key: settings.pop(key) for key in keys if key in settings}
 
-    def names(given: Iterable[Any]) -> list[Any]:
-        return [given] if isinstance(given, str | Mapping) else list(given)
-
+    given = {"candidates": candidates, "forced": forced, "justified": justified}
+    arguments = _Arguments.parse({**given, "backend": backend}, "search")
     # In a plan `report` is a table, and as an option it is true or false.
     shown = settings.pop("report") if isinstance(settings.get("report"), Mapping) else {}
     options = take(RunOptions.__annotations__)
@@ -79,11 +102,12 @@ def _as_plan(
         tables["data"]["path"], data = data, None
     elif data is not None and not isinstance(data, pd.DataFrame):
         raise InputError(f"data must be a pandas DataFrame or a path, not a {type(data).__name__}.")
-    blocks = [{"effects": [c]} if isinstance(c, str) else c for c in names(candidates)]
-    blocks += [{"effects": [name], "forced": True} for name in names(forced)]
+    blocks = [{"effects": [c]} if isinstance(c, str) else c for c in arguments.candidates]
+    blocks += [{"effects": [name], "forced": True} for name in arguments.forced]
     # An effect that is declared twice takes the earlier stage.
-    stage = max((block.get("stage", 1) for block in blocks), default=1)
-    blocks += [{"effects": [name], "justified": True, "stage": stage} for name in names(justified)]
+    stages = (block.get("stage") for block in blocks)
+    stage = max((stage for stage in stages if isinstance(stage, int)), default=1)
+    blocks += [{"effects": [name], "justified": True, "stage": stage} for name in arguments.justified]
     section = plugins.model_section(model, backend, **settings)
     plan = Plan.parse({"model": section, "candidates": blocks, **tables}, "")
     return plan, data, options
@@ -97,23 +121,20 @@ def _from_file(
         return conduct(read_plan(path), path.parent, None, out, Options(**options), analysis)
     try:
         call = json.loads(read_text(path))
-        if isinstance(columns := call.get("data"), dict):
-            call["data"] = pd.DataFrame({name: _column(cells) for name, cells in columns.items()})
-        if Path(call["model"]).suffix.lower() == ".rds":
-            call["model"] = (path.parent / call["model"]).resolve()
-    except InputError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise InputError(f"{path} does not hold the arguments of a search: {error!r}.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(call, dict) or not isinstance(call.get("model"), str):
+        raise InputError(
+            f"{path} does not hold the arguments of a search: `model` must be a formula or a path."
+        )
+    for key in call.keys() & {"out", "observers"}:
+        raise InputError(f"{path}: `{key}` cannot be given in a file. Remove it.")
+    if isinstance(call.get("data"), dict):
+        call["data"] = frame_of(call["data"], path)
+    if call["model"].lower().endswith(".rds"):
+        call["model"] = (path.parent / call["model"]).resolve()
     plan, frame, own = _as_plan(**call)
     return conduct(plan, path.parent, frame, out, Options(**{**options, **own}), analysis)
-
-
-def _column(cells: Any) -> Any:
-    if not isinstance(cells, dict):
-        return cells
-    codes = [-1 if code is None else code for code in cells["codes"]]
-    return pd.Categorical.from_codes(codes, cells["levels"])
 
 
 def _refuse_unknown(command: str, keys: Iterable[str], known: Collection[str]) -> None:

@@ -22,13 +22,21 @@ as_frame <- function(data) {
   }))
 }
 
-# The reverse, for a data frame that came with a fit.
+# The reverse, for a data frame that came with a fit. Each column keeps its type.
 as_columns <- function(frame) {
-  lapply(frame, function(column) {
-    if (is.numeric(column)) return(cbind(as.numeric(column)))
-    labels <- if (is.factor(column)) column else factor(as.character(column))
-    list(codes = cbind(as.numeric(labels) - 1), levels = as.list(levels(labels)), factor = is.factor(column))
+  lapply(Filter(function(column) NCOL(column) == 1, as.list(frame)), function(x) {
+    if (inherits(x, "haven_labelled")) x <- haven::zap_labels(x)
+    if (inherits(x, c("Date", "POSIXt"))) return(list(days = cbind(as.numeric(as.POSIXct(x)) / 86400)))
+    if (inherits(x, "integer64")) x <- bit64::as.double.integer64(x)
+    if (is.numeric(x) || identical(class(x), "difftime")) return(cbind(as.numeric(x)))
+    labels <- if (is.factor(x)) x else factor(as.character(x))
+    list(codes = cbind(as.numeric(labels) - 1), levels = as.list(paste(levels(labels))), factor = is.factor(x))
   })
+}
+
+refuse_kind <- function(x) {
+  stop("it is of class ", class(x)[1], ". covstep takes a fit of lmer, glmer, glmmTMB or nlmixr2, ",
+       "an nlmixr2 model, or a formula with random effects")
 }
 
 as_rds <- function(x) {

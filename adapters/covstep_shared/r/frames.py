@@ -20,6 +20,8 @@ def from_r_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
     def cells(column: Any) -> Any:
         if not isinstance(column, dict):
             return column[:, 0]
+        if "days" in column:
+            return (column["days"][:, 0] * 86400).round().astype("datetime64[s]")
         codes = np.nan_to_num(column["codes"][:, 0], nan=-1).astype(np.intp)
         labels = pd.Categorical.from_codes(codes, column["levels"])
         return labels if column["factor"] else np.asarray(labels)

@@ -11,9 +11,10 @@ from covstep.analyses.analysis import Analysis, Findings, every
 from covstep.analyses.diagnostics import Diagnostics
 from covstep.analyses.result import REPORT, Result, schemas
 from covstep.data.plan_files import inputs
+from covstep.errors import listing
 from covstep.plan import Plan
 from covstep.results.folder import RESULT, Folder
-from covstep.results.formats import REPLAY, as_files, table_sources
+from covstep.results.formats import REPLAY, as_files, has_answer, table_sources
 from covstep.results.observers import observers
 from covstep.results.searching import Search
 from covstep.results.tables import SCHEMAS, Tables
@@ -40,20 +41,26 @@ def conduct(
         folder, problem = None, study.problem
         if out is not None:
             tables = [f"{name}.csv" for name in (*SCHEMAS, *analyses[-1].tables)]
-            files = [RESULT, REPLAY, REPORT, *tables, *problem.exports]
-            folder = stack.enter_context(closing(Folder(Path(out), files, problem.slow)))
+            names = [RESULT, REPLAY, REPORT, *tables, *problem.exports]
+            folder = stack.enter_context(closing(Folder(Path(out), names, problem.slow)))
             folder.refuse_inputs(inputs(plan, home))
             folder.claim(study.identity if problem.journalled else {"backend": study.backend})
         journal, width = folder.journal if folder else None, analyses[-1].width(study)
         with job(study, journal, watchers, options, width) as work:
             result = _result(work, *_settled(work, analyses), folder)
         if folder:
-            folder.publish(as_files(result), result.plan_digest, obsolete=[REPORT])
+            files = as_files(result)
+            obsolete = {*names, *_of_analyses()} - files.keys()
+            folder.publish(files, result.plan_digest, obsolete)
             # After the rest, so that no fault in drawing can cost the result.
             if options.report:
                 folder.publish({REPORT: result.html().encode()}, result.plan_digest)
         watchers.covstep_search_finished(result=result)
         return result
+
+
+def _of_analyses() -> list[str]:
+    return [f"{name}.csv" for analysis in every() for name in analysis.tables]
 
 
 def _settled(work: Job, analyses: Sequence[Analysis]) -> tuple[Search, list[Findings]]:
@@ -74,9 +81,14 @@ def _result(work: Job, search: Search, found: Sequence[Findings], folder: Folder
         complete=outcome.complete and all(findings.complete for findings in found),
         diagnostics=sorted(diagnostics, key=lambda diagnostic: diagnostic.severity),
     )
-    # What earlier analyses found for this very plan stays in the record.
-    earlier = (f"{name}.csv" for analysis in every() for name in analysis.tables)
-    kept = folder.kept(outcome.plan_digest, earlier) if folder else {}
+    # What earlier analyses found for this very plan and its final model stays in the record.
+    kept = folder.kept(outcome.plan_digest, _of_analyses()) if folder else {}
+    if folder and kept and not has_answer(folder.path, outcome):
+        fresh = {f"{name}.csv" for findings in found for name in findings.tables}
+        if outdated := sorted(kept.keys() - fresh):
+            note = f"These were for another final model, and are removed: {listing(outdated, 20)}."
+            outcome = replace(outcome, notes=[*outcome.notes, note])
+        kept = {}
     sources = table_sources({**kept, **exports}, schemas()) | search.tables()
     for findings in found:
         sources |= findings.tables

@@ -260,12 +260,14 @@ def _estimates(trace: Trace, final: Summary) -> Iterator[Diagnostic]:
         test = tests.get(e.effect or "")
         if not (e.se and test and test.statistic and test.statistic > 2 and test.df == 1):
             continue
-        ratio = (e.value / e.se) ** 2 / test.statistic
+        if e.null is None:
+            continue
+        ratio = ((e.value - e.null) / e.se) ** 2 / test.statistic
         many = max(10.0, test.statistic)
         same_model = test.larger.model == trace.final.model and owners.count(e.effect) == 1
         if same_model and not 0.1 < ratio < many:
             text = (
-                f"The standard error of {e.name} is implausible: (estimate / SE)^2 is "
+                f"The standard error of {e.name} is implausible: its Wald statistic is "
                 f"{ratio * test.statistic:.3g}, but dropping it costs {test.statistic:.3g}."
             )
             yield Diagnostic("standard errors", "attention", text)

@@ -223,7 +223,9 @@ class Stability(Analysis):
 
     def run(self, job: Job, search: Search) -> Findings:
         study, draws = job.study, self._bootstrap(job.study)
-        stem = digest(study.fingerprint, draws.seed, draws.strata)
+        # Each replicate also refits the final model, which a repaired fit can change.
+        final = study.space.ordered(search.trace.final.model)
+        stem = digest(study.fingerprint, final, draws.seed, draws.strata)
         tasks = {
             f"{stem}/{number}": (
                 _replicate,
@@ -255,7 +257,7 @@ class Stability(Analysis):
             for number, row in enumerate(rows, 1)
         ]
         models = [row["selected"] for row in rows if row["status"] == "complete"]
-        names, final = study.space.candidates, study.space.ordered(search.trace.final.model)
+        names = study.space.candidates
         return Findings(
             {
                 "stability_replicates": lambda: listed,

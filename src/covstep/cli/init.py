@@ -16,7 +16,7 @@ from covstep.adapter.problem import Study
 from covstep.cli.nonmem import ControlStream
 from covstep.data.codes import missing_codes, refuse_codes
 from covstep.data.columns import Column, Floats, read_covariate, read_identifier, read_numbers
-from covstep.data.findings import MOST_CODES
+from covstep.data.records import MOST_CODES
 from covstep.data.table import Table
 from covstep.errors import InputError
 from covstep.plan import DataSection

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from covstep.data.codes import USUAL_CODE
 from covstep.data.expressions.syntax import Literal, Name, deparse
 from covstep.data.plan_files import read_text
 from covstep.data.table import Table
@@ -39,7 +40,9 @@ _HOLDS = {
 }  # fmt: skip
 _OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _SYMBOLS = "|".join(map(re.escape, sorted(_AS_TEXT | _AS_NUMBERS, key=len, reverse=True)))
-_CONDITION = re.compile(rf"(\w+)\s*({_SYMBOLS}|\s)\s*(['\"]?)(.+?)\3", re.IGNORECASE)
+_VALUE = r"""'[^']*'|"[^"]*"|(?:(?!\.[A-Z]{2,4}\.)[^\s'"=<>()])+"""
+_CONDITION = re.compile(rf"(\w+)\s*({_SYMBOLS}|\s)\s*({_VALUE})", re.IGNORECASE)
+_EITHER = re.compile(r",|\.OR\.", re.IGNORECASE)
 _OPTION = re.compile(
     r"""[\s,]*(?:(IGN\w*|ACC\w*)(?:\s*=\s*|\s*(?=[("'@#])|\s+)(\([^)]*\)|'.'|"."|\S)(?=[\s,]|$)"""
     r"""|([^\s=,(]+)(?:\s*=\s*(\S+))?|(\S))""",
@@ -109,7 +112,7 @@ class ControlStream:
         comment, lists = "#", dict[str, list[str]]()
         for kind, value, other, setting, _ in _OPTION.findall(found[2].rstrip(", \n")):
             if value.startswith("(") and len(value) > 1:
-                lists.setdefault(kind[:3].upper(), []).extend(value[1:-1].split(","))
+                lists.setdefault(kind[:3].upper(), []).extend(_EITHER.split(value[1:-1]))
             elif kind.upper().startswith("IGN"):
                 comment = value[len(value) // 2]
             elif not (other.upper() == "NULL" and setting in ("0", ".")) and not (
@@ -132,12 +135,12 @@ class ControlStream:
     def _condition(self, text: str, accepts: bool, table: Table) -> Iterator[str]:
         if not (found := _CONDITION.fullmatch(text)) or found[1].upper() not in self._labels:
             self._refuse(
-                f"the condition {text!r}", "It must compare a column of $INPUT with a value"
+                f"the condition {text!r}", "It must compare one column of $INPUT with one value"
             )
         name, given, value = (
             self._labels[found[1].upper()],
             found[2].upper().strip() or "=",
-            found[4],
+            found[3].strip("'\""),
         )
         symbol, number = (_AS_TEXT | _AS_NUMBERS)[given], _number(value)
         symbol, cells = _OPPOSITE[symbol] if accepts else symbol, set(table.cells(table.find(name)))
@@ -154,6 +157,14 @@ class ControlStream:
         if value == ".":
             yield f"{'!' * (symbol == '!=')}is.na({column})"
             return
-        of_null = symbol == "!=" if given in _AS_TEXT else _HOLDS[symbol](0, number or 0)
-        nulls = f" | is.na({column})" if of_null and cells & {"", "."} else ""
-        yield f"{column} {symbol} {deparse(Literal(value if number is None else number))}{nulls}"
+        parts = [f"{column} {symbol} {deparse(Literal(value if number is None else number))}"]
+
+        def holds_for(cell: float) -> bool:
+            return symbol == "!=" if given in _AS_TEXT else bool(_HOLDS[symbol](cell, number))
+
+        # To NONMEM an empty cell is 0, and -99 is a number like any other.
+        if holds_for(0) and cells & {"", "."}:
+            parts.append(f"is.na({column})")
+        if holds_for(USUAL_CODE) and number != USUAL_CODE and USUAL_CODE in map(_number, cells):
+            parts.append(f"{column} == {USUAL_CODE}")
+        yield " | ".join(parts)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from covstep.data.digest import digest
 from covstep.data.files import cell_text
 from covstep.data.table import Table, fold
+from covstep.data.typed import in_days, is_factor, is_labelled
 from covstep.errors import InputError
 
 Floats = NDArray[np.float64]
@@ -57,7 +58,15 @@ class Column:
         if not all(map(_NUMBER.fullmatch, self.levels)):
             return None
         lookup = np.array([*map(float, self.levels), np.nan])
+        if len(np.unique(lookup)) < len(lookup):
+            return None
         return lookup[np.nan_to_num(self.values, nan=-1).astype(np.intp)]
+
+    def two_values(self) -> tuple[float, float] | None:
+        """The lower and the higher, if it holds numbers and has no third."""
+        low, high = float(np.fmin.reduce(self.values)), float(np.fmax.reduce(self.values))
+        between = (self.values > low) & (self.values < high)
+        return (low, high) if self.levels is None and low < high and not between.any() else None
 
     def labels(self) -> list[str]:
         assert self.levels is not None
@@ -72,24 +81,32 @@ class Column:
 class _Cells:
     """A column's distinct spellings, each read once."""
 
-    def __init__(self, table: Table, name: str, missing_codes: Collection[float | str]) -> None:
+    def __init__(
+        self,
+        table: Table,
+        name: str,
+        missing_codes: Collection[float | str],
+        must_be_numbers: bool = False,
+    ) -> None:
         self.table, self.name = table, name
         cells = table.cells(table.find(name))
         self.decimal = table.decimal if cells.dtype == object else "."
         self.index, distinct = pd.factorize(cells, use_na_sentinel=False)
         self.texts = [_spelling(value) for value in distinct.tolist()]
         self.numbers = [self._number(i, text) for i, text in enumerate(self.texts)]
+        # pandas leaves numbers as text when NONMEM's or SAS's mark for a gap stands among them.
+        others = {text for text, number in zip(self.texts, self.numbers) if number is None}
+        unparsed = "." in others and others <= MISSING and not is_factor(cells)
+        self.typed = is_labelled(cells) and not (unparsed or must_be_numbers)
+        """Whether the column's type says that these are labels."""
+        missing = {*(("", ".") if self.typed else MISSING), *missing_codes}
         self.present = [
             i
             for i, (text, number) in enumerate(zip(self.texts, self.numbers))
-            if text not in MISSING and text not in missing_codes and number not in missing_codes
+            if text not in missing and number not in missing
         ]
         self.words = [i for i in self.present if self.numbers[i] is None]
-        self.order = (
-            [_spelling(level) for level in cells.cat.categories]
-            if isinstance(cells.dtype, pd.CategoricalDtype)
-            else None
-        )
+        self.order = list(map(_spelling, cells.cat.categories)) if is_factor(cells) else None
 
     def _number(self, i: int, text: str) -> float | None:
         text = text.replace("\N{MINUS SIGN}", "-")
@@ -130,20 +147,20 @@ class _Cells:
         label: dict[int, str] = {}
         for i in self.present:
             text, number = self.texts[i], self.numbers[i]
-            long_id = number is not None and abs(number) >= 2**53
-            gist = fold(text).rstrip(".,;") if number is None or long_id else number
-            twin = first.setdefault(gist, i)
-            if self.texts[twin] != text:
+            if self.typed or (number is not None and abs(number) >= 2**53):
+                number = None
+            twin = first.setdefault(fold(text).rstrip(".,;") if number is None else number, i)
+            if self.texts[twin] != text and not self.order:
                 self.refuse(
                     i,
                     f"and {self.texts[twin]!r} (row {self.row(twin)}) may or may not be the same. "
                     "Spell them alike if they are, and clearly apart if not",
                 )
-            label[i] = text if number is None or verbatim or long_id else cell_text(number)
+            label[i] = text if number is None or verbatim else cell_text(number)
         if self.order:
             rank = {text: position for position, text in enumerate(self.order)}
             ordered = sorted(label, key=lambda i: rank[self.texts[i]])
-        elif self.words:
+        elif self.words or self.typed:
             ordered = sorted(label, key=lambda i: fold(label[i]))
         else:
             ordered = sorted(label, key=lambda i: self.numbers[i] or 0.0)
@@ -179,6 +196,11 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
     return Column(np.where(coded, np.nan, values) if coded.any() else values)
 
 
+def _numbers_or_days(table: Table, name: str, codes: Collection[float | str]) -> Column | None:
+    cells = table.cells(table.find(name))
+    return Column(in_days(cells)) if cells.dtype.kind in "Mm" else _plain_numbers(table, name, codes)
+
+
 def _floats(cells: NDArray[np.object_], missing: frozenset[str]) -> Floats:
     """Python would also read inf, 1_000 and other alphabets' digits, which are left to `_Cells`."""
     values = np.full(len(cells), np.nan)
@@ -204,7 +226,7 @@ def read_numbers(
     """A column that must be numeric, such as the response."""
     if column := _plain_numbers(table, name, missing_codes):
         return column
-    cells = _Cells(table, name, missing_codes)
+    cells = _Cells(table, name, missing_codes, must_be_numbers=True)
     if cells.words:
         cells.refuse_word(cells.words[0], advice)
     return cells.as_numbers()
@@ -213,10 +235,13 @@ def read_numbers(
 def read_covariate(
     table: Table, name: str, categorical: bool, missing_codes: Collection[float | str]
 ) -> Column:
-    if not categorical and (column := _plain_numbers(table, name, missing_codes)):
+    if not categorical and (column := _numbers_or_days(table, name, missing_codes)):
         return column
     cells = _Cells(table, name, missing_codes)
-    if categorical or cells.order:
+    if cells.typed:
+        if not (categorical or cells.order):
+            _refuse_measurements(cells)
+    elif categorical:
         # Declaring codes categorical must not let one stray word pass as a level.
         rare = [i for i in cells.words if (cells.index == i).sum() == 1]
         if len(rare) == len(cells.words) == 1 and len(cells.present) > 2:
@@ -236,14 +261,27 @@ def read_covariate(
     return cells.as_labels(verbatim=False)
 
 
+def _refuse_measurements(cells: _Cells) -> None:
+    """Text is a factor. But a weight that was read as text would get a level for each value."""
+    texts = {i: cells.texts[i] for i in cells.present}
+    quantities = [i for i, text in texts.items() if _QUANTITY.match(text)]
+    odd = [i for i, text in texts.items() if not text.isdigit()]
+    if len(quantities) > _MANY_QUANTITIES and odd:
+        cells.refuse(
+            next((i for i in odd if i in cells.words), odd[0]),
+            "is text, in a column that looks like measurements. Convert the column to numbers, "
+            "or list it under `categorical` if its values are labels",
+        )
+
+
 def read_as_it_is(
     table: Table, name: str, missing_codes: Collection[float | str], rows: NDArray[np.bool_]
 ) -> Column:
     """Numbers if `rows` hold no text, and else labels, as R would read it."""
-    if column := _plain_numbers(table, name, missing_codes):
+    if column := _numbers_or_days(table, name, missing_codes):
         return column
     cells = _Cells(table, name, missing_codes)
-    if cells.order or np.isin(cells.index[rows], cells.words).any() or cells.words == cells.present:
+    if cells.typed or np.isin(cells.index[rows], cells.words).any() or cells.words == cells.present:
         return cells.as_labels(verbatim=False)
     cells.present = [i for i in cells.present if cells.numbers[i] is not None]
     return cells.as_numbers()
@@ -252,7 +290,7 @@ def read_as_it_is(
 def read_identifier(table: Table, name: str, declared: bool = False) -> Column:
     """A column that says which records belong together."""
     cells = _Cells(table, name, ())
-    if not declared and 2 * len(cells.words) < len(cells.present):
+    if not (declared or cells.order) and 2 * len(cells.words) < len(cells.present):
         for i in cells.words:
             if not re.search(r"\d", cells.texts[i]):
                 cells.refuse(

@@ -18,7 +18,7 @@ _COMMENT_COLUMNS = ("", "c", "unnamed: 0", "comment", "comments", "cmnt", "ignor
 def without_comments(table: Table, options: DataSection) -> Table:
     """A leading column of C and blanks marks rows. One of labels, of which C is one, does not."""
     name, cells = table.names[0], table.cells(0)
-    if cells.dtype.kind in "iufb" or fold(name) in map(fold, options.categorical):
+    if cells.dtype.kind in "iufbMm" or fold(name) in map(fold, options.categorical):
         return table
     index, distinct = pd.factorize(cells)
     texts = [cell_text(value) for value in distinct]

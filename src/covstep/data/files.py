@@ -1,4 +1,4 @@
-"""Each file format as numbered rows of text cells."""
+"""Text files and workbooks as numbered rows of text cells, and SAS files with their types."""
 
 import codecs
 import csv
@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
+
+import pandas as pd
 
 from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
@@ -25,17 +27,13 @@ _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*$')
 def open_rows(path: Path, options: DataSection) -> Iterator[tuple[Iterator[Row], str | None]]:
     """The file's rows, and its separator if it is text."""
     suffix = path.suffix.lower()
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
+    _refuse_absent(path)
     if suffix in (".xls", ".ods", ".sas7bdat", ".rds", ".gz", ".zip"):
         raise InputError(f"{path}: {suffix} files are not read. Save it as CSV, xlsx or xpt.")
     try:
         if suffix in (".xlsx", ".xlsm"):
             options.refuse("a workbook", "encoding", "decimal")
             yield _sheet_rows(path, options.sheet), None
-        elif suffix == ".xpt":
-            options.refuse("an xpt file", "sheet", "decimal")
-            yield _transport_rows(path, options.encoding), None
         else:
             options.refuse("a text file", "sheet")
             with path.open(encoding=_codec(options.encoding), newline="") as file:
@@ -47,6 +45,11 @@ def open_rows(path: Path, options: DataSection) -> Iterator[tuple[Iterator[Row],
         ) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _refuse_absent(path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
 
 
 def _codec(encoding: str) -> str:
@@ -154,16 +157,16 @@ def _sheet_rows(path: Path, name: str | None) -> Iterator[Row]:
         book.close()
 
 
-def _transport_rows(path: Path, encoding: str) -> Iterator[Row]:
+def read_transport(path: Path, options: DataSection) -> pd.DataFrame:
     import pyreadstat
 
+    _refuse_absent(path)
+    options.refuse("an xpt file", "sheet", "decimal", "comment")
     try:
-        frame, _ = pyreadstat.read_xport(str(path), encoding=encoding)
+        frame, _ = pyreadstat.read_xport(str(path), encoding=options.encoding)
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
         raise InputError(
             f"{path} is not a readable SAS transport file: {error}. "
             "If its text is not UTF-8, set `encoding` under [data]."
         ) from None
-    yield 0, list(frame.columns)
-    for number, values in enumerate(frame.itertuples(index=False, name=None), 1):
-        yield number, [cell_text(value) for value in values]
+    return pd.DataFrame(frame)

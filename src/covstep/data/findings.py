@@ -13,7 +13,6 @@ from covstep.rules.effects import Effect
 
 FEW_SUBJECTS = 5
 STRONG_CORRELATION = 0.7
-MOST_CODES = 10
 _SAMPLE = 20_000
 
 
@@ -35,9 +34,11 @@ def findings(records: Records, effects: Iterable[Effect]) -> list[Finding]:
         found.append(Finding(f"Time-varying: {listing(varying, 50)}.", matters=False))
     for name in names:
         found += [Finding(f"{text}.") for text in few_subjects(records, name)]
-        if codes := _codes(records, name):
+        # Two codes give the same test whether or not they are a factor.
+        if len(codes := records.likely_codes(name)) > 2:
+            values = listing((f"{code:g}" for code in codes), 10)
             advice = "If these are codes for groups, list it under `categorical`."
-            found.append(Finding(f"{name} takes only the values {listing(codes, 10)}. {advice}"))
+            found.append(Finding(f"{name} takes only the values {values}. {advice}"))
     return found + [Finding(text) for text in _correlated(records, names)]
 
 
@@ -51,15 +52,6 @@ def few_subjects(records: Records, name: str) -> Iterator[str]:
     unusual = column.values != np.median(column.values[:: max(1, len(records) // _SAMPLE)])
     if 0 < (count := np.count_nonzero(np.bincount(records.subjects.codes, unusual))) < FEW_SUBJECTS:
         yield f"{name} differs from its usual value in only {count} subjects"
-
-
-def _codes(records: Records, name: str) -> list[str]:
-    column = records.columns[name]
-    if column.levels is not None or (column.values != np.round(column.values)).any():
-        return []
-    values = np.unique(column.values)
-    # Two codes give the same test whether or not they are a factor.
-    return [f"{value:g}" for value in values] if 2 < len(values) <= MOST_CODES else []
 
 
 def products(records: Records, names: Sequence[str]) -> tuple[Floats, list[slice]]:

@@ -3,11 +3,19 @@
 import hashlib
 import os
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from covstep.errors import InputError
 from covstep.plan import Plan, used_keys
+
+_FORMAT_1_HEADER = (
+    b"effects,loglik,parameters,status,observations,tolerance,records,likelihood,random_effects,"
+    b"reason,flags,retries"
+)
 
 
 def inputs(plan: Plan, folder: Path) -> list[Path]:
@@ -35,11 +43,21 @@ def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
 
 
 def read_plan(path: Path) -> Plan:
+    text = read_text(path)
     try:
-        plan = tomllib.loads(read_text(path))
+        plan = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    return Plan.parse(_from_format_1(plan), str(path))
+    # Nothing in it says so, but covstep wrote it, and wrote the table beside it in format 1.
+    if (path.name == "replay.toml" or text == tomli_w.dumps(plan)) and _has_format_1_table(path):
+        plan = _from_format_1(plan)
+    return Plan.parse(plan, str(path))
+
+
+def _has_format_1_table(plan: Path) -> bool:
+    with suppress(OSError), plan.with_name("fits.csv").open("rb") as table:
+        return table.readline().rstrip().endswith(_FORMAT_1_HEADER)
+    return False
 
 
 def _from_format_1(plan: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """The analysis set: the one set of records that every fit of a search shares."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from covstep.data.centres import Centre, by_subject
 from covstep.data.codes import missing_codes, refuse_codes
 from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier, read_numbers
 from covstep.data.table import Table, fold
@@ -15,6 +16,7 @@ from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
 
 MAX_LEVELS = 500
+MOST_CODES = 10
 _NEARLY = 0.8
 _SUBJECT = re.compile(
     r"(u?subj(ect)?|pat(ient)?|pt|participant|person|individual|volunteer|animal|child)?"
@@ -40,6 +42,8 @@ class Records:
     """By column, the row numbers whose value was imputed from other subjects."""
     training: NDArray[np.bool_] | None = None
     """The records that centres and knots come from, if not all."""
+    coded: frozenset[str] = frozenset()
+    """Columns of numbers that the model makes a factor of."""
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -79,7 +83,7 @@ class Records:
             if gap[rows].all():
                 raise InputError(f"No training subject has a value of {name}.")
             known = replace(column, values=np.where(gap, np.nan, column.values))
-            typical = replace(records, columns={name: known}).typical(name)
+            _, typical = replace(records, columns={name: known}).stand_ins(name)
             columns[name] = replace(column, values=np.where(gap, typical, column.values))
         return replace(records, columns=columns)
 
@@ -91,7 +95,9 @@ class Records:
 
     def by_subject(self, name: str) -> Floats:
         """Each subject's median, or for a categorical column its commonest level."""
-        return _by_subject(self.columns[name], self.subjects.codes)
+        column = self.columns[name]
+        centre = "median" if column.levels is None else "commonest"
+        return by_subject(column.values, self.subjects.codes, centre)
 
     def subjects_per_level(self, name: str) -> Ints:
         """How many subjects have each level at least once."""
@@ -116,39 +122,37 @@ class Records:
                 )
 
     def typical(self, name: str) -> float:
-        """The median of the subjects' medians, or the index of the level most subjects have."""
+        """The median of the subjects' medians. Of levels, or of two values, that of most subjects."""
         column = self.columns[name]
+        is_choice = column.levels is not None or column.two_values()
+        return self._centres(name, "commonest" if is_choice else "median")[1]
+
+    def imputing(self, name: str) -> Centre:
+        """How its gaps are filled. Among codes for groups, a median could be a new one."""
+        column = self.columns[name]
+        if column.levels is not None or name in self.coded or column.two_values():
+            return "commonest"
+        return "lower median" if self.likely_codes(name) else "median"
+
+    def likely_codes(self, name: str) -> list[float]:
+        """A numeric column's values, if they are so few whole numbers that they may be codes."""
+        column = self.columns[name]
+        if column.levels is not None or (column.values % 1 > 0).any():
+            return []
+        values = np.unique(column.values[~np.isnan(column.values)])
+        most = min(MOST_CODES, len(self.subjects.levels or ()) / 2)
+        return list(values.tolist()) if len(values) <= most else []
+
+    def stand_ins(self, name: str) -> tuple[Floats, float]:
+        """What fills a gap: for each subject, and for one that has no value."""
+        return self._centres(name, self.imputing(name))
+
+    def _centres(self, name: str, centre: Centre) -> tuple[Floats, float]:
+        values = self.columns[name].values
         if self.training is not None:
-            column = replace(column, values=np.where(self.training, column.values, np.nan))
-        return _typical(column, self.subjects.codes)
-
-
-def _by_subject(column: Column, subjects: Ints) -> Floats:
-    count = subjects.max() + 1
-    known = ~np.isnan(column.values)
-    values, owners = column.values[known], subjects[known]
-    result = np.full(count, np.nan)
-    result[owners] = values
-    if (result[owners] == values).all():
-        return result
-    if column.levels is None:
-        medians = pd.Series(values).groupby(owners).median()
-        result[medians.index] = medians
-    else:
-        width = len(column.levels)
-        pairs, counts = np.unique(owners * width + values.astype(np.intp), return_counts=True)
-        # Assigned from rarest to commonest, and on a tie the earlier level last.
-        pairs = pairs[np.lexsort((-pairs, counts))]
-        result[pairs // width] = pairs % width
-    return result
-
-
-def _typical(column: Column, subjects: Ints) -> float:
-    each = _by_subject(column, subjects)
-    each = each[~np.isnan(each)]
-    if column.levels is None:
-        return float(np.median(each))
-    return float(np.bincount(each.astype(np.intp)).argmax())
+            values = np.where(self.training, values, np.nan)
+        each = by_subject(values, self.subjects.codes, centre)
+        return each, float(by_subject(each, np.zeros(len(each), dtype=np.intp), centre)[0])
 
 
 def select_records(
@@ -162,11 +166,13 @@ def select_records(
     categorical: Sequence[str] = (),
     strata: str | None = None,
     subject: str | None = None,
+    coded: Collection[str] = (),
 ) -> Records:
     """Read the columns that a search uses, and settle missing values once for every fit.
 
     `groups` are identifier columns, or tuples of them that become a column named "a:b".
     `subject` names the one that marks the subjects; else it is judged from their names and sizes.
+    `coded` are covariates whose numbers the model makes a factor of.
     `outcomes` must be present and are never imputed.
     `events` makes this dosing data: they pass untouched, covariates are carried within a subject,
     and only whole subjects are dropped.
@@ -198,7 +204,7 @@ def select_records(
             raise InputError(f"{table.source}: column {name} has no values. Leave it out.")
 
     notes = (*table.notes, *_ignored(table, next(k for k in keys if ":".join(k) == subject)))
-    records = Records(columns, grouping, names, subject, table.row_numbers, notes)
+    records = Records(columns, grouping, names, subject, table.row_numbers, notes, coded=frozenset(coded))
     if strata:
         records = replace(records, strata=read_covariate(table, strata, True, ()))
     essential = [*identifiers, *(outcomes or ())]
@@ -313,13 +319,13 @@ def _settle(
         records = _drop(source, records, fatal)
     columns, notes, borrowed = dict(records.columns), list(records.notes), {}
     for name, gap in _gaps(records, records.covariates).items():
-        column, subjects = columns[name], records.subjects.codes
-        typical = _typical(column, subjects)
-        own = _by_subject(column, subjects)[subjects]
+        column = columns[name]
+        each, typical = records.stand_ins(name)
+        own = each[records.subjects.codes]
         borrowed[name] = records.row_numbers[np.isnan(own)]
         filled = np.where(gap, np.nan_to_num(own, nan=typical), column.values)
         columns[name] = replace(column, values=filled)
-        kind = "commonest level" if column.levels else "median"
+        kind = records.imputing(name).replace("commonest", "commonest level")
         shown = column.levels[int(typical)] if column.levels else f"{typical:g}"
         notes.append(
             f"{name}: {gap.sum()} missing values were imputed with the subject's own {kind} or, "

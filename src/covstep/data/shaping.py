@@ -13,7 +13,7 @@ from covstep.data.codes import missing_codes, refuse_codes
 from covstep.data.columns import Column, read_as_it_is
 from covstep.data.comments import without_comments
 from covstep.data.expressions.expression import Expression
-from covstep.data.expressions.syntax import Literal, Name, parse, walk
+from covstep.data.expressions.syntax import Chain, Literal, Name, Node, deparse, parse, walk
 from covstep.data.expressions.vectors import Vector
 from covstep.data.table import Table, fold
 from covstep.errors import InputError, listing
@@ -70,6 +70,9 @@ def _value(table: Table, text: str, options: DataSection, used: Mask, key: str) 
         for name in expression.columns:
             codes = [code for code in missing_codes(table, name, options) if code not in named]
             column = columns[name] = read_as_it_is(table, name, codes, used)
+            if key == "ignore" and _asks_for_codes(expression.tree, name, column):
+                others = [code for code in codes if isinstance(code, str) or code > 0]
+                columns[name] = read_as_it_is(table, name, others, used)
             if key != "ignore":
                 asked = np.where(used & ~np.isin(column.values, named), column.values, np.nan)
                 refuse_codes(table, name, replace(column, values=asked), options)
@@ -90,6 +93,19 @@ def _value(table: Table, text: str, options: DataSection, used: Mask, key: str) 
     return found
 
 
+def _asks_for_codes(tree: Node, name: str, column: Column) -> bool:
+    """Where no real value is below 0, WT < 0 can only be about codes such as -99."""
+    if column.levels is not None or (column.values < 0).any():
+        return False
+    for node in walk(tree):
+        if isinstance(node, Chain) and node.rest[0][0] in ("<", "<=", ">", ">="):
+            sides = {deparse(node.first), deparse(node.rest[0][1])}
+            limits = sides - {deparse(Name(name))}
+            if len(limits) == 1 and re.fullmatch(r"0|-[\d.]+", limits.pop()):
+                return True
+    return False
+
+
 def _condition(table: Table, text: str, options: DataSection, used: Mask) -> Mask:
     """One that is NA does not hold."""
     found = _value(table, text, options, used, "ignore")
@@ -106,4 +122,4 @@ def _derived(
         return pd.Series(found.values)
     codes = np.nan_to_num(found.values, nan=-1).astype(int)
     labels = pd.Series(pd.Categorical.from_codes(codes, pd.Index(found.levels)))
-    return labels if found.kind == "factor" else labels.astype(object)
+    return labels if found.kind == "factor" else labels.astype("string")

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from covstep.data.files import SAMPLE, Row, open_rows
+from covstep.data.files import SAMPLE, Row, open_rows, read_transport
 from covstep.data.header import Opening
+from covstep.data.typed import with_its_type
 from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
 
@@ -47,6 +48,8 @@ class Table:
     """What was left out in reading."""
     ignored: "tuple[Table, Mapping[str, NDArray[np.bool_]]] | None" = None
     """The table before `ignore`, and the rows in which each condition holds."""
+    pinned: Mapping[str, str] = field(default_factory=dict)
+    """By a spline's text, the same with the knots that a given fit took from further rows."""
 
     def take(self, rows: NDArray[np.intp]) -> "Table":
         return replace(
@@ -85,10 +88,12 @@ class Table:
                 f"There are {len(names)} `names` for the {frame.shape[1]} columns of {source}."
             )
         rows = np.arange(1, len(frame) + 1, dtype=np.int64)
-        return cls(source, names, rows, lambda index: frame.iloc[:, index])
+        return cls(source, names, rows, cache(lambda i: with_its_type(frame.iloc[:, i])))
 
     @classmethod
     def read(cls, path: Path, options: DataSection, may_be_empty: bool = False) -> "Table":
+        if path.suffix.lower() == ".xpt":
+            return cls.from_frame(read_transport(path, options), str(path), options.names)
         with open_rows(path, options) as (every_row, separator):
             rows = (row for row in every_row if any(row[1]))
             sample, notes = list(islice(rows, SAMPLE)), list[str]()

@@ -103,7 +103,7 @@ def _sentences(result: Record) -> Iterator[str]:
         yield "An effect could be in a model only together with those that it requires."
     if result.exclusive:
         yield "At most one effect of each exclusive group could be in a model."
-    if rules.shortcut:
+    if (result.comparisons["decision"] == "skipped").any():
         yield (
             "Forward steps fitted only the candidates predicted to be near the best. Every effect "
             "entered or left on a real test, and the forward search stopped only when each "
@@ -111,6 +111,8 @@ def _sentences(result: Record) -> Iterator[str]:
             "the level. The stopping rule is that of the full search, but the path may differ "
             "from it."
         )
+    elif rules.shortcut:
+        yield "The shortcut skipped no candidate, so this was a full search."
     yield "A comparison that involved a failed fit was left undecided, not counted as negative."
     if result.earlier:
         yield f"Earlier plans also tested {listing(result.earlier, 100)}."

@@ -1,6 +1,7 @@
 """A record as the files of a run folder, and back, for every format so far."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
@@ -34,6 +35,10 @@ def as_files(record: Record) -> dict[str, bytes]:
     summary = _OUTCOME.dump_python(record, mode="json")
     summary["fits"] = {"new": record.new_fits, "reused": record.reused_fits}
     summary["tables"] = sorted(record.tables)
+    summary["text_columns"] = {
+        name: [column for column, kind in record.tables.schemas.get(name, {}).items() if kind == "str"]
+        for name in summary["tables"]
+    }
     summary["files"] = {name: digest(_as_written(name, files[name])) for name in sorted(files)}
     text = json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
     return {**files, REPLAY: _replay_plan(record), RESULT: text.encode()}
@@ -123,6 +128,16 @@ def read_record(folder: Path, schemas: Mapping[str, Schema]) -> Record:
         sources[name.removesuffix(".csv")] = partial(_refuse, folder / name, damaged[name])
     exports = {name: content for name, content in files.items() if name[:-4] not in schemas}
     return Record(**vars(outcome), **counts, tables=Tables(sources, schemas), files=exports)
+
+
+def has_answer(folder: Path, outcome: Outcome) -> bool:
+    """Whether the result in the folder has this final model, at this likelihood."""
+    try:
+        stored = json.loads((folder / RESULT).read_bytes())
+        same_fit = math.isclose(stored["loglik"], outcome.loglik, rel_tol=0, abs_tol=1e-3)
+        return same_fit and bool(stored["selected"] == outcome.selected)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def _refuse(path: Path, problem: str) -> pd.DataFrame:

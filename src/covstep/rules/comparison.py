@@ -54,7 +54,8 @@ class Test(NamedTuple):
         return self._replace(log_p=log_p, reference=reference, rank=self.weakness[0])
 
     def passes(self, level: float) -> bool:
-        if self.penalty is not None:
+        """At a level of 1 any gain will do, also where a criterion ranks the tests."""
+        if self.penalty is not None and level < 1:
             return self.decided and self.weakness[0] < 0
         return self.decided and self.log_p < math.log(level)
 

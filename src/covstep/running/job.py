@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from numbers import Integral
 from typing import Any
 
 import pluggy
@@ -28,8 +29,13 @@ class Options:
     observers: Sequence[object] = ()
 
     def __post_init__(self) -> None:
-        if self.jobs is not None and self.jobs < 1:
-            raise InputError(f"jobs must be at least 1, not {self.jobs}.")
+        if self.jobs is not None and not (isinstance(self.jobs, Integral) and self.jobs >= 1):
+            raise InputError(f"jobs must be a whole number, at least 1, not {self.jobs!r}.")
+        for name in ("retry_failed", "report"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise InputError(f"{name} must be true or false, not {value!r}.")
+        if isinstance(self.scheduler, int | float | list | dict):
+            raise InputError(f"scheduler must be an address or a client, not {self.scheduler!r}.")
         if self.jobs is not None and self.scheduler is not None:
             raise InputError(
                 "A scheduler brings its own workers. Give jobs or scheduler, not both."

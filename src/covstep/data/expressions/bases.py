@@ -34,10 +34,12 @@ def poly(x: Vector, degree: Vector = _ONE, *, raw: Vector = FALSE) -> Vector:
     values, powers = _finite(x), np.arange(count(degree, "degree", 1, 20) + 1)
     if flag(raw, "raw"):
         return _matrix(values[:, None] ** powers[1:])
-    if len(powers) > len(np.unique(values)):
+    seen = learnt(values)
+    if len(powers) > len(np.unique(seen)):
         raise Invalid("the degree must be less than the number of different values")
-    q, r = np.linalg.qr(((values - values.mean()) / values.std())[:, None] ** powers)
-    return _matrix((q * np.sign(r.diagonal()))[:, 1:])
+    monomials = ((values - seen.mean()) / seen.std())[:, None] ** powers
+    r = np.linalg.qr(learnt(monomials), mode="r")
+    return _matrix((np.linalg.solve(r.T, monomials.T).T * np.sign(r.diagonal()))[:, 1:])
 
 
 def _splines(knots: Floats, degree: int) -> Any:

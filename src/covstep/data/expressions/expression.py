@@ -12,6 +12,7 @@ from covstep.data.columns import Column
 from covstep.data.expressions.dialect import REWRITES, in_r
 from covstep.data.expressions.functions import FUNCTIONS
 from covstep.data.expressions.operators import INFIX, UNARY
+from covstep.data.expressions.spelling_out import with_pinned_knots, with_types_written_out
 from covstep.data.expressions.syntax import (
     Call,
     Chain,
@@ -38,6 +39,7 @@ from covstep.errors import InputError, suggestion
 
 _CONSTANTS = {"pi": number(np.pi), "Inf": number(np.inf), "NA": logical(np.nan)}
 _ABBREVIATIONS: dict[Node, Node] = {Name("T"): Literal(True), Name("F"): Literal(False)}
+_KNOWN = {*FUNCTIONS, *UNARY, "as.Date"}
 _PACKAGES = ("base::", "stats::", "splines::")
 
 
@@ -74,9 +76,9 @@ class Expression:
             return Name(name)
 
         with _explained(text):
-            tree = in_r(written)
+            tree = in_r(with_pinned_knots(written, table))
             _refuse_unknown(tree)
-            return cls(bound(tree), text, tuple(columns))
+            return cls(with_types_written_out(bound(tree), table), text, tuple(columns))
 
     def evaluate(
         self,
@@ -119,7 +121,7 @@ def _name(call: Call) -> str:
 
 def _refuse_unknown(tree: Node) -> None:
     for node in walk(tree):
-        if isinstance(node, Call) and (name := _name(node)) not in FUNCTIONS.keys() | UNARY:
+        if isinstance(node, Call) and (name := _name(node)) not in _KNOWN:
             raise Invalid(f"there is no function {name}. {suggestion(name, FUNCTIONS | REWRITES)}")
         for symbol, _ in node.rest if isinstance(node, Chain) else ():
             if symbol not in INFIX:

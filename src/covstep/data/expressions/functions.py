@@ -78,7 +78,15 @@ def _round(x: Vector, digits: Vector = _ZERO) -> Vector:
 
 def _combine(*x: Vector) -> Vector:
     parts = unified(*x)
-    return replace(parts[0], values=np.concatenate([part.values for part in parts]))
+    # Records that are joined to anything else serve only to find knots or breaks.
+    values = [learnt(part.values) if len(parts) > 1 else part.values for part in parts]
+    return replace(parts[0], values=np.concatenate(values))
+
+
+def _unique(x: Vector) -> Vector:
+    values = learnt(x.values)
+    firsts = np.unique(values, return_index=True)[1]
+    return replace(x, values=values[np.sort(firsts)])
 
 
 def _ifelse(test: Vector, yes: Vector, no: Vector) -> Vector:
@@ -159,7 +167,7 @@ FUNCTIONS: dict[str, Function] = {
     "is.na": lambda x: logical(np.isnan(x.values)),
     "c": _combine,
     "seq": _seq,
-    "unique": lambda x: replace(x, values=x.values[np.sort(np.unique(x.values, True)[1])]),
+    "unique": _unique,
     "min": _pooled(np.min),
     "max": _pooled(np.max),
     "sum": _pooled(np.sum),

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from covstep.data.columns import Column, Floats
+from covstep.data.files import cell_text
 from covstep.data.table import fold
 from covstep.errors import listing, suggestion
 
@@ -72,8 +73,9 @@ def constant(value: bool | float | str) -> Vector:
 
 
 def of_column(column: Column) -> Vector:
-    """As read.csv would give it."""
-    if (values := column.numbers()) is not None:
+    """Codes for groups compute as numbers, unless they are spelt like 007."""
+    values = column.numbers()
+    if values is not None and all(x == cell_text(float(x)) for x in column.levels or ()):
         return number(values)
     text = Vector("text", column.values, column.levels or ())
     if set(text.levels) <= set(_TRUTH):
