@@ -1,6 +1,6 @@
 """How often a null effect enters at 0.05, by each test, in small studies.
 
-Usage: python benchmarks/level_study.py linear | power | nlmixr2 [--studies N]
+Usage: python benchmarks/level_study.py linear | power | glmmtmb | nlmixr2 [--studies N]
 
 Each seeded study offers several independent null candidates, and each first-step test counts once.
 `power` gives one true effect, and has lmerTest judge the same data.
@@ -62,7 +62,7 @@ def first_step(space, workers):
     for name, fit in zip(
         space.candidates, driver.fits([BASE | {n} for n in space.candidates], base)
     ):
-        tests = compare(base, fit), compare(base, fit, name)
+        tests = compare(base, fit), compare(base, driver.with_strata(fit), name)
         yield [np.exp(test.log_p) if test.decided else np.nan for test in tests]
 
 
@@ -106,6 +106,41 @@ def power(studies):
         print(design, subjects, df, shares(found)[0], sep=" | ", flush=True)
 
 
+def glmmtmb(studies):
+    """Each study is a sample of one long data set. `within` is a candidate's sd within clusters."""
+    print("family | within | chi-square | auto | undecided")
+    count, clusters, names = studies or 100, 12, [f"x{number}" for number in range(12)]
+    cases = product(("poisson", "binomial", "gaussian"), (0, 0.05, 0.3, 1))
+    for number, (family, within) in enumerate(cases):
+        rng = np.random.default_rng([4, number])
+        ids = np.arange(count * clusters).repeat(rng.integers(10, 30, count * clusters))
+        x = rng.normal(size=(count * clusters, 12))[ids] + within * rng.normal(size=(len(ids), 12))
+        eta = rng.normal(size=count * clusters)[ids]
+        y = {
+            "poisson": rng.poisson(np.exp(0.5 + 0.6 * eta)),
+            "binomial": rng.binomial(1, 1 / (1 + np.exp(-1.2 * eta))),
+            "gaussian": rng.normal(eta),
+        }[family]
+        data = pd.DataFrame(x, columns=names).assign(id=ids, y=y)
+        model = {"backend": "glmmtmb", "formula": "y ~ (1 | id)", "family": family}
+        plan = Plan.parse({"model": model, "candidates": [{"effects": names}]}, "")
+        print(family, within, *shares(by_sample(plan, data, count)), sep=" | ", flush=True)
+
+
+def by_sample(plan, data, count):
+    """The first step's tests in each of `count` parts of the data's units."""
+    found = []
+    with (
+        checked(plan, HERE, data) as case,
+        closing(Host(case.backend, case.problem)) as host,
+        host.fitter() as whole,
+    ):
+        for chosen in np.arange(case.problem.units.max() + 1).reshape(count, -1):
+            fitter = Sample.of(case.problem.units, chosen).fitter(whole)
+            found += first_step(case.space, Borrowed(fitter))
+    return found
+
+
 def nlmixr2(studies):
     """One long data set is checked and compiled once. Each study is a sample of its subjects."""
     print("sampling | subjects | chi-square | auto | undecided")
@@ -120,15 +155,7 @@ def nlmixr2(studies):
             "model": {"backend": "nlmixr2", "file": "one_compartment.R"},
             "candidates": [{"parameters": ["cl", "v"], "covariates": names}],
         }
-        found = []
-        with (
-            checked(Plan.parse(plan, ""), HERE, data) as case,
-            closing(Host(case.backend, case.problem)) as host,
-            host.fitter() as whole,
-        ):
-            for chosen in np.arange(count * subjects).reshape(count, -1):
-                fitter = Sample.of(case.problem.units, chosen).fitter(whole)
-                found += first_step(case.space, Borrowed(fitter))
+        found = by_sample(Plan.parse(plan, ""), data, count)
         print(sampling, subjects, *shares(found), sep=" | ", flush=True)
 
 
@@ -149,7 +176,8 @@ def pharmacokinetics(rng, subjects, sparse, shifts=0.0):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["linear", "power", "nlmixr2"])
+    parts = {"linear": level, "power": power, "glmmtmb": glmmtmb, "nlmixr2": nlmixr2}
+    parser.add_argument("part", choices=parts)
     parser.add_argument("--studies", type=int)
     arguments = parser.parse_args()
-    {"linear": level, "power": power, "nlmixr2": nlmixr2}[arguments.part](arguments.studies)
+    parts[arguments.part](arguments.studies)

@@ -44,3 +44,11 @@ def dense_loglik(y, x, blocks):
 
     best = min(minimize(deviance, np.full(sum(counts), start)).fun for start in (0.2, 1.0))
     return -(best + n * (1 + np.log(2 * np.pi))) / 2
+
+
+class MlEstimates(dict):
+    """An observer: by each model's label, the ML estimates that the search compared."""
+
+    @covstep.hookimpl
+    def covstep_fit_finished(self, label, fit):
+        self[label] = fit.estimates

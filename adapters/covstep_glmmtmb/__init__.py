@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
-from covstep_shared.formula.choosing import holds_formula_fit, is_formula, is_general
+from covstep_shared.formula.choosing import backend_of_fit, is_formula, is_general
 
 
 @hookimpl
@@ -27,7 +27,9 @@ def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, 
             {"formula": model} if settings["backend"] or is_general(str(model), settings) else None
         )
     if isinstance(model, str | Path) and Path(model).suffix.lower() == ".rds":
-        return {"file": model} if settings["backend"] or holds_formula_fit(Path(model)) else None
+        return (
+            {"file": model} if settings["backend"] or backend_of_fit(model) == "glmmtmb" else None
+        )
     return None
 
 

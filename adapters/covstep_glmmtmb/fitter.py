@@ -7,16 +7,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from covstep.adapter import Basis, Fit, Fitter, Floats, Ints, Prediction, Request, Summary, digest
-from covstep_glmmtmb.judging import Strata, is_separated, overdispersion
+from covstep.adapter import (
+    Basis,
+    Fit,
+    Fitter,
+    Floats,
+    Ints,
+    Prediction,
+    Request,
+    SearchError,
+    Stratum,
+    Summary,
+    digest,
+)
+from covstep_glmmtmb.judging import is_separated, overdispersion
 from covstep_glmmtmb.spec import Spec, build
+from covstep_glmmtmb.strata import Strata
 from covstep_glmmtmb.summary import Optimum
 from covstep_glmmtmb.tape import COLLAPSED, Tape, Unsolved, positive
 from covstep_shared.formula.fixed import independent
 from covstep_shared.formula.study import variables
 from covstep_shared.r.session import RError, RLost
 
-REVISION = "1"
+REVISION = "2"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TOLERANCE = 0.005
 """In log likelihood."""
@@ -141,9 +154,16 @@ class GlmmFitter:
             flags=tuple(flags),
             retries=tuple(retries),
             evaluations=tape.evaluations - before,
-            strata=self._strata.of(columns, spec.places(effects, columns)),
             warm=[dict(zip(names, x[columns].tolist())), x[len(tape.mean) :].tolist()],
         )
+
+    def strata(self, effects: tuple[str, ...], fit: Fit) -> dict[str, Stratum]:
+        columns = self._columns(effects)
+        places = self._spec.places(effects, columns)
+        try:
+            return self._strata.of(columns, places, lambda: self._optimum(effects, fit).working())
+        except _FAILURES as error:
+            raise SearchError(f"Cannot count the df of a test: {error}. Run it again.") from None
 
     def _is_at_edge(self, x: Floats) -> bool:
         return bool(
@@ -173,7 +193,7 @@ class GlmmFitter:
             own = int(np.random.default_rng([seed, number]).integers(2**31 - 1))
             y = self._tape.call("simulated", x, seed=own)[: len(self._spec.y), 0]
             other = GlmmFitter(replace(self._spec, y=y))
-            other._tape.shift, other._strata = self._tape.shift, self._strata
+            other._tape.shift = self._tape.shift
             (smaller,) = other.fit([Request(effects, fit)])
             (larger,) = other.fit([Request((*effects, added), fit if smaller.fault else smaller)])
             drops.append(
@@ -208,6 +228,6 @@ class GlmmFitter:
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         try:
             with self._spec.session.limit(self._spec.timeout), np.errstate(all="ignore"):
-                return self._optimum(effects, fit).summary(fit, final)
+                return self._optimum(effects, fit).summary(fit, self._strata, final)
         except _FAILURES as error:
             return Summary(failure=str(error))

@@ -1,6 +1,7 @@
 """From a formula or a saved fit, its candidates and the data to a problem."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,13 +24,16 @@ from covstep.adapter import (
 )
 from covstep_glmmtmb.families import FAMILIES
 from covstep_glmmtmb.fitter import REVISION
+from covstep_glmmtmb.given import check
 from covstep_glmmtmb.spec import Model, Side, build
 from covstep_shared.formula import study as shared
 from covstep_shared.formula.candidates import read_candidates
 from covstep_shared.formula.model import parse_formula
+from covstep_shared.formula.refit import data_for_refit
+from covstep_shared.formula.saved import SavedFit, read_saved
+from covstep_shared.formula.starting import separated
 from covstep_shared.formula.terms import Terms
 from covstep_shared.formula.values import Values
-from covstep_shared.r.frames import from_r_columns
 from covstep_shared.r.session import RError, RLost, Session
 
 HOW_TO_GET_R = (
@@ -38,6 +42,10 @@ HOW_TO_GET_R = (
 )
 SLOW_RECORDS = 2000
 """With fewer, a whole search takes less than starting another R."""
+_OTHER_APPROXIMATION = (
+    "glmer approximates this likelihood in another way than glmmTMB, so the two differ. The records, "
+    "the fixed effects and the random terms were checked to be the given fit's."
+)
 
 
 class Settings(Section):
@@ -54,29 +62,21 @@ class Settings(Section):
     timeout: Annotated[float, Field(gt=0)] = 3600.0
 
 
-def _read(study: Study) -> tuple[Settings, Session, dict[str, str], Model, Table, list[str]]:
-    settings, own, notes = Settings.parse(study.model, "[model]"), None, []
+def _read(study: Study) -> tuple[Settings, Session, dict[str, str], Table, SavedFit | None]:
+    settings = Settings.parse(study.model, "[model]")
     if (settings.formula is None) == (settings.file is None):
         raise InputError("[model]: glmmtmb needs either a `formula`, or a `file` with a saved fit.")
-    session = Session("covstep_glmmtmb")
+    session = Session("covstep_shared.formula", "covstep_glmmtmb")
     study.cleanup.callback(session.close)
     try:
         versions = session.call("versions")
     except (RError, RLost) as error:
         raise InputError(f"glmmTMB cannot start: {error}. {HOW_TO_GET_R}") from None
-    if settings.file:
-        settings.refuse("a saved fit", "family", "link", "weights", "dispersion", "zero_inflation")
-        if not (path := study.folder / settings.file).is_file():
-            raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
-        given = study.frame is not None or study.data.path is not None
-        try:
-            saved = session.call("describe", path=str(path.resolve()), with_data=given)
-        except (RError, RLost) as error:
-            raise InputError(f"{settings.file} cannot be used: {error}.") from None
-        settings, own = settings.model_copy(update=saved["model"]), from_r_columns(saved["data"])
-        notes = saved["notes"]
-    table = study.table(own)
-    return settings, session, versions, _model(settings, table), table, notes
+    if not settings.file:
+        return settings, session, versions, study.table(), None
+    settings.refuse("a saved fit", "family", "link", "weights", "dispersion", "zero_inflation")
+    saved = read_saved(study, settings.file, session)
+    return settings.model_copy(update=saved.model), session, versions, saved.table, saved
 
 
 def _model(settings: Settings, table: Table) -> Model:
@@ -109,7 +109,8 @@ def _side(text: str, table: Table) -> Side:
 
 
 def outline(study: Study) -> Outline:
-    model = _read(study)[3]
+    settings, _, _, table, _ = _read(study)
+    model = _model(settings, table)
     return shared.outline(model.formula, model.others())
 
 
@@ -125,13 +126,25 @@ def _notes(model: Model, values: Values) -> Iterator[str]:
 
 
 def prepare(study: Study) -> Problem:
-    settings, session, versions, model, table, notes = _read(study)
-    formula = model.formula
-    candidates = read_candidates(study, formula, table, "glmmtmb")
+    settings, session, versions, table, saved = _read(study)
+    model, engine = _model(settings, table), {"session": session, "timeout": settings.timeout}
+    declared = read_candidates(study, model.formula, table, "glmmtmb")
     records, values = shared.read_records(
-        study, table, formula, candidates, settings.subject, model.others()
+        study, table, model.formula, declared, settings.subject, model.others()
     )
-    spec = build(model, candidates, records, values, session=session, timeout=settings.timeout)
+    if saved:
+        own = shared.records_as_fitted(study, saved.own_table, model.formula, model.others())
+        check(saved.given, build(model, [], *own, **engine), by_lme4=saved.kind != "glmmTMB")
+    formula, candidates, notes = separated(model.formula, declared, values, len(records))
+    if saved and saved.kind == "glmerMod" and saved.given.loglik is None:
+        notes.append(_OTHER_APPROXIMATION)
+    model = replace(model, formula=formula)
+    spec = build(
+        *(model, candidates, records, values),
+        **engine,
+        shown=shared.shown_values(study, records),
+        data=data_for_refit(table, records, whole=bool(saved)),
+    )
     if settings.family is None:
         shared.refuse_binary(formula, spec.y)
     sides = (model.dispersion.terms, model.inflation.terms, [tuple(model.others())])

@@ -1,7 +1,7 @@
 """All that a fitter needs. Every matrix is built here, so that R is given numbers alone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,8 @@ class Spec(Fixed):
     inflation: Matrix
     session: Session
     timeout: float
+    data: Mapping[str, Column] = field(default_factory=dict)
+    """For the plain fit that is handed back."""
 
     def take(self, rows: Ints, units: Ints) -> "Spec":
         return replace(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,24 +12,21 @@ from scipy.special import expit
 
 from covstep.adapter import (
     Z95,
-    Call,
-    Chain,
-    Column,
     Contrast,
     Estimate,
     Fit,
     Floats,
     Ints,
-    Name,
-    Node,
     Quadratic,
     Summary,
     parse,
 )
 from covstep_glmmtmb.families import LINKS
 from covstep_glmmtmb.spec import Block, Matrix
+from covstep_glmmtmb.strata import Strata, Working
 from covstep_glmmtmb.tape import Tape
-from covstep_shared.formula.fixed import WITH_PARTNER
+from covstep_shared.formula.contrasts import Contrasts
+from covstep_shared.formula.refit import as_call
 from covstep_shared.formula.values import side_in_r
 from covstep_shared.r.frames import r_columns
 
@@ -53,19 +50,37 @@ class Optimum:
     def _fitted(self, matrix: Matrix, own: Ints) -> Floats:
         return np.asarray(matrix.w @ self.par[own])
 
+    def _predictors(self) -> tuple[Floats, Floats]:
+        """The linear predictor without the random effects, and with them."""
+        spec, groups = self.spec, self.spec.records.groups
+        fixed = spec.w[:, :-1] @ self.par[self.tape.mean] + spec.offset
+        pairs = zip(spec.blocks, self.modes)
+        return fixed, fixed + sum(
+            np.vecdot(b.w, modes[groups[b.group].codes]) for b, modes in pairs
+        )
+
+    def _variance(self, mean: Floats) -> Floats:
+        dispersion = np.exp(self._fitted(self.spec.dispersion, self.tape.dispersion))
+        return np.asarray(
+            self.spec.model.distribution.variance(mean, dispersion) / self.spec.trials
+        )
+
+    def working(self) -> Working:
+        spec, (_, eta) = self.spec, self._predictors()
+        inverse, step = LINKS[spec.model.link].inverse, 1e-5 * (np.abs(eta) + 1e-3 * self.tape.unit)
+        slope = (inverse(eta + step) - inverse(eta - step)) / (2 * step)
+        variance = self._variance(inverse(eta))
+        if spec.model.distribution.dispersion and not len(self.tape.dispersion):
+            variance = variance * 1e-4 * self.tape.unit**2
+        weights = spec.frequencies * slope**2 / np.maximum(variance, 1e-300)
+        return weights + 1e-9 * weights.mean(), self.covariances
+
     def residuals(self) -> pd.DataFrame:
         spec, tape, records = self.spec, self.tape, self.spec.records
-        fixed, inverse = (
-            spec.w[:, :-1] @ self.par[tape.mean] + spec.offset,
-            LINKS[spec.model.link].inverse,
-        )
-        pairs = zip(spec.blocks, self.modes)
-        mean = inverse(
-            fixed + sum((b.w * m[records.groups[b.group].codes]).sum(axis=1) for b, m in pairs)
-        )
+        inverse, (fixed, eta) = LINKS[spec.model.link].inverse, self._predictors()
+        mean = inverse(eta)
         zero = expit(self._fitted(spec.inflation, tape.inflation)) * bool(len(tape.inflation))
-        dispersion = np.exp(self._fitted(spec.dispersion, tape.dispersion))
-        variance = spec.model.distribution.variance(mean, dispersion) / spec.trials
+        variance = self._variance(mean)
         observed, population = spec.y / spec.trials, (1 - zero) * inverse(fixed)
         residual = observed - (1 - zero) * mean
         standardised = residual / np.sqrt((1 - zero) * (variance + zero * mean**2))
@@ -124,7 +139,7 @@ class Optimum:
         for parts in zip(spec.blocks, self.covariances, self.modes):
             yield from self._variances(*parts)
 
-    def summary(self, fit: Fit, final: bool) -> Summary:
+    def summary(self, fit: Fit, strata: Strata, final: bool) -> Summary:
         spec, columns, count = self.spec, self.columns, len(self.columns)
         free = np.append(columns, np.arange(len(self.tape.mean), self.tape.size))
         found = self._covariance(free)
@@ -133,28 +148,39 @@ class Optimum:
         values, own = back @ self.par[columns], back @ covariance[:count, :count] @ back.T
         names = [spec.names[column] for column in columns]
         owners = {index: name for name in self.effects for index in spec.columns[name]}
+        # A coefficient of an effect has that effect's stratum.
+        alone = {place: [place] for place, index in enumerate(columns) if index not in owners}
+        counted = strata.of(columns, alone, self.working)
+        errors = np.sqrt(own.diagonal()).tolist()
         estimates = [
-            Estimate(name, value, "fixed", se or None, effect=owners.get(index))
-            for index, name, value, se in zip(
-                columns, names, values.tolist(), np.sqrt(own.diagonal()).tolist()
+            Estimate(
+                name,
+                value,
+                "fixed",
+                se or None,
+                effect=owners.get(index),
+                stratum=counted.get(place),
+            )
+            for place, (index, name, value, se) in enumerate(
+                zip(columns, names, values.tolist(), errors)
             )
         ]
         for name in self.effects:
             if (size := spec.candidates[name].block.fixed) is not None:
                 estimates.append(Estimate(name, size, estimated=False, effect=name))
-        link = spec.model.link
+        link, contrasts = spec.model.link, Contrasts(spec, columns)
         labels = {
             "ratio": "Odds ratio" if link == "logit" else spec.model.distribution.ratio,
             "difference": "the response" if link == "identity" else f"the {link} of the mean",
             "residuals": "Standardised residuals are Pearson's.",
-            "standard errors": "Standard errors come from the observed information.",
-            "contrasts": "They hold the random effects still. "
-            + WITH_PARTNER * spec.interacts(self.effects),
+            "standard errors": "Standard errors come from the observed information. Intervals and p-values use t on the df that were counted, and allow for the bias of ML.",
+            "contrasts": "They hold the random effects still.",
+            **contrasts.labels(),
         }
         summary = Summary(
             equations=(spec.equation(self.effects),),
             estimates=(*estimates, *self._others(free, covariance)),
-            contrasts=tuple(self._contrasts(names, values, own)),
+            contrasts=tuple(self._contrasts(contrasts, names, values, own)),
             random_effects=self._random_effects(),
             covariance=None if found is None else pd.DataFrame(own, names, names),
             flags=("the likelihood is flat in some direction, so there are no standard errors",)
@@ -180,19 +206,17 @@ class Optimum:
         )
 
     def _contrasts(
-        self, names: Sequence[str], values: Floats, covariance: Floats
+        self, contrasts: Contrasts, names: Sequence[str], values: Floats, covariance: Floats
     ) -> Iterator[Contrast]:
         is_ratio = self.spec.model.link in ("log", "logit")
-        for effect in self.effects:
-            for label, weight in self.spec.contrasts(effect, self.columns).items():
-                margin = Z95 * math.sqrt(max(float(weight @ covariance @ weight), 0))
-                ends = weight @ values + np.array([0, -margin, margin])
-                value, *interval = (np.exp(ends.clip(-300, 300)) if is_ratio else ends).tolist()
-                low, high = interval if margin else (None, None)
-                slopes = {name: w for name, w in zip(names, weight.tolist()) if w}
-                yield Contrast(
-                    effect, label, value, low, high, "ratio" if is_ratio else "difference", slopes
-                )
+        for effect, label, weight in contrasts.of(self.effects):
+            margin = Z95 * math.sqrt(max(float(weight @ covariance @ weight), 0))
+            ends = weight @ values + np.array([0, -margin, margin])
+            value, *interval = (np.exp(ends.clip(-300, 300)) if is_ratio else ends).tolist()
+            low, high = interval if margin else (None, None)
+            slopes = {name: w for name, w in zip(names, weight.tolist()) if w}
+            scale: Literal["ratio", "difference"] = "ratio" if is_ratio else "difference"
+            yield Contrast(effect, label, value, low, high, scale, slopes)
 
     def _quadratic(self) -> Quadratic:
         """With the variances held where they are."""
@@ -223,10 +247,6 @@ class Optimum:
 
     def _for_plain_fit(self, equation: str) -> dict[str, Any]:
         spec, tape, model = self.spec, self.tape, self.spec.model
-        data = {
-            name: column if (numbers := column.numbers()) is None else Column(numbers)
-            for name, column in spec.records.columns.items()
-        }
         blocks = []
         for block, own, covariance in zip(spec.blocks, tape.thetas, self.covariances):
             theta, back = self.par[own], np.linalg.inv(block.a)
@@ -236,15 +256,15 @@ class Optimum:
             blocks.append(found | {"covariance": back @ covariance @ back.T})
         sides = {"dispersion": model.dispersion, "inflation": model.inflation}
         return {
-            "formula": _tree(parse(equation)),
+            "formula": as_call(parse(equation)),
             **{
-                key: _tree(parse(side_in_r(side.terms, spec.records)))
+                key: as_call(parse(side_in_r(side.terms, spec.records)))
                 for key, side in sides.items()
             },
-            "weights": _tree(model.weights.tree) if model.weights else None,
+            "weights": as_call(model.weights.tree) if model.weights else None,
             "family": model.family,
             "link": model.link,
-            "data": r_columns(data),
+            "data": r_columns(spec.data),
             "predictors": {
                 "beta": spec.w[:, :-1] @ self.par[tape.mean],
                 "betazi": self._fitted(spec.inflation, tape.inflation),
@@ -252,19 +272,3 @@ class Optimum:
             },
             "blocks": blocks,
         }
-
-
-def _tree(node: Node) -> dict[str, Any]:
-    """R makes a call of it, and so parses nothing."""
-    if isinstance(node, Name):
-        return {"name": node.text}
-    if isinstance(node, Chain):
-        found = _tree(node.first)
-        for symbol, other in node.rest:
-            found = {"call": symbol, "arguments": [found, _tree(other)], "names": ["", ""]}
-        return found
-    if isinstance(node, Call):
-        pairs = [*(("", argument) for argument in node.arguments), *node.named]
-        arguments = [_tree(argument) for _, argument in pairs]
-        return {"call": node.function, "arguments": arguments, "names": [key for key, _ in pairs]}
-    return {"value": node.value}

@@ -7,7 +7,7 @@ from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
 from covstep_mixedlm import prepare
 from covstep_mixedlm.fitter import MixedFitter
 from covstep_mixedlm.from_statsmodels import is_statsmodels
-from covstep_shared.formula.choosing import is_formula, is_general
+from covstep_shared.formula.choosing import backend_of_fit, is_formula, is_general
 
 
 @hookimpl
@@ -19,6 +19,8 @@ def covstep_backend() -> Backend:
 def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
     if is_statsmodels(model):
         return {"statsmodels": model}
+    if (backend := backend_of_fit(model)) and (settings["backend"] or backend == "mixedlm"):
+        return {"file": model}
     suits = is_formula(model) and (settings["backend"] or not is_general(str(model), settings))
     return {"formula": model} if suits else None
 

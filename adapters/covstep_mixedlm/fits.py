@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from covstep.adapter import Basis, Fit, Floats, Ints, Request, Stratum, digest
+from covstep.adapter import Basis, Fit, Floats, Ints, Request, SearchError, Stratum, digest
 from covstep_mixedlm.numerics.batch import Batches
 from covstep_mixedlm.numerics.deviance import Fitted, Models
 from covstep_mixedlm.numerics.products import Products
+from covstep_mixedlm.numerics.reml import RestrictedProfile
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.summary import variances
 from covstep_shared.formula.fixed import independent
@@ -63,6 +64,20 @@ class Fits:
 
     def fitted(self, columns: Ints, fit: Fit) -> Fitted:
         return self.batches.fitted(np.append(columns, self.response), self.entries.join(fit.warm))
+
+    def restricted(self, columns: Ints, fit: Fit) -> tuple[Fitted, tuple[str, ...]]:
+        """The same model by REML, and its flags."""
+        batches, row = (
+            Batches(self.batches.products, RestrictedProfile),
+            np.append(columns, self.response),
+        )
+        found, sizes = batches.fit(
+            Models(row[None]), self.entries.join(fit.warm)[None], batches.rough
+        )
+        if not math.isfinite(found.deviance[0]):
+            cause = next(iter(found.failures[0]), "its likelihood has no maximum")
+            raise SearchError(f"it cannot be fitted by REML: {cause}")
+        return batches.fitted(row, found.roots[0]), self._flags(sizes[0].tolist())
 
     def _lay(self, effects: Sequence[str], before: set[str], theirs: tuple[int, ...]) -> _Laid:
         """A parent has the effects `before`, and the columns `theirs`."""

@@ -15,6 +15,7 @@ from covstep.adapter import (
     Prediction,
     Quadratic,
     Request,
+    SearchError,
     Stratum,
     Summary,
 )
@@ -25,7 +26,7 @@ from covstep_mixedlm.numerics.deviance import Models
 from covstep_mixedlm.numerics.products import Products
 from covstep_mixedlm.spec import Spec
 from covstep_mixedlm.summary import summarise
-from covstep_mixedlm.variances import examine, simulate
+from covstep_mixedlm.variances import examine, robust, simulate
 from covstep_shared.formula.study import variables
 
 VERSIONS = {"covstep mixedlm fitter": "3"}
@@ -44,7 +45,8 @@ class MixedFitter:
         return VERSIONS
 
     def close(self) -> None:
-        pass
+        if self._spec.lme4:
+            self._spec.lme4.session.close()
 
     def resample(self, rows: Ints, units: Ints) -> "MixedFitter":
         return MixedFitter(self._spec.take(rows, units))
@@ -119,11 +121,25 @@ class MixedFitter:
 
     def summarise(self, effects: tuple[str, ...], fit: Fit, final: bool) -> Summary:
         columns = self._columns(effects)
-        fitted = self._fitted(columns, fit)
-        values = self._fits.coefficients(columns[None], fitted.contrast[None])[0]
-        summary = summarise(self._spec, self._fits.gram, effects, columns, values, fitted, final)
+        try:
+            reported, flags = self._fits.restricted(columns, fit)
+        except SearchError as error:
+            return Summary(equations=(self._spec.equation(effects),), failure=str(error))
+        values = self._fits.coefficients(columns[None], reported.contrast[None])[0]
+        summary = summarise(self._spec, self._fits.gram, effects, columns, values, reported, final)
+        more = tuple(f"by REML {flag}" for flag in flags if flag not in fit.flags)
+        summary = replace(summary, flags=(*summary.flags, *more))
         if not final:
             return summary
+        fitted = self._fitted(columns, fit)
+        summary = replace(summary, robust=robust(self._spec, effects, columns, fitted))
+        if lme4 := self._spec.lme4:
+            # Imported here: only these searches have R.
+            from covstep_mixedlm.final_fit import with_final_fit
+
+            roots = (reported if lme4.by_reml else fitted).profile.variance.roots
+            at = self._fits.batches.fitted(np.append(columns, self._fits.response), roots[0])
+            summary = with_final_fit(summary, self._spec, lme4, at)
         # With the variances held where they are.
         s = self._fitted(self._every, fit).s / fitted.sigma2
         weights = self._spec.weights(self._fits.gram, columns, self._fits.response)

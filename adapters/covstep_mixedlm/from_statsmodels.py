@@ -8,11 +8,15 @@ import numpy as np
 import pandas as pd
 
 from covstep.adapter import InputError, Name, Study, Table, deparse
-from covstep_mixedlm.spec import Spec
+from covstep_shared.formula.given import GivenFit, Predictor, RandomTerm
 
 _CUT = (
     'Under missing="drop" a MixedLM keeps only its formula\'s columns, so pass the whole DataFrame '
     "as data=. Its own data"
+)
+_AS_PYTHON = (
+    "Was the data changed after the fit? Else statsmodels ran the formula as Python, where "
+    "(a > 0) + (b > 0) is not what it is in R: compute its transforms as columns, and name those"
 )
 
 
@@ -37,7 +41,8 @@ def _records(model: Any, study: Study) -> tuple[pd.DataFrame, list[str]]:
     return frame.loc[used], [f"{lost:,} rows that the MixedLM did not use are left out."]
 
 
-def translate(given: Any, study: Study) -> tuple[str, Table]:
+def translate(given: Any, study: Study) -> tuple[str, Table, GivenFit]:
+    """The formula, the model's own records, and what it made of them."""
     model = getattr(given, "model", given)
     if not isinstance(getattr(model, "formula", None), str):
         raise InputError("This MixedLM was made from arrays. Make it with MixedLM.from_formula.")
@@ -60,6 +65,7 @@ def translate(given: Any, study: Study) -> tuple[str, Table]:
         return " + ".join(["1" if len(slopes) < matrix.shape[1] else "0", *slopes])
 
     group, bars = column(model.groups, "Group"), []
+    groups, random = np.unique(model.groups, return_inverse=True)[1], list[RandomTerm]()
     if model.k_re:
         # A fit with `free` holds some covariances at exactly zero.
         covariance = np.asarray(getattr(given, "cov_re", np.ones((model.k_re, model.k_re))))
@@ -68,7 +74,13 @@ def translate(given: Any, study: Study) -> tuple[str, Table]:
             raise InputError("This MixedLM fixes some covariances at zero. Write it as a formula.")
         bar = "||" if held.any() else "|"
         bars.append(f"({terms(model.exog_re, model.data.exog_re_names)} {bar} {group})")
-    for name, matrices in zip(model.exog_vc.names, model.exog_vc.mats):
+        z, every = np.asarray(model.exog_re, dtype=float), np.arange(model.k_re)
+        for own in every[:, None] if held.any() else [every]:
+            random.append(
+                RandomTerm(bars[-1], "us", groups, z[:, own], covariance[np.ix_(own, own)])
+            )
+    components = getattr(given, "vcomp", np.ones(len(model.exog_vc.names)))
+    for name, matrices, variance in zip(model.exog_vc.names, model.exog_vc.mats, components):
         levels, values = np.zeros(len(frame), dtype=int), np.zeros(len(frame))
         for label, matrix in zip(model.group_labels, matrices):
             dense = matrix.toarray() if hasattr(matrix, "toarray") else np.asarray(matrix)
@@ -81,25 +93,24 @@ def translate(given: Any, study: Study) -> tuple[str, Table]:
             levels[rows], values[rows] = np.abs(dense).argmax(axis=1), dense.sum(axis=1)
         within = f":{column(levels, name)}" if levels.any() else ""
         bars.append(f"({terms(values[:, None], [f'{name}_value'])} | {group}{within})")
+        codes = groups * (levels.max() + 1) + levels
+        random.append(RandomTerm(bars[-1], "us", codes, values[:, None], np.array([[variance]])))
 
     if getattr(given, "method", "") == "REML":
         notes.append(
             "The model was fitted by REML, which cannot compare fixed effects. The search uses ML."
         )
     table = replace(Table.from_frame(frame, _CUT if was_cut else "the data"), notes=tuple(notes))
-    return " + ".join([model.formula, *bars]), table
-
-
-def refuse_other_design(given: Any, spec: Spec) -> None:
-    """statsmodels ran the formula as Python, where (a > 0) + (b > 0) is not what it is in R."""
-    model, rows = getattr(given, "model", given), spec.records.row_numbers - 1
-    ours, theirs = spec.w[:, list(spec.base)], np.asarray(model.exog, dtype=float)[rows]
-    theirs = theirs / np.maximum(np.linalg.norm(theirs, axis=0), 1e-300)
-    left = theirs - ours @ (ours.T @ theirs) / len(rows)
-    same = np.abs(left).max(initial=0) < 1e-6 and np.linalg.matrix_rank(theirs) == ours.shape[1]
-    # A transform such as a spline depends on its records, so fewer of them give other columns.
-    if len(rows) == len(model.endog) and not (same and np.allclose(model.endog, spec.response)):
-        raise InputError(
-            f"Read as R reads it, {model.formula!r} on this data is not the model that statsmodels "
-            "made. Compute its transforms as columns of the data, and name those."
-        )
+    x = np.asarray(model.exog, dtype=float)
+    fit = GivenFit(
+        f"statsmodels' {model.formula!r}",
+        response=np.asarray(model.endog, dtype=float),
+        weights=np.ones(len(x)),
+        offset=np.zeros(len(x)),
+        mean=Predictor(x, model.exog_names, x @ np.asarray(getattr(given, "fe_params", x[0]))),
+        random=random,
+        loglik=float(given.llf) if getattr(given, "method", "") == "ML" else None,
+        residual_variance=getattr(given, "scale", None),
+        advice=_AS_PYTHON,
+    )
+    return " + ".join([model.formula, *bars]), table, fit

@@ -1,11 +1,16 @@
 """All that a fitter needs: the conditioned columns, the groups, and what they mean."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from covstep.adapter import Floats, Ints
+from covstep.adapter import Column, Floats, Ints
 from covstep_shared.formula.fixed import Fixed
+
+if TYPE_CHECKING:
+    from covstep_shared.r.session import Session
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,23 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class Lme4:
+    """How to make the final fit for a user who gave one of lmer."""
+
+    session: "Session"
+    by_reml: bool
+    with_tests: bool
+    """Whether it was lmerTest's."""
+    data: Mapping[str, Column]
+
+
+@dataclass(frozen=True)
 class Spec(Fixed):
     """A formula and its candidates on one set of records."""
 
     groupings: tuple[Grouping, ...]
     """The one with the most random effects comes first."""
+    lme4: Lme4 | None = None
 
     def residuals(self, columns: Ints, contrast: Floats) -> Floats:
         """The response less a model's fixed effects."""
@@ -52,4 +69,4 @@ class Spec(Fixed):
             groupings.append(
                 replace(g, codes=group.codes, levels=len(group.levels or ()), z=g.z[rows])
             )
-        return replace(taken, groupings=tuple(groupings))
+        return replace(taken, groupings=tuple(groupings), lme4=None)

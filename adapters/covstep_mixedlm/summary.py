@@ -7,16 +7,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Summary, listing
+from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Stratum, Summary, listing
 from covstep_mixedlm.groupings import inseparable
 from covstep_mixedlm.numerics.deviance import Fitted
+from covstep_mixedlm.numerics.reml import RestrictedProfile, Satterthwaite
 from covstep_mixedlm.spec import Spec
-from covstep_mixedlm.variances import robust
-from covstep_shared.formula.fixed import WITH_PARTNER
+from covstep_shared.formula.contrasts import Contrasts
 
 _LABELS = {
     "difference": "the response",
-    "standard errors": "Standard errors take the variances as known.",
+    "standard errors": "Estimates are by REML, and their intervals and p-values by t with "
+    "Satterthwaite's degrees of freedom.",
 }
 _KINDS: dict[str, Literal["variance", "correlation"]] = {"var": "variance", "cor": "correlation"}
 _RESIDUAL = "var(residual)"
@@ -50,15 +51,17 @@ def summarise(
     fitted: Fitted,
     final: bool,
 ) -> Summary:
-    """`values` are the fixed effects."""
-    a = spec.turn(gram, columns)
+    """`fitted` is by REML, and `values` are its fixed effects."""
+    assert isinstance(fitted.profile, RestrictedProfile)
+    satterthwaite, a = Satterthwaite(fitted.profile), spec.turn(gram, columns)
     # The coefficients' covariance is spread @ spread'.
     spread = math.sqrt(fitted.sigma2) * np.linalg.solve(a, fitted.inverse[:-1, :-1])
     owners = {index: name for name in effects for index in spec.columns[name]}
+    errors = np.linalg.norm(spread, axis=1).tolist()
     estimates = [
-        Estimate(spec.names[index], value, "fixed", se, effect=owners.get(index))
-        for index, value, se in zip(
-            columns, values.tolist(), np.linalg.norm(spread, axis=1).tolist()
+        Estimate(spec.names[i], value, "fixed", se, effect=owners.get(i), stratum=Stratum(df, df))
+        for i, value, se, df in zip(
+            columns, values.tolist(), errors, satterthwaite.df(spread).tolist()
         )
     ]
     for name in effects:
@@ -81,15 +84,15 @@ def summarise(
             f"the design cannot separate the variances of {listing(tangled)}: other values fit "
             "equally well. The tests stand, but simplify the random effects before reporting them"
         )
+    contrasts = Contrasts(spec, columns)
     return Summary(
         equations=(spec.equation(effects),),
         flags=tuple(flags),
-        robust=robust(spec, effects, columns, fitted) if final else {},
         covariance=pd.DataFrame(spread @ spread.T, names, names) if final else None,
-        labels=_LABELS | ({"contrasts": WITH_PARTNER} if spec.interacts(effects) else {}),
+        labels=_LABELS | contrasts.labels(),
         estimates=tuple(estimates),
         contrasts=tuple(
-            c for name in effects for c in _contrasts(spec, name, columns, values, spread)
+            _contrasts(list(contrasts.of(effects)), names, values, spread, satterthwaite)
         ),
         random_effects=_random_effects(spec, natural),
         residuals=_residuals(spec, columns, fitted, predicted) if final else None,
@@ -97,12 +100,21 @@ def summarise(
 
 
 def _contrasts(
-    spec: Spec, name: str, columns: Ints, values: Floats, spread: Floats
+    rows: Sequence[tuple[str, str, Floats]],
+    names: Sequence[str],
+    values: Floats,
+    spread: Floats,
+    satterthwaite: Satterthwaite,
 ) -> Iterator[Contrast]:
-    for label, weight in spec.contrasts(name, columns).items():
-        change, margin = float(weight @ values), Z95 * float(np.linalg.norm(weight @ spread))
-        slopes = {spec.names[c]: w for c, w in zip(columns, weight.tolist()) if w}
-        yield Contrast(name, label, change, change - margin, change + margin, "difference", slopes)
+    directions = np.array([weights for *_, weights in rows]).reshape(len(rows), len(names)) @ spread
+    margins = (Z95 * np.linalg.norm(directions, axis=1)).tolist()
+    for (effect, label, weights), margin, df in zip(
+        rows, margins, satterthwaite.df(directions).tolist()
+    ):
+        change = float(weights @ values)
+        slopes = {name: weight for name, weight in zip(names, weights.tolist()) if weight}
+        low, high = change - margin, change + margin
+        yield Contrast(effect, label, change, low, high, "difference", slopes, Stratum(df, df))
 
 
 def _random_effects(spec: Spec, natural: Sequence[Floats]) -> pd.DataFrame:

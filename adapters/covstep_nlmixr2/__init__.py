@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
-from covstep_shared.formula.choosing import holds_formula_fit
+from covstep_shared.formula.choosing import backend_of_fit
 
 
 @hookimpl
@@ -22,9 +22,9 @@ def covstep_backend(thorough: bool) -> Backend:
 
 
 @hookimpl
-def covstep_accepts(model: object) -> Mapping[str, Any] | None:
+def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
     if isinstance(model, str | Path) and Path(model).suffix.lower() in (".r", ".rds"):
-        return None if holds_formula_fit(Path(model)) else {"file": model}
+        return None if backend_of_fit(model) and not settings["backend"] else {"file": model}
     # Importing rpy2 would start R in the user's process. Whoever holds an R object already has.
     rinterface = sys.modules.get("rpy2.rinterface")
     if rinterface and isinstance(model, rinterface.Sexp):

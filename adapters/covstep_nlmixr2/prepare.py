@@ -22,6 +22,7 @@ from covstep.adapter import (
     Study,
     Table,
     digest,
+    limit_candidates,
     suggestion,
 )
 from covstep_nlmixr2 import estimation, starting
@@ -94,8 +95,10 @@ def outline(study: Study) -> Outline:
 
 
 def prepare(study: Study) -> Problem:
-    wanted = wishes.read(study.candidates, study.forms)
+    blocks = study.candidates
+    limit_candidates(sum(len(b.parameters) * len(b.covariates) + len(b.effects) for b in blocks))
     settings, session, model, table = _describe(study)
+    wanted = wishes.read(blocks, study.forms)
     method = estimation.choose(settings.estimation, settings.control, model, session)
     targets = dict.fromkeys(name for wish in wanted for name in wish.parameters)
     for name in (name for name in targets if name not in model["parameters"]):

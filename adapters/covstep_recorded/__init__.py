@@ -154,7 +154,7 @@ def covstep_open(problem: Problem) -> Fitter:
 def _effects(study: Study) -> tuple[Effect, ...]:
     for block in study.candidates:
         block.refuse(
-            "recorded", "parameters", "covariates", "forms", "reference", "fixed", "shared"
+            "recorded", "parameters", "covariates", "forms", "reference", "fixed", "shared", "scale"
         )
     parts = {n: set(split_names(n, ":")) for block in study.candidates for n in block.effects}
     # With no formula to consult, an interaction requires those lower terms that are candidates.

@@ -37,16 +37,21 @@ as_column <- function(x) {
 refuse <- function(message) cli::cli_abort(message, class = "covstep_error", call = NULL, .envir = parent.frame())
 
 # A fit of lme4 or glmmTMB holds only the name of its data, which the command cannot look up.
-with_its_data <- function(model, caller) {
-  if (!inherits(model, c("glmmTMB", "merMod"))) return(model)
+# The command checks that what is found here is what was fitted.
+data_of <- function(model) {
+  if (!inherits(model, c("glmmTMB", "merMod"))) return(NULL)
   given <- stats::getCall(model)$data
   look <- function(where) tryCatch(as.data.frame(eval(given, where)), error = function(e) NULL)
-  data <- Find(length, lapply(list(environment(stats::formula(model)), caller), look))
+  Find(length, lapply(c(environment(stats::formula(model)), rev(sys.frames())[-1], globalenv()), look))
+}
+
+with_data <- function(model, data) {
+  if (is.null(data)) return(model)
   if (isS4(model)) model@call$data <- data else model$call$data <- data
   model
 }
 
-write_call <- function(model, candidates, data, settings, out, caller) {
+write_call <- function(model, candidates, data, settings, out) {
   if (is.function(settings$family)) settings$family <- settings$family()
   if (inherits(settings$family, "family")) settings[c("family", "link")] <- settings$family[c("family", "link")]
   is_text <- is.character(model) || inherits(model, "formula")
@@ -58,12 +63,14 @@ write_call <- function(model, candidates, data, settings, out, caller) {
   if (is.character(model) && file.exists(model)) call$model <- normalizePath(model)
   text <- jsonlite::toJSON(call, auto_unbox = TRUE, digits = I(17), na = "null")
   # The same call finds the same folder, and so resumes.
-  traits <- tryCatch(stats::logLik(model), error = function(e) deparse(if (inherits(model, "rxUi")) model$fun else model))
-  key <- cli::hash_md5(paste(c(text, format(traits, digits = 15)), collapse = "\n"))
+  traits <- tryCatch(format(stats::logLik(model), digits = 15), error = function(e) deparse(if (inherits(model, "rxUi")) model$fun else model))
+  own <- data_of(model)
+  if (length(own)) traits <- c(traits, class(model), deparse(stats::formula(model)), cli::hash_obj_md5(lapply(own, as.vector)))
+  key <- cli::hash_md5(paste(c(text, traits), collapse = "\n"))
   out <- if (is.null(out)) file.path(tempdir(), paste0("covstep-", key)) else out
   inputs <- file.path(out, "inputs", key)
   dir.create(inputs, recursive = TRUE, showWarnings = FALSE)
-  if (!is_text) saveRDS(with_its_data(model, caller), file.path(inputs, "base.rds"))
+  if (!is_text) saveRDS(with_data(model, own), file.path(inputs, "base.rds"))
   writeLines(enc2utf8(text), file.path(inputs, "call.json"), useBytes = TRUE)
   list(plan = normalizePath(file.path(inputs, "call.json")), folder = normalizePath(out))
 }

@@ -4,7 +4,7 @@ covstep <- function(model, candidates, data = NULL, ..., out = NULL, quiet = FAL
   if (...length() && !all(nzchar(c(...names(), "")[seq_len(...length())]))) {
     cli::cli_abort("Name each setting. Join several blocks of candidates with {.fn c}.")
   }
-  run_in(write_call(model, candidates, data, list(...), out, parent.frame()), "run", quiet)
+  run_in(write_call(model, candidates, data, list(...), out), "run", quiet)
 }
 
 run_in <- function(place, command, quiet, options = list()) {

@@ -107,7 +107,9 @@ def _as_plan(
     # An effect that is declared twice takes the earlier stage.
     stages = (block.get("stage") for block in blocks)
     stage = max((stage for stage in stages if isinstance(stage, int)), default=1)
-    blocks += [{"effects": [name], "justified": True, "stage": stage} for name in arguments.justified]
+    blocks += [
+        {"effects": [name], "justified": True, "stage": stage} for name in arguments.justified
+    ]
     section = plugins.model_section(model, backend, **settings)
     plan = Plan.parse({"model": section, "candidates": blocks, **tables}, "")
     return plan, data, options

@@ -16,6 +16,7 @@ Level = Annotated[float, Field(gt=0, le=1)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 _ONE_OR_MORE = BeforeValidator(lambda x: [x] if isinstance(x, str | int | float | dict) else x)
 Names = Annotated[list[str], _ONE_OR_MORE]
+Scale = Literal["additive", "proportional", "logit"]
 Code = float | str
 Codes = list[Code | dict[str, Annotated[list[Code], _ONE_OR_MORE]]]
 """Values for every column, or by the column's name."""
@@ -152,6 +153,7 @@ class Candidates(Section):
     justified: bool = False
     requires: Names = []
     shared: bool = False
+    scale: Scale | None = None
     stage: Annotated[int, Field(ge=1)] = 1
     subjects: Annotated[int, Field(ge=1)] | None = None
 

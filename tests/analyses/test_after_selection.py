@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import multivariate_normal, norm
+import statsmodels.api as sm
+from scipy.stats import multivariate_normal, norm, t
 
 import covstep
 from covstep.adapter import Effect, Fit, Quadratic
@@ -11,6 +12,7 @@ from covstep.rules.effects import Space
 from covstep.rules.methods import run_method
 from covstep.rules.selection import Selection
 from covstep.rules.walk import Rules
+from lmm_support import MlEstimates
 from support import overlap, overlap_plan, write_plan
 
 FORMULA = "y ~ t + (1 | id)"
@@ -59,7 +61,9 @@ def test_a_strong_effect_keeps_its_interval_and_forced_ones_are_plain():
     rows = result.estimates.set_index("name")
     assert rows["interval"][["a", "b", "t"]].tolist() == ["adjusted", "plain", "plain"]
     assert rows["low"]["a"] == pytest.approx(rows["value"]["a"] - 1.96 * rows["se"]["a"], abs=0.003)
-    assert rows["high"]["b"] == pytest.approx(rows["value"]["b"] + 1.959964 * rows["se"]["b"])
+    assert rows["high"]["b"] == pytest.approx(
+        rows["value"]["b"] + t.ppf(0.975, 397) * rows["se"]["b"]
+    )
 
 
 def test_the_set_that_is_conditioned_on_is_where_real_searches_agree():
@@ -132,12 +136,15 @@ def test_held_out_likelihoods_use_nothing_of_the_held_out_subjects(tmp_path):
     )
     frame["a"] = frame["a"].fillna(frame["a"][~inside].median())
     frame["x"] = np.maximum(frame["a"], frame["a"][~inside].mean())
-    fit = covstep.search(formula, frame[~inside], ["x"], method="forward", enter=1).estimates
-    one, slope, size, *variances, residual = fit["value"]
-    by_name = dict(zip(fit["name"][3:], variances))
+    seen = MlEstimates()
+    covstep.search(formula, frame[~inside], ["x"], method="forward", enter=1, observers=[seen])
+    _, _, _, *variances, residual = seen["x"].values()
+    by_name = dict(zip(list(seen["x"])[3:], variances))
     occasion, subject = (by_name[k] for k in sorted(by_name, key=len, reverse=True))
     v = subject + occasion * np.kron(np.eye(2), np.ones((2, 2))) + residual * np.eye(4)
-    rest = (frame["y"] - one - slope * frame["t"] - size * frame["x"])[inside]
+    x = frame[["t", "x"]].assign(one=1.0)
+    gls = sm.GLS(frame["y"][~inside], x[~inside], np.kron(np.eye((~inside).sum() // 4), v)).fit()
+    rest = (frame["y"] - x @ gls.params)[inside]
     expected = multivariate_normal(cov=v).logpdf(rest.to_numpy().reshape(-1, 4)).sum()
     found = result.table("validation_models").query("fold == 1 and model == '1'")["loglik"]
     assert found.item() == pytest.approx(expected, abs=2e-3)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy.stats import t
 
 import covstep
 from support import FIXTURES, overlap, overlap_plan
@@ -68,10 +69,13 @@ def test_the_report_is_written_again_from_the_folder_alone(folder):
 def test_the_forest_plot_shows_the_change_from_the_median_to_each_percentile(folder):
     result = covstep.load(folder)
     slope, se = result.estimates.set_index("name").loc["height", ["value", "se"]]
-    middle, low, high = overlap()["height"].quantile([0.5, 0.05, 0.95], interpolation="lower")
+    low, high = overlap()["height"].quantile([0.05, 0.95], interpolation="lower")
+    middle, df = overlap()["height"].median(), overlap()["subject"].nunique() - 3
     rows = result.table("contrasts").query("effect == 'height'")
     assert list(rows["value"]) == pytest.approx([slope * (low - middle), slope * (high - middle)])
-    assert rows["plain_high"].iloc[1] == pytest.approx((slope + 1.959964 * se) * (high - middle))
+    assert rows["plain_high"].iloc[1] == pytest.approx(
+        (slope + t.ppf(0.975, df) * se) * (high - middle)
+    )
     figure = result.figures()["forest"]
     assert isinstance(figure, Figure)
     assert set(rows["value"]) <= {x for line in figure.axes[0].lines for x in line.get_xdata()}

@@ -8,7 +8,7 @@ from scipy import stats
 
 import covstep
 from covstep.rules.reference import Simulated, Stratum, is_settled
-from lmm_support import fit, simulate
+from lmm_support import MlEstimates, fit, simulate
 from support import contents, likelihoods, overlap_plan
 
 BASE = "y ~ t + (1 | id)"
@@ -67,8 +67,9 @@ def test_in_a_balanced_design_it_is_the_exact_f_test_at_each_level():
 def test_the_df_are_satterthwaites_with_the_matrices_written_out(random, blocks):
     data = simulate(subjects=16).assign(one=1.0).sample(frac=0.8, random_state=0)
     data["y"] += 2 * np.sin(data["site"]) + np.cos(3 * data["rater"]) * (1 + data["z"])
-    result = covstep.search(f"y ~ t + {random}", data, ["x", "z"], method="backward", stay=1.0)
-    found = result.estimates.set_index("name")["value"]
+    seen, rules = MlEstimates(), {"method": "backward", "stay": 1.0}
+    result = covstep.search(f"y ~ t + {random}", data, ["x", "z"], **rules, observers=[seen])
+    found = seen["x + z"]
     v, parts = found["var(residual)"] * np.eye(len(data)), [np.eye(len(data))]
     for group, columns in blocks:
         same = np.equal.outer(*[data[group].to_numpy()] * 2)

@@ -9,9 +9,11 @@ versions <- function() {
   list(glmmTMB = format(packageVersion("glmmTMB")), TMB = format(packageVersion("TMB")))
 }
 
-family_of <- function(family, link) {
-  home <- if (family %in% c("nbinom1", "nbinom2", "beta")) "glmmTMB" else "stats"
-  getExportedValue(home, if (family == "beta") "beta_family" else family)(link = link)
+family_call <- function(family, link, inflated) {
+  # R's own Gamma refuses the zeros.
+  name <- switch(family, beta = "beta_family", Gamma = if (inflated) "ziGamma" else "Gamma", family)
+  home <- if (name %in% getNamespaceExports("stats")) quote(stats) else quote(glmmTMB)
+  as.call(list(call("::", home, as.name(name)), link = link))
 }
 
 # A sample may lack a visit, which glmmTMB would drop, closing the gap. Records of no weight, in a
@@ -44,8 +46,9 @@ record_tape <- function(key, data) {
     right <- call("+", right, call(block$structure, bar))
   }
   formulas <- lapply(list(call("~", quote(y), right), call("~", columns("zi")), call("~", columns("disp"))), eval)
+  family <- eval(family_call(data$family, data$link, inflated = ncol(data$zi) > 0))
   setup <- glmmTMB::glmmTMB(
-    formulas[[1]], frame, family_of(data$family, data$link), formulas[[2]], formulas[[3]], weights = weight,
+    formulas[[1]], frame, family, formulas[[2]], formulas[[3]], weights = weight,
     doFit = FALSE, control = glmmTMB::glmmTMBControl(rank_check = "skip", parallel = 1)
   )
   held <- unlist(eapply(tapes, `[[`, "count"))

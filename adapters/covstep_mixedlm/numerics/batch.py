@@ -27,7 +27,8 @@ def _variance(products: Products, roots: bytes) -> Variance:
 class Batches:
     """Fits, and strata, of models that have equally many columns."""
 
-    def __init__(self, products: Products) -> None:
+    def __init__(self, products: Products, profile: type[Profile] = Profile) -> None:
+        self._profile = profile
         self.products, self.entries = products, products.entries
         self._fewest = min(grouping.levels for grouping in products.groupings)
         self.rough = self._fewest < FEW_LEVELS
@@ -50,10 +51,10 @@ class Batches:
         for start in range(0, len(roots), size):
             part = slice(start, start + size)
             variance = self._variance((roots[0] if alike else roots[part]).tobytes())
-            yield part, Profile(variance, models.take(part))
+            yield part, self._profile(variance, models.take(part))
 
     def fitted(self, columns: Ints, root: Floats) -> Fitted:
-        profile = Profile(self._variance(root.tobytes()), Models(columns[None]))
+        profile = self._profile(self._variance(root.tobytes()), Models(columns[None]))
         return Fitted(profile, self.entries.split(root))
 
     def _local(self, models: Models, which: Ints, roots: Floats) -> Local:

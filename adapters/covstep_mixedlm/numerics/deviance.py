@@ -61,6 +61,8 @@ class Profile:
     def __init__(self, variance: Variance, models: Models) -> None:
         self.variance, self.models, products = variance, models, variance.products
         columns, shared = models.columns, len(models.shared)
+        self.residual_df = products.records
+        """What r2 is divided by."""
         self.used = columns != products.blank
         whitened = apply(variance.whiten, products.c.take(columns[:, shared:], 0))
         self._own = own = flatten(whitened)
@@ -164,7 +166,7 @@ class Fitted:
 
     @property
     def sigma2(self) -> float:
-        return float(self.inverse[-1, -1] ** -2 / self.profile.variance.products.records)
+        return float(self.inverse[-1, -1] ** -2 / self.profile.residual_df)
 
     @property
     def contrast(self) -> Floats:

@@ -32,12 +32,15 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
     products, inverse = variance.products, profile.inverse[:, shared:-1, shared:-1]
     models, width, _ = inverse.shape
     b = profile.pulled(profile.inverse.mT[:, shared:-1])
-    q = _changes(products, b, b, profile.used[:, shared:-1])
+    q = covariance_changes(products, b, b, profile.used[:, shared:-1])
     squares, sandwich = q @ q.mT, variance.sandwich(b)
     if shared:
         usable = [np.isfinite(profile.deviance).argmax()] if len(variance.f) == 1 else slice(None)
         first = profile.pulled(np.ascontiguousarray(profile.inverse[usable, :shared, :shared].mT))
-        among, across = _changes(products, first, first, True), _changes(products, first, b)
+        among, across = (
+            covariance_changes(products, first, first, True),
+            covariance_changes(products, first, b),
+        )
         squares += among @ among.mT + 2 * across @ across.mT
         sandwich += variance.sandwich(first)
 
@@ -71,7 +74,9 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
     return found.round(3)
 
 
-def _changes(products: Products, x: Parts, y: Parts, identity: ArrayLike = False) -> Floats:
+def covariance_changes(
+    products: Products, x: Parts, y: Parts, identity: ArrayLike = False
+) -> Floats:
     """A block of each Q, flattened. That of V itself is first, with `identity` on its diagonal."""
     q = np.zeros((len(y[0]), products.entries.count + 1, x[0].shape[1], y[0].shape[1]))
     q[:, 0].reshape(len(q), -1)[:, :: q.shape[3] + 1] = identity

@@ -83,7 +83,7 @@ eta_rows <- function(ini) ini[!is.na(ini$neta1) & ini$neta1 == ini$neta2, ]
 
 describe <- function(path) {
   model <- read_model(path)
-  if (!is_model(model)) stop("it holds a ", class(model)[1], ", not an nlmixr2 model or fit")
+  if (!is_model(model)) refuse_kind(model)
   ui <- as_ui(model)
   refuse_endpoints(ui)
   refuse_population(ui)

@@ -15,7 +15,6 @@ from covstep.adapter import (
     InputError,
     OwnForm,
     Records,
-    limit_candidates,
     listing,
     suggestion,
 )
@@ -41,7 +40,6 @@ class Wish:
 
 
 def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Wish]:
-    limit_candidates(sum(len(b.parameters) * len(b.covariates) + len(b.effects) for b in blocks))
     found, known = [], with_own(own)
 
     def forms(names: Sequence[str]) -> tuple[Form, ...]:

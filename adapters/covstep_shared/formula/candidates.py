@@ -1,8 +1,7 @@
-"""Candidate terms, and the lower terms that each requires."""
+"""The terms that `[[candidates]]` blocks declare."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 from covstep.adapter import (
     Candidates,
@@ -32,8 +31,8 @@ class Candidate:
     block: Candidates
     lower: tuple[str, ...] = ()
     """The candidates that an interaction requires."""
-    shown: tuple[float, ...] = ()
-    """The values of its one covariate at which the report shows it."""
+    starts: bool = False
+    """Whether the user's formula holds it."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -53,7 +52,7 @@ def read_candidates(study: Study, formula: Formula, table: Table, backend: str) 
     found: list[Candidate] = []
     first: dict[frozenset[object], Candidate] = {}
     for block in blocks:
-        block.refuse(backend, "parameters", "forms", "reference", "shared")
+        block.refuse(backend, "parameters", "forms", "reference", "shared", "scale")
         for text in (*block.covariates, *block.effects):
             for candidate in _declared(text.strip(), block, table):
                 # However it is spelt, a term that comes again is the same effect.
@@ -64,28 +63,7 @@ def read_candidates(study: Study, formula: Formula, table: Table, backend: str) 
     response, *others = formula.response.columns or ("",)
     if not others and any(response in candidate.columns for candidate in found):
         raise InputError(f"{response} is the response, so it cannot be a candidate.")
-    in_base = set(map(frozenset, formula.fixed))
-
-    def lower(candidate: Candidate) -> Iterator[str]:
-        for size in range(1, len(candidate.term)):
-            for part in combinations(candidate.term, size):
-                if frozenset(part) in in_base:
-                    continue
-                if frozenset(part) not in first:
-                    raise InputError(
-                        f"{candidate.name} requires {term_text(part)}, which is neither a "
-                        "candidate nor in the base model. Add it to one of them."
-                    )
-                yield first[frozenset(part)].name
-
-    def values(one: Candidate) -> tuple[float, ...]:
-        return (
-            tuple(study.report.values_of(one.columns[0]))
-            if len(one.term) == len(one.columns) == 1
-            else ()
-        )
-
-    return [replace(one, lower=tuple(lower(one)), shown=values(one)) for one in found]
+    return found
 
 
 def _declared(text: str, block: Candidates, table: Table) -> Iterator[Candidate]:

@@ -11,6 +11,7 @@ _GENERAL_KEYS = ("link", "weights", "dispersion", "zero_inflation")
 _STRUCTURE = re.compile(r"(?<![\w.])(ar1|us|cs|diag)\s*\([^~]*\|")
 # As R writes a class's name: its length in four bytes, and then its letters.
 _FIT_CLASS = re.compile(rb"\x00\x00\x00(\x07glmmTMB|\x07lmerMod|\x08glmerMod|\x0flmerModLmerTest)")
+_LME4_STRUCTURE = re.compile(rb"Covariance\.(ar1|cs|diag)")
 
 
 def is_formula(model: object) -> bool:
@@ -24,8 +25,19 @@ def is_general(formula: str, settings: Mapping[str, Any]) -> bool:
     return bool(asked or _STRUCTURE.search(formula))
 
 
-def holds_formula_fit(path: Path) -> bool:
-    """Whether an .rds file, compressed as saveRDS does by default, is of glmmTMB or lme4."""
-    with suppress(OSError, EOFError), gzip.open(path) as file:
-        return bool(_FIT_CLASS.search(file.read()))
-    return False
+def backend_of_fit(model: object) -> str | None:
+    """For an .rds file of lme4 or glmmTMB, compressed as saveRDS does by default.
+
+    This saves starting R. Whichever backend reads the file checks its class there.
+    """
+    if not (isinstance(model, str | Path) and Path(model).suffix.lower() == ".rds"):
+        return None
+    with suppress(OSError, EOFError), gzip.open(model) as file:
+        content = file.read()
+        # An object's class comes after all that it holds, other fits included.
+        for found in list(_FIT_CLASS.finditer(content))[-1:]:
+            is_structured = _LME4_STRUCTURE.search(content, found.end())
+            return (
+                "mixedlm" if found[1][1:].startswith(b"lmer") and not is_structured else "glmmtmb"
+            )
+    return None

@@ -20,6 +20,8 @@ MAX_COLUMNS = 2000
 MAX_CELLS = 500_000_000
 _BLOCK, _BLOCK_CELLS = 32, 4_000_000
 """So many of a wide term's columns are conditioned at once."""
+Product = tuple[tuple[Expression, int], ...]
+"""What a column multiplies: each variable, with the index of its level or of its own column."""
 
 
 def width(term: Term, values: Values) -> int:
@@ -32,6 +34,7 @@ class RawColumn:
     """One column of a term, in the user's units."""
 
     name: str
+    product: Product
     values: Floats
     numeric: Floats | None
     """The product of its numeric factors, without the indicators."""
@@ -82,7 +85,8 @@ def raw_columns(
                 numeric = x if numeric is None else numeric * x
                 variation *= math.sqrt(x.var() / (x @ x / records or 1))
         column = column if numeric is None else column * numeric
-        yield RawColumn(":".join(names) or "(Intercept)", column, numeric, variation)
+        parts = tuple((factor, index) for factor, (index, _) in zip(term, choice))
+        yield RawColumn(":".join(names) or "(Intercept)", parts, column, numeric, variation)
 
 
 class Design:
@@ -101,6 +105,7 @@ class Design:
         """Columns with mean square 1."""
         self.a = np.zeros((most, most))
         self.names: list[str] = []
+        self.products: list[Product] = []
         self.ranges: list[float] = []
         """By raw column, the 5th to 95th percentile range of an interaction's numeric part."""
         self._context: tuple[bytes | None, Floats, Floats] = None, self.w, self.a
@@ -152,6 +157,7 @@ class Design:
                     own[end] = left / math.sqrt(records)
                     self.w[:, end], self.a[:, end] = rest / own[end], own
                     self.names.append(raw.name)
+                    self.products.append(raw.product)
                     self.ranges.append(
                         1.0 if raw.numeric is None or len(term) < 2 else _range(raw.numeric)
                     )

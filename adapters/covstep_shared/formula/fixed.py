@@ -1,26 +1,21 @@
 """The fixed effects of a formula and of all its candidates, on one set of records."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import lapack
 
-from covstep.adapter import Column, Floats, InputError, Ints, Name, Records
+from covstep.adapter import Expression, Floats, Ints, Records
 from covstep_shared.formula.candidates import Candidate
-from covstep_shared.formula.design import Design
+from covstep_shared.formula.design import Design, Product
 from covstep_shared.formula.model import Formula
-from covstep_shared.formula.terms import Term
 from covstep_shared.formula.values import Values, one_column
 
 ALIASED = 1e-11
 """A column is aliased when earlier ones leave less than this share of its sum of squares."""
-WITH_PARTNER = (
-    "A term that is also in an interaction is shown where its partner is 0, or at its reference "
-    "level."
-)
 
 
 @dataclass(frozen=True)
@@ -37,12 +32,15 @@ class Fixed:
     """On the scale of the linear predictor."""
     offset: Floats
     names: tuple[str, ...]
+    products: tuple[Product, ...]
     ranges: tuple[float, ...]
     base: tuple[int, ...]
     columns: Mapping[str, tuple[int, ...]]
     candidates: Mapping[str, Candidate]
-    references: Mapping[str, str]
-    """By candidate, the reference levels of its factors."""
+    levels: Mapping[Expression, tuple[str, ...] | None]
+    """Of each variable that is a factor."""
+    shown: Mapping[str, tuple[float, ...]] = field(default_factory=dict, kw_only=True)
+    """By covariate, the values at which the plan wants it shown."""
 
     @classmethod
     def of(
@@ -58,13 +56,16 @@ class Fixed:
         candidates = {candidate.name: candidate for candidate in declared}
         terms = [*formula.fixed, *(candidate.term for candidate in candidates.values())]
         design, offset = Design(terms, values, len(records), spare=1), np.zeros(len(records))
-        base = [index for columns in design.add_all(formula.fixed, values) for index in columns]
+        in_base = dict(zip(formula.fixed, design.add_all(formula.fixed, values)))
+        base = [index for columns in in_base.values() for index in columns]
         for variable in formula.offsets:
             offset += one_column(variable, records, "an offset")
         columns: dict[str, tuple[int, ...]] = {}
         for name in TopologicalSorter({c.name: c.lower for c in declared}).static_order():
             candidate, columns[name] = candidates[name], ()
-            if (size := candidate.block.fixed) is None:
+            if candidate.term in in_base:
+                columns[name] = tuple(in_base[candidate.term])
+            elif (size := candidate.block.fixed) is None:
                 context = {*base, *(i for other in candidate.lower for i in columns[other])}
                 columns[name] = tuple(design.add(candidate.term, values, sorted(context)))
             else:
@@ -80,11 +81,12 @@ class Fixed:
             response=response,
             offset=offset,
             names=tuple(design.names),
+            products=tuple(design.products),
             ranges=tuple(design.ranges),
             base=tuple(base),
             columns=columns,
             candidates=candidates,
-            references={name: _reference(c.term, values) for name, c in candidates.items()},
+            levels={variable: getattr(own, "levels", None) for variable, own in values.items()},
             **more,
         )
 
@@ -93,8 +95,8 @@ class Fixed:
         return replace(self, records=self.records.resampled(rows, units), **parts)
 
     def chosen(self, effects: Sequence[str]) -> Ints:
-        own = sorted(index for name in effects for index in self.columns[name])
-        return np.array([*self.base, *own], dtype=np.intp)
+        own = (index for name in effects for index in self.columns[name])
+        return np.array(sorted({*self.base, *own}), dtype=np.intp)
 
     def places(self, effects: Iterable[str], columns: Ints) -> dict[str, list[int]]:
         """Where each effect's columns stand among a model's."""
@@ -118,57 +120,14 @@ class Fixed:
         return {self.names[column]: row for column, row in zip(columns, weights)}
 
     def equation(self, effects: Sequence[str]) -> str:
-        terms = [self.candidates[name].in_r(self.records) for name in effects]
+        added = (self.candidates[name] for name in effects)
+        terms = [one.in_r(self.records) for one in added if one.term not in self.formula.fixed]
         return self.formula.in_r(self.records, terms)
 
-    def interacts(self, effects: Sequence[str]) -> bool:
-        return any(len(self.candidates[name].term) > 1 for name in effects)
-
-    def contrasts(self, name: str, columns: Ints) -> dict[str, Floats]:
-        """By label, weights on the raw coefficients: from a covariate's median to its 5th and 95th
-        percentiles, from the reference to each level, or over the range of an interaction.
-        """
-        own = np.isin(columns, self.columns[name])
-        candidate, reference = self.candidates[name], self.references[name]
-        covariates = [self.records.columns[column] for column in candidate.columns]
-        weights: dict[str, Floats] = {}
-        if len(candidate.term) == len(covariates) == 1 and not (reference or covariates[0].levels):
-            x = covariates[0].values
-            if candidate.shown:
-                return self._at_values(candidate, x, columns)
-            ranks = [int(share * (len(x) - 1)) for share in (0.5, 0.05, 0.95)]
-            middle, *ends = np.argpartition(x, ranks)[ranks]
-            if x[ends[0]] == x[ends[1]]:
-                ends = [x.argmin(), x.argmax()]
-            for row in (row for row in ends if x[row] != x[middle] and own.any()):
-                label = f"{candidate.columns[0]} = {x[row]:.4g} against {x[middle]:.4g}"
-                label += "" if isinstance(candidate.term[0].tree, Name) else f", as {name}"
-                weights[label] = own * ((self.w[row] - self.w[middle]) @ self.a[:, columns])
-            return weights
-        for index in columns[own]:
-            span = self.ranges[index]
-            label = self.names[index] + ("" if span == 1 else f", over a range of {span:.3g}")
-            if len(candidate.term) == 1 and reference and () in self.formula.fixed:
-                label += f" against {reference}"
-            weights[label] = span * (columns == index)
-        return weights
-
-    def _at_values(self, candidate: Candidate, x: Floats, columns: Ints) -> dict[str, Floats]:
-        """Against the median, with the centres and knots of the data."""
-        name, middle = candidate.columns[0], float(np.median(x))
-        more = Column(np.concatenate([x, [middle], candidate.shown]))
-        found = (
-            candidate.term[0].evaluate({name: more}, np.arange(len(more.values)) < len(x)).values
-        )
-        own, weights = np.isin(columns, self.columns[candidate.name]), {}
-        found = found.reshape(len(found), -1)[len(x) :]
-        for value, change in zip(candidate.shown, found[1:] - found[0]):
-            if not np.isfinite(change).all():
-                raise InputError(f"[report]: {candidate.name} is not defined at {value:g}.")
-            if own.sum() == len(change) and change.any():
-                weight = weights[f"{name} = {value:.4g} against {middle:.4g}"] = np.zeros(len(own))
-                weight[own] = change
-        return weights
+    def reference(self, name: str) -> str:
+        """The reference levels of a candidate's factors."""
+        levels = (self.levels[variable] for variable in self.candidates[name].term)
+        return ", ".join(found[0] for found in levels if found)
 
 
 def independent(gram: Floats, columns: Ints) -> Ints:
@@ -181,8 +140,3 @@ def independent(gram: Floats, columns: Ints) -> Ints:
             break
         columns = np.delete(columns, aliased[0])
     return columns
-
-
-def _reference(term: Term, values: Values) -> str:
-    levels = (getattr(values[variable], "levels", None) for variable in term)
-    return ", ".join(found[0] for found in levels if found)

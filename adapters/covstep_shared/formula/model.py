@@ -1,7 +1,7 @@
 """A base model: its response, fixed terms and random terms."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from covstep.adapter import (
     Call,
@@ -59,12 +59,28 @@ class Formula:
     def covariates(self) -> list[str]:
         return [name for variable in self.variables.values() for name in variable.columns]
 
+    def without(self, terms: Collection[Term]) -> "Formula":
+        """Less some fixed terms. The others are then written out one by one."""
+        if not terms:
+            return self
+        fixed = tuple(term for term in self.fixed if term not in terms)
+        written = {
+            variable: node for node, variable in self.variables.items() if not _is_offset(node)
+        }
+        nodes = [] if () in fixed else [parse("0")]
+        for first, *rest in ([written[variable] for variable in term] for term in fixed if term):
+            nodes.append(Chain(first, tuple((":", node) for node in rest)) if rest else first)
+        nodes += filter(_is_offset, self.variables)
+        nodes += (node for _, node in self.summands if _bar(node))
+        text = f"{self.text.partition('~')[0]}~ {' + '.join(map(deparse, nodes))}"
+        return replace(self, text=text, fixed=fixed, summands=tuple(("+", node) for node in nodes))
+
     def in_r(self, records: Records, more: Sequence[str] = ()) -> str:
         """With `more` fixed terms, as lme4 needs it for the user's own file."""
 
         def variable(node: Node) -> Node:
             found = self.variables[node]
-            if isinstance(node, Call) and node.function == "offset":
+            if _is_offset(node):
                 return Call("offset", (found.tree,))
             return for_r(found, records)
 
@@ -125,10 +141,21 @@ def parse_formula(text: str, table: Table, general: bool = False) -> Formula:
 
 
 def _summands(node: Node) -> Iterator[tuple[str, Node]]:
-    if isinstance(node, Chain) and node.rest[0][0] in "+-":
-        yield from (("+", node.first), *node.rest)
-    else:
-        yield "+", node
+    is_sum = isinstance(node, Chain) and node.rest[0][0] in "+-"
+    for sign, part in (
+        (("+", node.first), *node.rest) if isinstance(node, Chain) and is_sum else [("+", node)]
+    ):
+        # lme4 writes (x || g) as ((1 | g) + (0 + x | g)).
+        inside = unbracketed(part)
+        is_expanded = isinstance(inside, Chain) and inside.rest[0][0] == "+" and _bar(inside.first)
+        if sign == "+" and is_expanded:
+            yield from _summands(inside)
+        else:
+            yield sign, part
+
+
+def _is_offset(node: Node) -> bool:
+    return isinstance(node, Call) and node.function == "offset"
 
 
 def _sum(summands: Sequence[tuple[str, Node]]) -> Node:

@@ -1,16 +1,21 @@
 """What every backend with a formula makes of a study: its records, values and effects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from covstep.adapter import (
+    SUSPECTS,
+    Call,
     Column,
+    DataSection,
     Effect,
     Expression,
     Floats,
     InputError,
     Ints,
+    Name,
     Outline,
     Records,
     Study,
@@ -20,12 +25,15 @@ from covstep.adapter import (
     read_as_it_is,
     read_outcome,
     select_records,
+    walk,
 )
 from covstep_shared.formula.candidates import Candidate
 from covstep_shared.formula.fixed import Fixed
 from covstep_shared.formula.model import Formula
 from covstep_shared.formula.terms import Term
 from covstep_shared.formula.values import Values, evaluate
+
+_MAKE_FACTORS = ("factor", "as.factor", "as.character", "interaction")
 
 
 def outline(formula: Formula, more: Sequence[Expression] = ()) -> Outline:
@@ -40,7 +48,10 @@ def _outcome(table: Table, name: str, study: Study) -> Column:
     cells = table.cells(table.find(name))
     if cells.dtype.kind not in "iuf" and cells.nunique() < 6:
         found = read_as_it_is(table, name, (), np.ones(len(cells), dtype=bool))
-        if len(found.levels or ()) == 2 and not any(x[0].isdigit() for x in found.levels or ()):
+        levels = found.levels or ()
+        if len(levels) == 2 and (
+            cells.dtype == "category" or not any(x[0].isdigit() for x in levels)
+        ):
             return found
     return read_outcome(table, name, study.data)
 
@@ -63,12 +74,41 @@ def read_records(
         outcomes={name: _outcome(table, name, study) for name in formula.outcomes()},
         strata=study.strata,
         subject=subject,
+        coded=_coded(
+            [*formula.variables.values(), *more, *(v for c in candidates for v in c.term)]
+        ),
     )
     values = variables(formula, candidates, records, more)
     for variable in (v for c in candidates if not c.block.forced for v in c.term):
         if isinstance(found := values[variable], Column):
             records.refuse_copy(variable.text, found)
     return records, values
+
+
+def records_as_fitted(
+    study: Study, table: Table, formula: Formula, more: Sequence[Expression] = ()
+) -> tuple[Records, Values]:
+    """All of a given fit's records, in which no number is a code for a missing value."""
+    declared = [name for name in study.data.categorical if table.matches(name)]
+    options = DataSection(categorical=declared, missing_codes=[], real_values=SUSPECTS.tolist())
+    return read_records(replace(study, data=options, strata=None), table, formula, [], None, more)
+
+
+def _coded(variables: Iterable[Expression]) -> set[str]:
+    """The columns that are made factors of, as in factor(stage)."""
+    calls = (node for variable in variables for node in walk(variable.tree))
+    return {
+        argument.text
+        for node in calls
+        if isinstance(node, Call) and node.function in _MAKE_FACTORS
+        for argument in node.arguments
+        if isinstance(argument, Name)
+    }
+
+
+def shown_values(study: Study, records: Records) -> dict[str, tuple[float, ...]]:
+    given = {name: tuple(study.report.values_of(name)) for name in records.covariates}
+    return {name: values for name, values in given.items() if values}
 
 
 def refuse_binary(formula: Formula, response: Column | Floats) -> None:
@@ -118,7 +158,8 @@ def effects(fixed: Fixed, candidates: Sequence[Candidate], values: Values) -> tu
             requires=c.lower,
             covariates=c.columns,
             df=len(fixed.columns[c.name]),
-            reference=fixed.references[c.name],
+            reference=fixed.reference(c.name),
+            starts=c.starts,
         )
         for c in candidates
     )

@@ -35,6 +35,8 @@ as_columns <- function(frame) {
 }
 
 refuse_kind <- function(x) {
+  backends <- c(lmerMod = "mixedlm", lmerModLmerTest = "mixedlm", glmerMod = "glmmtmb", glmmTMB = "glmmtmb", rxUi = "nlmixr2", nlmixr2FitCore = "nlmixr2")
+  for (kind in intersect(class(x), names(backends))) stop("it is of class ", kind, ', which needs backend = "', backends[[kind]], '"')
   stop("it is of class ", class(x)[1], ". covstep takes a fit of lmer, glmer, glmmTMB or nlmixr2, ",
        "an nlmixr2 model, or a formula with random effects")
 }

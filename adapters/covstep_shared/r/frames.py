@@ -16,7 +16,9 @@ def r_columns(columns: Mapping[str, Column], rows: Ints | slice = slice(None)) -
     }
 
 
-def from_r_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
+def from_r_columns(columns: Mapping[str, Any], keep_order: bool = False) -> pd.DataFrame:
+    """With `keep_order`, text is the factor that a model makes of it."""
+
     def cells(column: Any) -> Any:
         if not isinstance(column, dict):
             return column[:, 0]
@@ -24,6 +26,6 @@ def from_r_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
             return (column["days"][:, 0] * 86400).round().astype("datetime64[s]")
         codes = np.nan_to_num(column["codes"][:, 0], nan=-1).astype(np.intp)
         labels = pd.Categorical.from_codes(codes, column["levels"])
-        return labels if column["factor"] else np.asarray(labels)
+        return labels if column["factor"] or keep_order else np.asarray(labels)
 
     return pd.DataFrame({name: cells(column) for name, column in columns.items()})

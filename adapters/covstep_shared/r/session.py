@@ -73,11 +73,11 @@ def obstacle() -> str:
 
 
 class Session:
-    """Calls the functions that a folder of .R files defines."""
+    """Calls the functions that folders of .R files define."""
 
-    def __init__(self, package: str) -> None:
-        """The files are in the folder R of this Python package."""
-        self._package = package
+    def __init__(self, *packages: str) -> None:
+        """The files are in the folder R of each of these Python packages."""
+        self._packages = packages
         self.warnings: list[str] = []
         """Those of the last call."""
         self.starts = 0
@@ -88,9 +88,9 @@ class Session:
         self._settled_bytes = 0
         self._closed = False
 
-    def __reduce__(self) -> tuple[type["Session"], tuple[str]]:
+    def __reduce__(self) -> tuple[type["Session"], tuple[str, ...]]:
         """A copy sent to a worker starts its own R."""
-        return Session, (self._package,)
+        return Session, self._packages
 
     @property
     def pid(self) -> int | None:
@@ -160,7 +160,7 @@ class Session:
         if self._closed:
             raise SearchError("The search was stopped.")
         self._scratch = scratch = self._scratch or Path(tempfile.mkdtemp(prefix="covstep-r-"))
-        scripts = files(self._package) / "R"
+        scripts = [str(files(package) / "R") for package in self._packages]
         self.starts += 1
         environment = {
             **_environment(),
@@ -177,7 +177,7 @@ class Session:
                     "-P",
                     str(Path(__file__).with_name("worker.py")),
                     str(scratch),
-                    str(scripts),
+                    *scripts,
                 ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

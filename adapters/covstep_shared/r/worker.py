@@ -80,7 +80,8 @@ def main() -> None:
 
     r.initr()
     ours = r.baseenv["new.env"](parent=r.globalenv)
-    for path in [Path(__file__).with_name("dispatch.R"), *sorted(Path(sys.argv[2]).glob("*.R"))]:
+    scripts = (path for folder in sys.argv[2:] for path in sorted(Path(folder).glob("*.R")))
+    for path in [Path(__file__).with_name("dispatch.R"), *scripts]:
         r.baseenv["sys.source"](str(path), ours)
     while True:
         name, arguments = inbox.get()

@@ -17,6 +17,7 @@ from covstep.adapter.hooks import Backend, Outline, hookimpl
 from covstep.adapter.problem import Problem, Study
 from covstep.adapter.progress import progress
 from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
+from covstep.data.codes import SUSPECTS
 from covstep.data.columns import (
     Column,
     Floats,
@@ -40,10 +41,12 @@ from covstep.data.expressions.syntax import (
     rebuilt,
     shown,
     unbracketed,
+    walk,
 )
 from covstep.data.records import Records, read_outcome, select_records
 from covstep.data.safe_csv import to_csv, unescape
 from covstep.data.table import Table
+from covstep.data.typed import in_days
 from covstep.errors import InputError, SearchError, listing, suggestion
 from covstep.plan import Candidates, DataSection, OwnForm, ReportSection, Section
 from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
@@ -52,6 +55,7 @@ from covstep.rules.quadratic import Quadratic
 from covstep.rules.reference import Stratum
 
 __all__ = [
+    "SUSPECTS",
     "Z95",
     "Backend",
     "Basis",
@@ -99,6 +103,7 @@ __all__ = [
     "deparse",
     "digest",
     "hookimpl",
+    "in_days",
     "is_operation",
     "is_writable",
     "join_names",
@@ -119,4 +124,5 @@ __all__ = [
     "to_csv",
     "unbracketed",
     "unescape",
+    "walk",
 ]  # fmt: skip

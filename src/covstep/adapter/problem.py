@@ -49,6 +49,10 @@ class Study:
             )
         else:
             raise InputError("This model needs data. Give `path` under [data], or data= in Python.")
+        return self.shaped(table)
+
+    def shaped(self, table: Table) -> Table:
+        """After `rename`, `derive` and `ignore`."""
         return shaped(table, self.data)
 
 

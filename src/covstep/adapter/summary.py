@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from covstep.rules.quadratic import Quadratic
+from covstep.rules.reference import Stratum
 
 Z95 = float(ndtri(0.975))
 
@@ -32,6 +33,10 @@ class Estimate:
     """Of the parameter, on which this is its typical value or its variance."""
     key: str = ""
     """Its name in `Fit.estimates`, if that is another."""
+    stratum: Stratum | None = None
+    """What its interval and p-value rest on, if not the stratum of its effect in `Fit.strata`.
+    They use t on `residual_df`, and `se` times the root of `units` over `residual_df`, which undoes
+    the bias of ML. With REML give the df for both."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,12 @@ class Contrast:
     value: float
     low: float | None
     high: float | None
+    """`Z95` standard errors from the value, or from a ratio's log. The engine widens them by t."""
     scale: Literal["ratio", "difference"]
     weights: dict[str, float] = field(default_factory=dict)
     """By estimate, the slope of the value, or of anything that rises with it."""
+    stratum: Stratum | None = None
+    """As for an `Estimate`."""
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ class Full(Analysis):
         "full_estimates": {
             "name": "str", "kind": "str", "value": "float64", "se": "float64", "low": "float64",
             "high": "float64", "p_value": "float64", "effect": "str", "selected_value": "float64",
+            "df": "float64", "inflation": "float64",
         },
         "full_contrasts": {
             "effect": "str", "label": "str", "value": "float64", "low": "float64",
@@ -137,11 +138,11 @@ class Full(Analysis):
         rows = {
             "full_model": [model],
             "full_estimates": [
-                plain_estimate(e) | {"selected_value": values.get(e.name)}
+                plain_estimate(e, fit) | {"selected_value": values.get(e.name)}
                 for e in summary.estimates
             ],
             "full_contrasts": [
-                judged(plain_contrast(c), job.study.plan.report.band)
+                judged(plain_contrast(c, fit), job.study.plan.report.band)
                 | chosen.get((c.effect, c.label), {})
                 for c in summary.contrasts
             ],

@@ -198,7 +198,9 @@ def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> C
 
 def _numbers_or_days(table: Table, name: str, codes: Collection[float | str]) -> Column | None:
     cells = table.cells(table.find(name))
-    return Column(in_days(cells)) if cells.dtype.kind in "Mm" else _plain_numbers(table, name, codes)
+    return (
+        Column(in_days(cells)) if cells.dtype.kind in "Mm" else _plain_numbers(table, name, codes)
+    )
 
 
 def _floats(cells: NDArray[np.object_], missing: frozenset[str]) -> Floats:

@@ -204,7 +204,9 @@ def select_records(
             raise InputError(f"{table.source}: column {name} has no values. Leave it out.")
 
     notes = (*table.notes, *_ignored(table, next(k for k in keys if ":".join(k) == subject)))
-    records = Records(columns, grouping, names, subject, table.row_numbers, notes, coded=frozenset(coded))
+    records = Records(
+        columns, grouping, names, subject, table.row_numbers, notes, coded=frozenset(coded)
+    )
     if strata:
         records = replace(records, strata=read_covariate(table, strata, True, ()))
     essential = [*identifiers, *(outcomes or ())]

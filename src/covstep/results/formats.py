@@ -36,7 +36,9 @@ def as_files(record: Record) -> dict[str, bytes]:
     summary["fits"] = {"new": record.new_fits, "reused": record.reused_fits}
     summary["tables"] = sorted(record.tables)
     summary["text_columns"] = {
-        name: [column for column, kind in record.tables.schemas.get(name, {}).items() if kind == "str"]
+        name: [
+            column for column, kind in record.tables.schemas.get(name, {}).items() if kind == "str"
+        ]
         for name in summary["tables"]
     }
     summary["files"] = {name: digest(_as_written(name, files[name])) for name in sorted(files)}

@@ -7,26 +7,53 @@ from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, stdtrit
+from scipy.special import stdtr, stdtrit
 
 from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
 from covstep.plan import band_scale
 from covstep.results.tables import Row
 from covstep.rules import truncated
+from covstep.rules.comparison import FEWEST_DF
 from covstep.rules.fit import Fit
 from covstep.rules.quadratic import Floats
 from covstep.rules.selection import Selection
 from covstep.rules.truncated import Spans
 
 
-def plain_estimate(estimate: Estimate) -> Row:
+class _Student(NamedTuple):
+    """What an estimate over its standard error is referred to."""
+
+    df: float = math.inf
+    inflation: float = 1.0
+    """By how much ML understates the standard error, where few units estimate the variances."""
+
+    @classmethod
+    def of(cls, figure: Estimate | Contrast, fit: Fit) -> "_Student":
+        if not (stratum := figure.stratum or fit.strata.get(figure.effect or "")):
+            return cls()
+        df = max(stratum.residual_df, FEWEST_DF)
+        return cls(df, math.sqrt(max(stratum.units / df, 1.0)))
+
+    @property
+    def widening(self) -> float:
+        """Of a normal 95% interval."""
+        return self.inflation * float(stdtrit(min(self.df, 1e12), 0.975)) / Z95
+
+    def p_value(self, z: float) -> float:
+        return 2 * float(stdtr(min(self.df, 1e12), -abs(z) / self.inflation))
+
+    def columns(self) -> Row:
+        return {"df": self.df, "inflation": self.inflation} if math.isfinite(self.df) else {}
+
+
+def plain_estimate(estimate: Estimate, fit: Fit) -> Row:
     """A variance's interval is symmetric in its log, and a correlation's in Fisher's z."""
-    row, value, se = dict(vars(estimate)), estimate.value, estimate.se
-    del row["key"]
+    row = {key: value for key, value in vars(estimate).items() if key not in ("key", "stratum")}
     row["null"] = null = estimate.null if estimate.kind == "fixed" else None
+    value, se, student = estimate.value, estimate.se, _Student.of(estimate, fit)
     if not se:
         return row
-    margins = Z95 * np.array([-se, se])
+    margins = Z95 * student.widening * np.array([-se, se])
     with np.errstate(all="ignore"):
         if estimate.kind == "variance":
             low, high = value * np.exp(margins / value)
@@ -34,13 +61,18 @@ def plain_estimate(estimate: Estimate) -> Row:
             low, high = np.tanh(np.arctanh(value) + margins / (1 - value**2))
         else:
             low, high = value + margins
-    p = None if null is None else 2 * ndtr(-abs(value - null) / se)
-    return _labelled(row | {"low": low, "high": high, "p_value": p})
+    p = None if null is None else student.p_value((value - null) / se)
+    return _labelled(row | {"low": low, "high": high, "p_value": p} | student.columns())
 
 
-def plain_contrast(contrast: Contrast) -> Row:
-    row = {key: value for key, value in vars(contrast).items() if key != "weights"}
-    return row if contrast.low is None else _labelled(row)
+def plain_contrast(contrast: Contrast, fit: Fit) -> Row:
+    row = {key: value for key, value in vars(contrast).items() if key not in ("weights", "stratum")}
+    if contrast.low is None:
+        return row
+    student = _Student.of(contrast, fit)
+    margin = Z95 * student.widening
+    ends = {"low": _moved(contrast, -margin), "high": _moved(contrast, margin)}
+    return _labelled(row | ends | student.columns())
 
 
 def judged(row: Row, band: Sequence[float] | None) -> Row:
@@ -64,6 +96,7 @@ class _Aim(NamedTuple):
     effect: str
     slopes: Mapping[str, float]
     se: float
+    widening: float
 
 
 class Adjuster:
@@ -79,7 +112,7 @@ class Adjuster:
         self._summary, self._fit, self._selection, self._band = summary, fit, selection, band
 
     def estimates(self) -> list[Row]:
-        rows = list(map(plain_estimate, self._summary.estimates))
+        rows = [plain_estimate(estimate, self._fit) for estimate in self._summary.estimates]
         for row, found in zip(rows, self._found):
             if found:
                 spans, scale = found
@@ -94,10 +127,11 @@ class Adjuster:
         return rows
 
     def contrasts(self) -> list[Row]:
-        rows = list(map(plain_contrast, self._summary.contrasts))
-        for row, found in zip(rows, self._found[len(self._summary.estimates) :]):
+        contrasts = self._summary.contrasts
+        rows = [plain_contrast(contrast, self._fit) for contrast in contrasts]
+        for own, row, found in zip(contrasts, rows, self._found[len(self._summary.estimates) :]):
             if found:
-                low, high = (_moved(row, found[1] * end) for end in truncated.interval(found[0]))
+                low, high = (_moved(own, found[1] * end) for end in truncated.interval(found[0]))
                 row |= {"low": low, "high": high}
             self._label(row, bool(found))
         return [judged(row, self._band) for row in rows]
@@ -110,8 +144,11 @@ class Adjuster:
         """One for each estimate, and then for each contrast."""
         model, covariance, chosen = self._fit.model, self._summary.covariance, []
         for e in self._summary.estimates:
-            chosen += [e.name] if e.se and e.effect in model else []
-            yield _Aim(e.effect, {e.name: 1.0}, e.se) if e.se and e.effect in model else None
+            if e.se and e.effect in model:
+                chosen.append(e.name)
+                yield _Aim(e.effect, {e.name: 1.0}, e.se, _Student.of(e, self._fit).widening)
+            else:
+                yield None
         place = {name: index for index, name in enumerate(() if covariance is None else covariance)}
         matrix, selected = np.asarray(covariance), set(chosen)
         for contrast in self._summary.contrasts:
@@ -127,7 +164,8 @@ class Adjuster:
                 own = [place[name] for name in chosen]
                 shares = np.linalg.lstsq(matrix[np.ix_(own, own)], moves[own])[0]
                 slopes, part = dict(zip(chosen, shares)), math.sqrt(shares @ moves[own])
-            yield _Aim(contrast.effect, slopes, part**2 / se) if se and part else None
+            widening = _Student.of(contrast, self._fit).widening
+            yield _Aim(contrast.effect, slopes, part**2 / se, widening) if se and part else None
 
     @cached_property
     def _found(self) -> list[tuple[Spans, float] | None]:
@@ -147,22 +185,19 @@ class Adjuster:
         def scaled(index: int, aim: _Aim | None) -> tuple[Spans, float] | None:
             if not (aim and index in keys and (found := by_key[keys[index][0]])):
                 return None
-            factor = 1.0
-            if stratum := self._fit.strata.get(aim.effect):
-                df = max(stratum.residual_df, 1.0)
-                factor = math.sqrt(max(stratum.units / df, 1.0)) * float(stdtrit(df, 0.975)) / Z95
-            unit = found[1] * keys[index][1] / (aim.se * factor)
+            unit = found[1] * keys[index][1] / (aim.se * aim.widening)
             return tuple(
                 (min(a * unit, b * unit), max(a * unit, b * unit)) for a, b in found[0]
-            ), factor
+            ), aim.widening
 
         return list(starmap(scaled, enumerate(aims)))
 
 
-def _moved(row: Row, errors: float) -> float:
-    """A contrast's value so many standard errors away, on the scale of its plain interval."""
-    value, end = row["value"], row["plain_low" if errors < 0 else "plain_high"]
-    if row["scale"] == "difference":
-        return float(value + (end - value) * abs(errors) / Z95)
+def _moved(contrast: Contrast, errors: float) -> float:
+    """Its value so many standard errors away, on the scale of its interval."""
+    value, end = contrast.value, contrast.low if errors < 0 else contrast.high
+    assert end is not None
+    if contrast.scale == "difference":
+        return value + (end - value) * abs(errors) / Z95
     with np.errstate(over="ignore"):
         return float(value * np.power(end / value, abs(errors) / Z95))

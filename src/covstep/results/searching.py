@@ -49,7 +49,8 @@ class Search:
 
         driver, faults = job.driver, _examined(job)
         trace = driver.run(job.study.rules, on_step)
-        trace = replace(trace, final=driver.with_strata(trace.final))
+        base, final = map(driver.with_strata, (trace.base, trace.final))
+        trace = replace(trace, base=base, final=final)
         fits, simulations = list(driver.used.values()), driver.simulations
         return cls(
             job.study,
@@ -132,7 +133,10 @@ class Search:
             )
         if final.estimates:
             sources["estimates"] = lambda: [
-                *({"model": "base"} | plain_estimate(e) for e in self.finish.base.estimates),
+                *(
+                    {"model": "base"} | plain_estimate(e, trace.base)
+                    for e in self.finish.base.estimates
+                ),
                 *({"model": "final"} | row for row in self.adjuster.estimates()),
             ]
         if final.contrasts:
@@ -162,9 +166,13 @@ def _examine(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Sequence[str
 
 
 def _examined(job: Job) -> Sequence[str]:
-    if (base := job.driver.fit_alone(BASE, None)).fault:
+    """The model that the user gave is examined, with any candidates that it holds."""
+    space, fit = job.study.space, job.driver.fit_alone(BASE, None)
+    if space.given and not fit.fault:
+        fit = job.driver.fit_alone(space.given, fit)
+    if fit.fault:
         return ()
-    ((_, found),) = job.driver.workers.run([(_examine, (job.study.space.whole(BASE), base))])
+    ((_, found),) = job.driver.workers.run([(_examine, (space.whole(fit.model), fit))])
     faults = () if isinstance(found, Lost) else found
     job.observers.covstep_base_examined(faults=faults)
     return faults

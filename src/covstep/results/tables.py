@@ -45,12 +45,12 @@ SCHEMAS: dict[str, Schema] = {
         "estimated": "bool", "effect": "str", "shrinkage": "float64", "low": "float64",
         "high": "float64", "p_value": "float64", "interval": "str", "plain_low": "float64",
         "plain_high": "float64", "plain_p_value": "float64", "null": "float64",
-        "label": "str", "scale": "str",
+        "label": "str", "scale": "str", "df": "float64", "inflation": "float64",
     },
     "contrasts": {
         "effect": "str", "label": "str", "value": "float64", "low": "float64", "high": "float64",
         "scale": "str", "interval": "str", "plain_low": "float64", "plain_high": "float64",
-        "verdict": "str",
+        "verdict": "str", "df": "float64", "inflation": "float64",
     },
     "random_effects": {
         "model": "str", "group": "str", "level": "str", "term": "str", "value": "float64",

@@ -36,6 +36,8 @@ class Effect:
     stage: int = 1
     subjects: int | None = None
     """How many there are, if it does not vary within them and the criterion counts them."""
+    starts: bool = False
+    """The user's own model holds it, so it is in the first model."""
 
 
 def join_names(names: Iterable[str]) -> str:
@@ -112,7 +114,9 @@ class Space:
         forced = (name for name, effect in self.effects.items() if effect.forced)
         self.forced: Model = frozenset(need for name in forced for need in self._needs[name])
         self.candidates = tuple(name for name in self.effects if name not in self.forced)
-        self.start = self.closure(start)
+        self.given = self.closure(name for name, effect in self.effects.items() if effect.starts)
+        """The model that the user gave."""
+        self.start = self.closure(start) | self.given
         self.refuse_conflict(self.start, "The forced and `start` effects")
         self.stages = sorted({self.effects[name].stage for name in self.candidates})
         for name, needs in self._needs.items():

@@ -172,7 +172,8 @@ class Driver:
     def with_strata(self, fit: Fit) -> Fit:
         model, known = fit.model, self._known[fit.model]
         asked = model, known.loglik
-        if asked not in self._stratified and not known.fault and not model <= known.strata.keys():
+        wanted = model | self.space.forced
+        if asked not in self._stratified and not known.fault and not wanted <= known.strata.keys():
             self._stratified.add(asked)
             ((_, found),) = self.workers.run([(_strata, (self.space.whole(model), known))])
             if isinstance(found, Lost):

@@ -19,6 +19,8 @@ from covstep.running.job import Job
 from covstep.running.workers import Lost, Task
 
 SEEDS = (1, 2)
+_REVISION = 2
+"""Raised whenever the same fit gets another summary, so that stored ones are not used."""
 _FRAMES = ("random_effects", "residuals", "covariance")
 _PLAIN = TypeAdapter(
     tuple[tuple[str, ...], tuple[Estimate, ...], tuple[Contrast, ...], tuple[str, ...]]
@@ -44,7 +46,7 @@ def _scatter(fitter: Fitter, effects: tuple[str, ...], fit: Fit, seed: int) -> F
 
 def _each(job: Job, what: str, parts: Sequence[tuple[str, Any, Fit, object]]) -> list[Any]:
     tasks: dict[str, Task[Any]] = {
-        digest(label, job.driver.key(fit.model), fit.loglik): (
+        digest(_REVISION, label, job.driver.key(fit.model), fit.loglik): (
             function,
             (job.study.space.whole(fit.model), fit, detail),
         )

@@ -13,7 +13,7 @@ from covstep.adapter import Request
 from covstep.plan import Plan
 from covstep.running.checked import checked
 from covstep_mixedlm.fitter import MixedFitter
-from lmm_support import dense_loglik, simulate
+from lmm_support import MlEstimates, dense_loglik, simulate
 
 NOISE = [f"n{k}" for k in range(24)]
 
@@ -98,10 +98,10 @@ def test_units_and_df_are_satterthwaites(groups, subjects, error):
     data = study(subjects, 3).sample(frac=0.8, random_state=0)
     data["w"] = data["n0"] + 0.4 * data["n1"]
     names, random = ["x", *NOISE[2 : subjects // 18], "w"], " + ".join(f"(1 | {g})" for g in groups)
-    result = covstep.search(
-        f"y ~ t + {random}", data, names, method="forward", start=names[:-1], enter=1
-    )
-    sizes = result.estimates.set_index("name")["value"]
+    seen = MlEstimates()
+    rules = {"method": "forward", "start": names[:-1], "enter": 1}
+    result = covstep.search(f"y ~ t + {random}", data, names, **rules, observers=[seen])
+    sizes = seen[" + ".join(names)]
     variances = [*(sizes[f"var((Intercept) | {g})"] for g in groups), sizes["var(residual)"]]
     x = np.column_stack([data.t**0, data[["t", *names]]])
     found = result.comparisons[["units", "residual_df"]].iloc[0].tolist()

@@ -52,14 +52,15 @@ def test_random_effects_in_lme4s_notation(random, blocks, variances):
     assert result.fits["parameters"][0] == 3 + variances
 
 
-def test_a_reml_result_from_statsmodels_is_searched_by_ml_and_agrees_with_it():
+def test_a_reml_result_from_statsmodels_is_searched_by_ml_and_reported_by_reml():
     data = simulate(subjects=25)
     given = smf.mixedlm("y ~ t", data, groups="id", re_formula="~t").fit()
     result = covstep.search(given, candidates=["x"])
     peer = smf.mixedlm("y ~ t + x", data, groups="id", re_formula="~t").fit(reml=False)
+    loglik, peer = peer.llf, peer.model.fit(reml=True)
     assert "REML" in result.notes[0]
     assert (result.selected, result.formula) == (["x"], "y ~ t + x + (1 + t | id)")
-    assert result.loglik == pytest.approx(peer.llf, abs=1e-4)
+    assert result.loglik == pytest.approx(loglik, abs=1e-4)
     assert list(values(result)[:3]) == pytest.approx(list(peer.fe_params), abs=1e-3)
     components = result.variance_components.query("kind != 'correlation'")["value"]
     assert list(components) == pytest.approx([*np.diag(peer.cov_re), peer.scale], rel=0.01)
@@ -223,7 +224,7 @@ def test_a_statsmodels_fit_that_dropped_rows_is_searched_on_the_rest():
 
 def test_a_statsmodels_formula_that_r_would_read_otherwise_is_refused():
     given = smf.mixedlm("y ~ I((x > 0) + (z > 2))", simulate(subjects=20), groups="id")
-    with pytest.raises(InputError, match="not the model that statsmodels made"):
+    with pytest.raises(InputError, match="statsmodels ran the formula as Python"):
         covstep.search(given, candidates=["t"])
 
 

@@ -8,7 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from covstep.data.expressions.syntax import Call, Chain, Literal, Name, Node, deparse, parse, rebuilt
+from covstep.data.expressions.syntax import (
+    Call,
+    Chain,
+    Literal,
+    Name,
+    Node,
+    deparse,
+    parse,
+    rebuilt,
+)
 from covstep.data.expressions.vectors import Invalid
 from covstep.data.files import cell_text
 from covstep.data.table import Table

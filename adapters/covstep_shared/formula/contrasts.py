@@ -1,0 +1,211 @@
+"""What each effect does to the reference subject, as weights on a model's coefficients.
+
+A covariate is moved through every term that holds it, with the other covariates held at their
+reference. A variable that is made of several columns counts as a covariate of its own.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+
+from covstep.adapter import Column, Expression, Floats, InputError, Ints, Name, unbracketed
+from covstep_shared.formula.candidates import Candidate
+from covstep_shared.formula.fixed import Fixed
+from covstep_shared.formula.values import evaluate
+
+Subject = Mapping[Expression, Floats]
+"""The variables that are not at their reference: their values, or a factor's indicators."""
+Row = tuple[str, Floats]
+"""A label, and weights on the raw coefficients."""
+
+
+class Contrasts:
+    """For one model."""
+
+    def __init__(self, fixed: Fixed, columns: Ints) -> None:
+        self._fixed, self._records, self._columns = fixed, fixed.records, columns
+        self._products = [fixed.products[column] for column in columns]
+        self._variables = list(dict.fromkeys(v for own in self._products for v, _ in own))
+        self._reference = cache(self._find_reference)
+        self._at_reference = cache(self._find_at_reference)
+
+    def of(self, effects: Sequence[str]) -> Iterator[tuple[str, str, Floats]]:
+        """Each row with its effect. Terms of one covariate share their rows."""
+        candidates = [self._fixed.candidates[name] for name in effects]
+        owners: dict[str, str] = {}
+        for one in sorted(candidates, key=lambda one: one.block.forced):
+            if len(one.term) == len(one.columns) == 1 and not self._is_factor(one.term[0]):
+                owners.setdefault(one.columns[0], one.name)
+        for one in candidates:
+            own = np.isin(self._columns, self._fixed.columns[one.name])
+            if not own.any():
+                continue
+            if len(one.term) > 1:
+                rows = [*self._coefficients(own), *self._within_interaction(one)]
+            elif self._is_factor(one.term[0]):
+                rows = [row for row in self._levels(one.term[0], {}) if row[1][own].any()]
+            elif len(one.columns) > 1:
+                rows = list(self._coefficients(own))
+            elif owners[one.columns[0]] == one.name:
+                rows = list(self._main_effect(one))
+            else:
+                rows = []
+            yield from ((one.name, label, weights) for label, weights in rows if weights.any())
+
+    def labels(self) -> dict[str, str]:
+        """The report's words on the reference subject, which matters only to interactions."""
+        if all(len(product) < 2 for product in self._products):
+            return {}
+        products = (product for product in self._fixed.products if len(product) > 1)
+        values = dict.fromkeys(self._described(v) for product in products for v, _ in product)
+        return {"reference": f"The reference subject has {', '.join(values)}."}
+
+    def _described(self, variable: Expression) -> str:
+        if len(variable.columns) > 1:
+            levels = self._fixed.levels[variable]
+            shown = levels[0] if levels else _shown(self._at_reference(variable)[0])
+            return f"{variable.text} = {shown}"
+        (name,) = variable.columns
+        levels, value = self._records.columns[name].levels, self._reference(name)
+        return f"{name} = {levels[int(value)] if levels else _shown(value)}"
+
+    def _is_factor(self, variable: Expression) -> bool:
+        return self._fixed.levels[variable] is not None
+
+    def _made_of(self, name: str) -> list[Expression]:
+        return [variable for variable in self._variables if variable.columns == (name,)]
+
+    def _level_values(self, variable: Expression) -> Floats | None:
+        """The column's value at each level, if the factor only relabels one column."""
+        found = evaluate(variable, self._records)
+        if len(variable.columns) > 1 or not isinstance(found, Column):
+            return None
+        x = self._records.columns[variable.columns[0]].values
+        by_level = np.empty(len(found.levels or ()))
+        by_level[found.codes] = x
+        return by_level if (by_level[found.codes] == x).all() else None
+
+    def _find_reference(self, name: str) -> float:
+        """A factor's first level, the lower of two values, or else the median."""
+        for variable in filter(self._is_factor, self._made_of(name)):
+            if (values := self._level_values(variable)) is not None:
+                return float(values[0])
+        column = self._records.columns[name]
+        if column.levels is not None or column.two_values():
+            return float(column.values.min())
+        if name in self._records.coded or self._records.likely_codes(name):
+            return float(np.quantile(column.values, 0.5, method="lower"))
+        return float(np.median(column.values))
+
+    def _find_at_reference(self, variable: Expression) -> Floats:
+        if len(variable.columns) == 1:
+            return self._at(variable, self._reference(variable.columns[0]))
+        found = evaluate(variable, self._records)
+        if isinstance(found, Column):
+            return 1.0 * (np.arange(len(found.levels or ())) == 0)
+        return np.asarray(np.median(found, axis=0))
+
+    def _at(self, variable: Expression, value: float) -> Floats:
+        """A variable at one value of its column, with the centres and knots of the data."""
+        (name,), levels = variable.columns, self._fixed.levels[variable]
+        if isinstance(unbracketed(variable.tree), Name):
+            return np.array([value]) if levels is None else 1.0 * (np.arange(len(levels)) == value)
+        column = self._records.columns[name]
+        extended = Column(np.append(column.values, value), column.levels)
+        found = variable.evaluate(
+            {name: extended}, np.arange(len(extended.values)) < len(column.values)
+        )
+        last = np.atleast_1d(found.values[-1])
+        if levels is not None and np.isfinite(last[0]):
+            label = (found.levels or ("FALSE", "TRUE"))[int(last[0])]
+            last = 1.0 * (np.array(levels) == label) if label in levels else last * math.nan
+        if not np.isfinite(last).all():
+            raise InputError(f"[report]: {variable.text} is not defined at {value:g}.")
+        return last
+
+    def _with(self, name: str, value: float) -> Subject:
+        return {variable: self._at(variable, value) for variable in self._made_of(name)}
+
+    def _change(self, to: Subject, start: Subject, others: Subject) -> Floats:
+        """From one subject to another. Both are as `others` where they do not differ."""
+
+        def value(product: Sequence[tuple[Expression, int]], subject: Subject) -> float:
+            known = {**others, **subject}
+            return math.prod(
+                (known[v] if v in known else self._at_reference(v))[i] for v, i in product
+            )
+
+        weights = np.zeros(len(self._products))
+        for place, product in enumerate(self._products):
+            if any(variable in to for variable, _ in product):
+                weights[place] = value(product, to) - value(product, start)
+        return weights
+
+    def _levels(self, variable: Expression, others: Subject) -> Iterator[Row]:
+        """Each level against the first."""
+        levels = self._fixed.levels[variable] or ()
+        if (values := self._level_values(variable)) is None:
+            subjects: list[Subject] = [{variable: row} for row in np.eye(len(levels))]
+        else:
+            subjects = [self._with(variable.columns[0], value) for value in values]
+        for level, subject in zip(levels[1:], subjects[1:]):
+            label = f"{variable.text}[{level}] against {levels[0]}"
+            yield label, self._change(subject, subjects[0], others)
+
+    def _main_effect(self, one: Candidate) -> Iterator[Row]:
+        (name,), (variable,) = one.columns, one.term
+        says_how = not isinstance(variable.tree, Name) and len(self._made_of(name)) == 1
+        for label, weights in self._values(name, {}):
+            yield label + f", as {one.name}" * (says_how and name not in self._fixed.shown), weights
+
+    def _values(self, name: str, others: Subject) -> Iterator[Row]:
+        """The plan's values, or else the 5th and 95th percentiles, against the reference."""
+        column, reference = self._records.columns[name], self._reference(name)
+        if name in self._fixed.shown:
+            values = list(self._fixed.shown[name])
+        else:
+            values = np.quantile(column.values, [0.05, 0.95], method="lower").tolist()
+            if values[0] == values[1] or column.two_values():
+                values = [column.values.min(), column.values.max()]
+        numbers = column.numbers() if column.levels else None
+
+        def shown(value: float) -> str:
+            return _shown(value if numbers is None else numbers[column.values == value][0])
+
+        start = self._with(name, reference)
+        for value in values:
+            label = f"{name} = {shown(value)} against {shown(reference)}"
+            yield label, self._change(self._with(name, value), start, others)
+
+    def _coefficients(self, own: np.ndarray) -> Iterator[Row]:
+        """Each one over the range of its numbers, with its share of any higher interaction."""
+        for place in np.flatnonzero(own):
+            column, product = self._columns[place], set(self._products[place])
+            weights = np.zeros(len(own))
+            for other, larger in enumerate(self._products):
+                if product <= set(larger):
+                    rest = set(larger) - product
+                    weights[other] = math.prod(self._at_reference(v)[i] for v, i in rest)
+            span = self._fixed.ranges[column]
+            label = self._fixed.names[column] + f", over a range of {span:.3g}" * (span != 1)
+            yield label, span * weights
+
+    def _within_interaction(self, one: Candidate) -> Iterator[Row]:
+        """One variable's contrasts at each of the plan's values of the other."""
+        for moved, held in (one.term, one.term[::-1]) if len(one.term) == 2 else ():
+            name = held.columns[0]
+            for value in self._fixed.shown.get(name, ()) if len(held.columns) == 1 else ():
+                others = self._with(name, value)
+                if self._is_factor(moved):
+                    rows = self._levels(moved, others)
+                elif len(moved.columns) == 1:
+                    rows = self._values(moved.columns[0], others)
+                else:
+                    continue
+                yield from ((f"{label}, at {name} = {_shown(value)}", w) for label, w in rows)
+
+
+def _shown(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}"

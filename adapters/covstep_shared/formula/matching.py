@@ -1,0 +1,113 @@
+"""Finding a fit's records in a table, which may have more rows, another order, or no types."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from covstep.adapter import (
+    Column,
+    Expression,
+    Floats,
+    InputError,
+    Ints,
+    Table,
+    in_days,
+    listing,
+    parse,
+    read_as_it_is,
+)
+
+Pair = tuple[Floats, Floats]
+"""One variable as numbers: in the fit's records, and in the table's rows."""
+
+
+def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats], source: str) -> Ints:
+    """For each record of the model frame, its place in the table. `guesses` count from 1."""
+    pairs, size = dict(_variables(frame, table)), len(table.row_numbers)
+    every = [*guesses, np.arange(1, len(frame) + 1.0)] if len(frame) == size else guesses
+    places = [
+        guess.astype(np.intp) - 1 for guess in every if ((guess >= 1) & (guess <= size)).all()
+    ]
+    for rows in places:
+        if not any(_differs(pair, rows).any() for pair in pairs.values()):
+            return rows
+    if (found := _by_value(list(pairs.values()))) is not None:
+        return found
+    # The guess that comes nearest shows what changed.
+    differences = [{name: _differs(pair, rows) for name, pair in pairs.items()} for rows in places]
+    detail = f"its {len(frame):,} records cannot be found among the {size:,} rows"
+    if places:
+        best = int(np.argmin([np.sum(list(own.values())) for own in differences]))
+        names = [name for name, mask in differences[best].items() if mask.any()]
+        wrong = table.row_numbers[places[best]][differences[best][names[0]]]
+        detail = f"{names[0]} differs in rows {listing(np.sort(wrong))}"
+    raise InputError(
+        f"{source} was not fitted to {table.source} as it is now: {detail}. Was the data changed "
+        "after the fit? Fit it again, or give the formula and the data."
+    )
+
+
+def _differs(pair: Pair, rows: Ints) -> np.ndarray:
+    theirs, ours = pair
+    return ~np.isclose(ours[rows], theirs, rtol=1e-12, atol=1e-9 * np.ptp(theirs))
+
+
+def _by_value(pairs: Sequence[Pair]) -> Ints | None:
+    """None unless each kind of record is as common in the table as in the fit."""
+    count = len(pairs[0][0])
+    mantissas, exponents = np.frexp(np.column_stack([np.concatenate(pair) for pair in pairs]))
+    rounded = pd.DataFrame(np.ldexp(mantissas.round(10), exponents))
+    kinds = rounded.groupby(list(rounded), dropna=False).ngroup().to_numpy()
+    theirs, ours = kinds[:count], kinds[count:]
+    used = np.flatnonzero(np.isin(ours, theirs))
+    if not np.array_equal(np.sort(ours[used]), np.sort(theirs)):
+        return None
+    rows = np.empty(count, dtype=np.intp)
+    rows[np.argsort(theirs, kind="stable")] = used[np.argsort(ours[used], kind="stable")]
+    return rows
+
+
+def _variables(frame: pd.DataFrame, table: Table) -> Iterator[tuple[str, Pair]]:
+    for name in map(str, frame):
+        cells = frame[name]
+        if table.matches(name):
+            yield name, _column(cells, table, name)
+        elif cells.dtype.kind == "f":
+            # What cannot be worked out here is left to the check of the model itself.
+            with suppress(InputError):
+                expression = Expression.bind(parse(name), table)
+                found = expression.evaluate({own: _read(table, own) for own in expression.columns})
+                if found.values.ndim == 1:
+                    yield name, (cells.to_numpy(), found.values)
+
+
+def _read(table: Table, name: str) -> Column:
+    """Rows that the fit did not use may hold anything."""
+    return read_as_it_is(table, name, (), np.zeros(len(table.row_numbers), dtype=bool))
+
+
+def _column(cells: "pd.Series[Any]", table: Table, name: str) -> Pair:
+    ours = table.cells(table.find(name))
+    if cells.dtype.kind == "f":
+        numbers = _read(table, name).numbers()
+        return cells.to_numpy(), np.full(len(ours), np.nan) if numbers is None else numbers
+    if cells.dtype.kind == "M":
+        both = (cells, pd.to_datetime(ours, errors="coerce", format="ISO8601"))
+        first, second = (in_days(own) for own in both)
+        return first, second
+    codes, levels = pd.factorize(cells)
+    place = {_gist(level): index for index, level in enumerate(levels)}
+    exact = {level: index for index, level in enumerate(levels)}
+    index, distinct = pd.factorize(ours)
+    found = [exact.get(cell, place.get(_gist(cell), np.nan)) for cell in distinct]
+    return codes.astype(float), np.array([*found, np.nan], dtype=float)[index]
+
+
+def _gist(label: object) -> object:
+    """A file may have 7 for the level 007, and True for TRUE."""
+    with suppress(ValueError):
+        return float(str(label))
+    return str(label).strip().casefold()

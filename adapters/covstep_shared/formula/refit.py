@@ -1,0 +1,52 @@
+"""What R needs for a plain fit of the final model. See R/refit.R."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from covstep.adapter import (
+    Call,
+    Chain,
+    Column,
+    InputError,
+    Name,
+    Node,
+    Records,
+    Table,
+    read_as_it_is,
+)
+
+
+def data_for_refit(table: Table, records: Records, whole: bool) -> Mapping[str, Column]:
+    """The analysis set. If `whole`, with the table's other columns, so that update() can use them."""
+    rows, found = np.searchsorted(table.row_numbers, records.row_numbers), dict[str, Column]()
+    for name in filter(None, table.names) if whole else ():
+        with suppress(InputError):
+            found[name] = read_as_it_is(
+                table, name, (), np.ones(len(table.row_numbers), bool)
+            ).take(rows)
+    for name, column in records.columns.items():
+        if table.matches(name):
+            # The formula makes factors of numeric codes, and may also compute with them.
+            is_factor = table.cells(table.find(name)).dtype == "category"
+            numbers = None if is_factor else column.numbers()
+            found[name] = column if numbers is None else Column(numbers)
+    return found
+
+
+def as_call(node: Node) -> dict[str, Any]:
+    """R makes a call of it, and so parses nothing."""
+    if isinstance(node, Name):
+        return {"name": node.text}
+    if isinstance(node, Chain):
+        found = as_call(node.first)
+        for symbol, other in node.rest:
+            found = {"call": symbol, "arguments": [found, as_call(other)], "names": ["", ""]}
+        return found
+    if isinstance(node, Call):
+        pairs = [*(("", argument) for argument in node.arguments), *node.named]
+        arguments = [as_call(argument) for _, argument in pairs]
+        return {"call": node.function, "arguments": arguments, "names": [key for key, _ in pairs]}
+    return {"value": node.value}
