@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,8 +44,8 @@ HOW_TO_GET_R = (
 SLOW_RECORDS = 2000
 """With fewer, a whole search takes less than starting another R."""
 _OTHER_APPROXIMATION = (
-    "glmer approximates this likelihood in another way than glmmTMB, so the two differ. The records, "
-    "the fixed effects and the random terms were checked to be the given fit's."
+    "glmer approximates this likelihood in another way than glmmTMB, so the two differ. The "
+    "records, the fixed effects and the random terms were checked to be the given fit's."
 )
 
 
@@ -127,23 +128,24 @@ def _notes(model: Model, values: Values) -> Iterator[str]:
 
 def prepare(study: Study) -> Problem:
     settings, session, versions, table, saved = _read(study)
-    model, engine = _model(settings, table), {"session": session, "timeout": settings.timeout}
+    model, built = (
+        _model(settings, table),
+        partial(build, session=session, timeout=settings.timeout),
+    )
     declared = read_candidates(study, model.formula, table, "glmmtmb")
     records, values = shared.read_records(
         study, table, model.formula, declared, settings.subject, model.others()
     )
     if saved:
         own = shared.records_as_fitted(study, saved.own_table, model.formula, model.others())
-        check(saved.given, build(model, [], *own, **engine), by_lme4=saved.kind != "glmmTMB")
+        check(saved.given, built(model, [], *own), by_lme4=saved.kind != "glmmTMB")
     formula, candidates, notes = separated(model.formula, declared, values, len(records))
     if saved and saved.kind == "glmerMod" and saved.given.loglik is None:
         notes.append(_OTHER_APPROXIMATION)
     model = replace(model, formula=formula)
-    spec = build(
-        *(model, candidates, records, values),
-        **engine,
-        shown=shared.shown_values(study, records),
-        data=data_for_refit(table, records, whole=bool(saved)),
+    data = data_for_refit(table, records, whole=bool(saved))
+    spec = built(
+        model, candidates, records, values, shown=shared.shown_values(study, records), data=data
     )
     if settings.family is None:
         shared.refuse_binary(formula, spec.y)

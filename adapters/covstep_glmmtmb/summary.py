@@ -173,7 +173,8 @@ class Optimum:
             "ratio": "Odds ratio" if link == "logit" else spec.model.distribution.ratio,
             "difference": "the response" if link == "identity" else f"the {link} of the mean",
             "residuals": "Standardised residuals are Pearson's.",
-            "standard errors": "Standard errors come from the observed information. Intervals and p-values use t on the df that were counted, and allow for the bias of ML.",
+            "standard errors": "Standard errors come from the observed information. "
+            "Intervals and p-values use t on the counted df, and allow for the bias of ML.",
             "contrasts": "They hold the random effects still.",
             **contrasts.labels(),
         }

@@ -25,8 +25,9 @@ from covstep.adapter import (
     limit_candidates,
     suggestion,
 )
-from covstep_nlmixr2 import estimation, starting
+from covstep_nlmixr2 import estimation, given, starting
 from covstep_nlmixr2.effects import wishes
+from covstep_nlmixr2.effects.parameter import Parameter
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.fitter import REVISION
@@ -111,7 +112,7 @@ def prepare(study: Study) -> Problem:
     if Regimen.read(data, records.subjects.codes, model["states"]).adds_steady_infusion:
         model["source"] = session.call("with_zero_lags", source=model["source"])
     source, for_r = model["source"], r_columns(data)
-    parameters = {n: _parameter(session, source, n, for_r) for n in targets}
+    parameters = {name: _parameter(session, source, name, for_r, wanted) for name in targets}
     resolved = wishes.resolve(wanted, records, parameters)
     terms = {one.name: one.terms for one in resolved}
     # In a fixed order, so that the compiled model does not depend on how the plan is arranged.
@@ -197,6 +198,7 @@ def prepare(study: Study) -> Problem:
         notes=(
             *method.notes,
             *started.notes,
+            *(given.check(study, model, spec, table) if model["fit"] else ()),
             *dict.fromkeys(doubt for one in resolved for doubt in one.doubts),
             *(f"rxode2 warns: {text}" for text in warnings),
         ),
@@ -226,15 +228,15 @@ def _lincmt(
     model: Mapping[str, Any], method: estimation.Estimation, data: dict[str, Column]
 ) -> tuple[LinCmt | None, dict[str, Column]]:
     """The model's linCmt(), if it has one, and the data as its ODEs need them."""
-    if not (given := model["lincmt"]):
+    if not (lincmt := model["lincmt"]):
         return None, data
     # There nlmixr2 can lose a lag, a bioavailability, a dose beside an ODE, or under FOCE the etas.
-    is_safe = given["plain"] and method.interaction
+    is_safe = lincmt["plain"] and method.interaction
     is_safe &= "SS" not in data or not data["SS"].values.any()
-    if "CMT" in data and (peripherals := len(model["states"]) - given["numbered"]):
-        is_safe &= not (data["CMT"].levels or (data["CMT"].values > given["numbered"]).any())
-        data = data | {"CMT": events.renumbered(data, given["numbered"], peripherals)}
-    return LinCmt(given["source"], bool(is_safe)), data
+    if "CMT" in data and (peripherals := len(model["states"]) - lincmt["numbered"]):
+        is_safe &= not (data["CMT"].levels or (data["CMT"].values > lincmt["numbered"]).any())
+        data = data | {"CMT": events.renumbered(data, lincmt["numbered"], peripherals)}
+    return LinCmt(lincmt["source"], bool(is_safe)), data
 
 
 def _quantities(
@@ -260,13 +262,15 @@ def _quantities(
     return found
 
 
-def _parameter(session: Session, source: str, name: str, data: Any) -> wishes.Parameter:
+def _parameter(
+    session: Session, source: str, name: str, data: Any, wanted: Sequence[wishes.Wish]
+) -> Parameter:
     try:
         found = session.call("describe_parameter", source=source, name=name, data=data)
     except RError as error:
         raise InputError(f"The parameter {name} cannot carry an effect: {error}.") from None
-    sizes = {found["other"]: found["size"], found["factor"]: 1.0}
-    return wishes.Parameter(*(Slot(name, found[k], sizes[found[k]]) for k in ("factor", "other")))
+    blocks = (wish.block for wish in wanted if name in wish.parameters)
+    return Parameter(name, found, any(b.fixed is not None and not b.scale for b in blocks))
 
 
 def _spanned(session: Session, source: str, slot: Slot, data: Any) -> list[Floats]:

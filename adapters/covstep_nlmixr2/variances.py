@@ -32,6 +32,18 @@ def strata(spec: Spec, layout: Layout) -> dict[str, Stratum]:
     return found
 
 
+def theta_strata(spec: Spec, layout: Layout) -> dict[str, Stratum]:
+    """For the base model's thetas, of which the subjects are the units too."""
+    subjects, found = int(layout.subjects[-1]) + 1, {}
+    for home in layout.directions:
+        beside = {t.key for t in layout.terms if t.fixed is None and t.slot in home.slots}
+        own = max([1, *(len(spec.spanned[slot]) for slot in home.slots)])
+        for theta in (layout.population.thetas[layout.population.free[i]] for i in home.thetas):
+            if not theta.residual:
+                found[theta.name] = Stratum(subjects, max(0, subjects - own - len(beside)))
+    return found
+
+
 def permuted(spec: Spec, terms: Sequence[Term], rng: np.random.Generator) -> list[Term]:
     """Each subject gets another's covariate. One that changes is stretched over its records."""
     subjects = spec.engine.subjects

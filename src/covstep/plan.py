@@ -12,6 +12,7 @@ from covstep.rules.effects import Effect
 from covstep.rules.reference import TestName
 from covstep.rules.walk import Criterion, Method, Rules
 
+MOST_DOSES = 100
 Level = Annotated[float, Field(gt=0, le=1)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 _ONE_OR_MORE = BeforeValidator(lambda x: [x] if isinstance(x, str | int | float | dict) else x)
@@ -220,7 +221,7 @@ class Regimen(Section):
     compartment: str | None = None
     duration: Annotated[Number, Field(gt=0)] | None = None
     every: Annotated[Number, Field(gt=0)] | None = None
-    doses: Annotated[int, Field(ge=1, le=100)] = 1
+    doses: Annotated[int, Field(ge=1, le=MOST_DOSES)] = 1
     steady_state: bool = False
 
     @model_validator(mode="after")
@@ -229,15 +230,25 @@ class Regimen(Section):
             raise ValueError("`every` goes with `doses` or `steady_state`. Give both, or neither.")
         if not 0 <= self.window[0] < self.window[1]:
             raise ValueError("`window` runs from one time after the first dose to a later one.")
+        if self.steady_state and self.count > MOST_DOSES:
+            raise ValueError(f"`window` may span at most {MOST_DOSES} doses.")
         return self
+
+    @property
+    def count(self) -> int:
+        """The doses from time 0. A steady state goes on, unless `doses` says when it ends."""
+        if not (self.steady_state and self.every) or "doses" in self.model_fields_set:
+            return self.doses
+        return math.ceil(self.window[1] / self.every - 1e-9)
 
     def in_words(self) -> str:
         parts = {
             f" into {self.compartment}": self.compartment,
             f", infused over {self.duration or 0:g}": self.duration,
             f", every {self.every or 0:g}": self.every,
-            f", {self.doses} times": self.doses > 1,
             ", at steady state": self.steady_state,
+            f", {self.doses} times": self.doses > 1,
+            ", and then no more": self.steady_state and "doses" in self.model_fields_set,
         }
         how = "".join(text for text, given in parts.items() if given)
         start, end = self.window

@@ -1,4 +1,4 @@
-# Which variables of a model can carry an effect, on what scale, and how the effect is put in.
+# Which variables of a model can carry an effect, and in what way. slots.R puts it in.
 
 LINKS <- c("expit", "probitInv", "pnorm", "phi", "plogis")
 
@@ -74,7 +74,7 @@ parameter_names <- function(ui) {
   c(has_eta, sapply(setdiff(c(thetas, sizes), static), function(name) FALSE, simplify = FALSE))
 }
 
-# The ways in which a factor, and any other effect, enter a parameter.
+# The ways in which a factor and any other effect enter a parameter, and what else it allows.
 describe_parameter <- function(source, name, data) {
   model <- promote(parsed(source), name)
   expanded <- expansion_of(name, model$code)
@@ -94,8 +94,34 @@ describe_parameter <- function(source, name, data) {
   if (length(needed) && !length(calls_to(definitions(model$code)[[name]], needed))) {
     stop("its transformation is applied in another variable; name that one")
   }
-  size <- if (scale == "plain" && length(ways) > 1) mean(abs(values)) else 1
-  list(factor = ways[1], other = rev(ways)[1], size = if (isTRUE(size > 1e-5)) size else 1)
+  is_shift <- scale == "plain" && name %in% shifts_of(model$code)
+  is_single <- name %in% names(definitions(model$code, only_certain = TRUE))
+  is_bare <- is_single && scale == "plain" && !is_shift && !mentions(expanded, etas)
+  is_share <- is_bare && isTRUE(all(values > 0 & values < 1))
+  is_size <- name %in% parsed(source)$iniDf$name[parsed(source)$iniDf$err %in% ERROR_SIZES]
+  reach <- if (is_bare && !is_size) range_of(model, name, as_frame(data)) else c(0, Inf)
+  is_logit <- scale == "logistic" || scale == "link" && !length(calls_to(expanded, setdiff(LINKS, c("expit", "plogis"))))
+  size <- mean(abs(values))
+  list(
+    factor = ways[1], other = rev(ways)[1],
+    size = if (!is_shift && isTRUE(size > 1e-5)) size else 1,
+    # For the levels of a factor, where the parameter may change its sign.
+    signed = if (reach[1] < 0) "beside" else if (scale == "log" && is_single && isTRUE(all(values < 0))) "added",
+    is_fraction = is_share && reach[1] >= 0 && reach[2] >= 0.99 && reach[2] <= 1,
+    additive = if (is_single) "added",
+    proportional = if (ways[1] == "typical" || is_shift) "typical" else "whole",
+    logit = if (is_logit) ways[1] else if (is_share) "odds"
+  )
+}
+
+# The values that a parameter takes as its thetas go to their bounds, one at a time and all at once.
+range_of <- function(model, name, data) {
+  ini <- model$ini[theta_rows(model$ini) & !model$ini$fix & model$ini$name %in% all.vars(expansion_of(name, model$code)), ]
+  far <- 1e3 * pmax(abs(ini$est), 1)
+  ends <- lapply(list(pmax(ini$lower, -far), pmin(ini$upper, far)), function(x) as.list(setNames(x, ini$name)))
+  corners <- c(ends, do.call(c, lapply(ends, function(end) split(end, seq_along(end)))))
+  at <- function(corner) value_of(model, name, modifyList(initial_values(model$ini), corner), data)
+  tryCatch(range(unlist(lapply(corners, at)), na.rm = TRUE), error = function(e) c(0, Inf))
 }
 
 initial_values <- function(ini) as.list(setNames(ifelse(is.na(ini$ntheta), 0, ini$est), ini$name))
@@ -103,56 +129,6 @@ initial_values <- function(ini) as.list(setNames(ifelse(is.na(ini$ntheta), 0, in
 value_of <- function(model, name, values, data) {
   values <- c(values, data, list(t = data$TIME, time = data$TIME))
   eval(expansion_of(name, model$code), values, asNamespace("rxode2"))
-}
-
-# A factor multiplies the whole parameter or its typical value. A term is added beside that value.
-with_term <- function(rhs, way, term, ini) {
-  add_inside <- function(sign) function(x) { x[[2]] <- call(sign, x[[2]], term); x }
-  switch(way,
-    whole = chain("*", c(rhs, operands_kept(term))),
-    typical = on_typical(rhs, ini, function(x) chain("*", c(x, operands_kept(term))), TRUE),
-    beside = on_typical(rhs, ini, function(x) call("+", x, term), FALSE),
-    link = {
-      first <- calls_to(rhs, LINKS)[[1]]
-      rewrite(rhs, function(x) identical(x, first), add_inside("+"))
-    },
-    logistic = {
-      odds_form <- length(calls_to(rhs, "exp")) > 1
-      rewrite(rhs, function(x) is_call_to(x, "exp"), add_inside(if (odds_form) "+" else "-"))
-    }
-  )
-}
-
-# In a + b + eta the typical value is a + b. In a * (1 + eta) it is a, and a factor can take it whole.
-on_typical <- function(rhs, ini, change, multiplies) {
-  if (!multiplies) {
-    typical <- Find(function(x) mentions(x, ini$name[theta_rows(ini)]), factors_of(rhs))
-    return(if (is.null(typical) || length(factors_of(rhs)) == 1) change(rhs) else replace_first(rhs, typical, change))
-  }
-  parts <- operands(rhs, "+")
-  is_eta <- function(x) is.name(x) && as.character(x) %in% eta_rows(ini)$name
-  random <- vapply(parts, function(x) any(vapply(operands(x, "*"), is_eta, NA)), NA)
-  if (all(random) || !any(random)) change(rhs) else chain("+", c(change(chain("+", parts[!random])), parts[random]))
-}
-
-operands_kept <- function(x) if (is_call_to(x, "*")) c(operands_kept(x[[2]]), x[[3]]) else list(x)
-
-# Factors go in before terms, so that a term is never scaled.
-with_terms <- function(model, slots, terms) {
-  for (index in order(!vapply(slots, `[[`, NA, "multiplies"))) {
-    name <- slots[[index]]$parameter
-    at <- max(which(vapply(model$code, function(x) name %in% assigned_names(list(x)), NA)))
-    if (!name %in% names(definitions(model$code, only_certain = TRUE))) {
-      model$code <- append(model$code, call("<-", as.name(name), as.name(name)), at)
-      at <- at + 1
-    }
-    model$code[[at]][[3]] <- with_term(model$code[[at]][[3]], slots[[index]]$way, terms[[index]], model$ini)
-  }
-  model
-}
-
-with_slots <- function(model, slots, symbols) {
-  with_terms(model, slots, Map(function(slot, x) if (slot$multiplies) call("exp", x) else x, slots, symbols))
 }
 
 # A function from thetas, data and the slot's value to the parameter's value, with the etas at 0.

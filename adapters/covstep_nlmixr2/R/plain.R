@@ -17,9 +17,12 @@ filled <- function(template, term, ...) {
 
 effect_code <- function(terms, multiplies) {
   total <- function(terms) lapply(terms, function(term) filled(term$code, term))
-  if (!multiplies) return(chain("+", total(terms)))
   groups <- vapply(terms, `[[`, "", "group")
-  chain("*", lapply(split(terms, factor(groups, unique(groups))), function(group) {
+  groups <- split(terms, factor(groups, unique(groups)))
+  # A user's form has no terms, and inside a link it is the log of its factor.
+  summands <- function(group) if (group[[1]]$code == "0") list(call("log", filled(group[[1]]$factor, group[[1]]))) else total(group)
+  if (!multiplies) return(chain("+", do.call(c, lapply(groups, summands))))
+  chain("*", lapply(groups, function(group) {
     factor <- filled(group[[1]]$factor, group[[1]])
     flat <- rewrite(factor, function(x) is_call_to(x, "+") && identical(x[[3]], quote(terms)),
                     function(x) chain("+", c(x[[2]], total(group))))
@@ -133,5 +136,5 @@ saem_estimates <- function(source, data, etas) {
 }
 
 parameter_values <- function(source, slot, thetas, data, offsets) {
-  as.list(parameter_function(source, slot)(thetas, as_frame(data), offsets))
+  cbind(parameter_function(source, slot)(thetas, as_frame(data), offsets))
 }

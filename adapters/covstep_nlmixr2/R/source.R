@@ -114,7 +114,8 @@ describe <- function(path) {
     versions = versions(),
     settings_known = as.list(KNOWN),
     fit = if (is_fit(model)) {
-      list(est = model$est, control = fit_settings(model), data = as_columns(model$origData))
+      ofv <- if (model$est %in% c("focei", "foce", "laplace", "agq") && isTRUE(is.finite(model$objf))) model$objf
+      list(est = model$est, ofv = ofv, control = fit_settings(model), data = as_columns(model$origData))
     }
   )
 }

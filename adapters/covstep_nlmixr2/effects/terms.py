@@ -27,7 +27,7 @@ class Slot:
 
     parameter: str
     way: str
-    """How R puts it in: see `with_term` in parameters.R."""
+    """How R puts it in: see `with_term` in slots.R."""
     size: float = field(default=1.0, compare=False)
     """An offset of this size is a large change of the parameter."""
 
@@ -48,7 +48,7 @@ class Term:
     form: Form
     covariate: str
     reference: float
-    """For a factor, the index of the level that this coefficient belongs to."""
+    """For a factor, the covariate's value at the level that this coefficient belongs to."""
     values: Floats = field(repr=False)
     """The covariate, by record."""
     level: str | None = None
@@ -60,6 +60,8 @@ class Term:
     """Its name in a user's form."""
     centred: bool = False
     """Whether `reference` is the median of the data."""
+    baseline: float | None = None
+    """For a factor, the covariate's value at the reference level."""
 
     @property
     def key(self) -> str:
@@ -76,6 +78,11 @@ class Term:
     def group(self) -> str:
         """Terms of one group make one factor together: a factor's levels, or linear and hinge."""
         return f"{self.slot.parameter}~{self.form.extends or self.form.name}:{self.covariate}"
+
+    @property
+    def origin(self) -> float:
+        """The covariate's value for the reference subject."""
+        return self.reference if self.baseline is None else self.baseline
 
     @property
     def one_plus(self) -> bool:

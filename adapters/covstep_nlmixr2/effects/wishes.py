@@ -19,6 +19,7 @@ from covstep.adapter import (
     suggestion,
 )
 from covstep_nlmixr2.effects.forms import FORMS, Form, with_own
+from covstep_nlmixr2.effects.parameter import Parameter
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, positive_range
 
 _NAME = re.compile(r"\s*([^~]+?)\s*~\s*(\w+)\((.+)\)\s*")
@@ -72,14 +73,6 @@ def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Wish]
 
 
 @dataclass(frozen=True)
-class Parameter:
-    """Where effects enter one parameter. The two slots differ only if its eta is added to it."""
-
-    factor: Slot
-    other: Slot
-
-
-@dataclass(frozen=True)
 class Resolved:
     """One effect."""
 
@@ -104,12 +97,13 @@ class Resolved:
             [own.given.model_dump()] if own else [self.terms[0].null] if frees else []
         )
         references = [term.reference for term in self.terms]
+        ways = [term.slot.way for term in self.terms]
         groups = (
             f"{'free ' * frees}{name}~{wish.covariate.casefold()}" for name in wish.parameters
         )
         return wish.block.effect(
             self.name,
-            repr((self.name, self.reference, references, wish.block.fixed, *more)),
+            repr((self.name, self.reference, references, wish.block.fixed, ways, *more)),
             requires=[wish.name(form.extends)] if form.extends else [],
             group=None if form.extends else tuple(groups),
             covariates=(wish.covariate,),
@@ -126,10 +120,11 @@ def resolve(
     for wish in wanted:
         if not wish.block.forced:
             records.refuse_copy(wish.covariate, records.columns[wish.covariate])
-        for form in _forms(wish, records):
-            name, owners = wish.name(form.name), [parameters[name] for name in wish.parameters]
-            reference, shown = _reference(wish, records, name)
-            slots = [owner.factor if form.always_multiplies else owner.other for owner in owners]
+        owners = [parameters[name] for name in wish.parameters]
+        for form in _forms(wish, records, owners):
+            name = wish.name(form.name)
+            reference, shown = _reference(wish, form, records, name)
+            slots = [owner.slot(form, wish.block.scale) for owner in owners]
             if len({slot.multiplies for slot in slots}) > 1:
                 raise InputError(
                     f"{name} would multiply one parameter and add to another, so they cannot "
@@ -168,27 +163,48 @@ def _freeing(one: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, T
     return replace(one, name=name, reference=forced.reference, terms=tuple(terms))
 
 
-def _forms(wish: Wish, records: Records) -> list[Form]:
+def _is_continuous(records: Records, name: str) -> bool:
+    column = records.columns[name]
+    return column.levels is None and not column.two_values()
+
+
+def _forms(wish: Wish, records: Records, owners: Sequence[Parameter]) -> list[Form]:
     column, block = records.columns[wish.covariate], wish.block
-    has_levels = column.levels is not None
-    suited = [form for form in FORMS.values() if form.has_levels == has_levels]
-    asked = [form for form in wish.forms if form.has_levels == has_levels]
     # In a block of both kinds of covariate, the forms are meant for the continuous ones.
-    mixed = not wish.by_name and any(records.columns[n].levels is None for n in block.covariates)
-    if wish.forms and not asked and not (has_levels and mixed):
-        if has_levels:
+    mixed = not wish.by_name and any(_is_continuous(records, name) for name in block.covariates)
+    asked = [form for form in wish.forms if form.has_levels == (column.levels is not None)]
+    if column.levels is not None:
+        has_numbers = any(records.columns[name].levels is None for name in block.covariates)
+        if wish.forms and not asked and (wish.by_name or not has_numbers):
             raise InputError(f"{wish.covariate} is categorical, so its only form is factor.")
+        return [FORMS["factor"]]
+
+    is_positive = (column.values > 0).all()
+    if column.two_values():
+        # Every form is then the same model, unless a factor would add where the others multiply.
+        adds = block.scale is not None or all(owner.may_change_sign for owner in owners)
+        if FORMS["factor"] in wish.forms or (adds and (mixed or not asked)):
+            return [FORMS["factor"]]
+        asked = [form for form in asked if is_positive or not (mixed and form.needs_positive)]
+    elif wish.forms and not asked:
         raise InputError(f"To use {wish.covariate} as a factor, list it under `categorical`.")
+    if not asked:
+        default = "power" if is_positive else "exponential"
+        return [FORMS["linear" if block.scale in ("additive", "logit") else default]]
     needed = {p.name: p for form in asked for p in (FORMS.get(form.extends or ""), form) if p}
-    usable = (form for form in suited if not form.needs_positive or (column.values > 0).all())
-    return list(needed.values()) or [next(usable)]
+    return list(needed.values())
 
 
-def _reference(wish: Wish, records: Records, name: str) -> tuple[float, str]:
-    given, levels = wish.block.reference, records.columns[wish.covariate].levels
-    if levels is None:
+def _reference(wish: Wish, form: Form, records: Records, name: str) -> tuple[float, str]:
+    given, column = wish.block.reference, records.columns[wish.covariate]
+    if (levels := column.levels) is None:
         if isinstance(given, str):
             raise InputError(f"{name}: `reference` must be a number, not {given!r}.")
+        if (pair := column.two_values()) and given is not None and given not in pair:
+            if any(_is_continuous(records, other) for other in wish.block.covariates):
+                given = None
+            elif form.has_levels:
+                raise InputError(f"{name}: `reference` must be {pair[0]:g} or {pair[1]:g}.")
         value = records.typical(wish.covariate) if given is None else given
         return value, f"{value:.10g}"
     # A block that mixes both kinds of covariate means its number for the continuous ones.
@@ -211,11 +227,14 @@ def _terms(like: Term, wish: Wish, records: Records) -> Iterator[Term]:
             yield replace(
                 centred, coefficient=name, null=given.start if given.null is None else given.null
             )
-    elif column.levels is None:
+    elif not term.form.has_levels:
         yield centred
-    for index, level in enumerate(column.levels or ()):
-        if index != term.reference:
-            yield replace(term, reference=index, level=level)
+    else:
+        numbers = {value: repr(value).removesuffix(".0") for value in column.two_values() or ()}
+        levels: dict[float, str] = numbers or dict(enumerate(column.levels or ()))
+        for value, level in levels.items():
+            if value != term.reference:
+                yield replace(term, reference=value, level=level, baseline=term.reference)
 
 
 def _check(terms: Sequence[Term], wish: Wish, records: Records) -> None:

@@ -1,8 +1,7 @@
 """The forest plot's rows: what a covariate's value does to a parameter."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,11 +14,16 @@ from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError
 
+_STEP = 1e-3
+"""In standard errors, or in a slot's own size."""
 
-def shown_values(spec: Spec, covariate: str) -> list[tuple[float, str]]:
+
+def shown_values(spec: Spec, covariate: str, reference: float) -> list[tuple[float, str]]:
     """The plan's, or else the subjects' 5th and 95th percentiles; each with its label."""
     if given := spec.report.values_of(covariate):
         return [(x, f"{x:g}") for x in given]
+    if pair := spec.records.columns[covariate].two_values():
+        return [(x, f"{x:g}") for x in pair if x != reference]
     at = np.percentile(spec.records.by_subject(covariate), [5, 95]).tolist()
     return [(x, f"{x:.4g} ({p}th percentile)") for x, p in zip(at, (5, 95))]
 
@@ -27,67 +31,93 @@ def shown_values(spec: Spec, covariate: str) -> list[tuple[float, str]]:
 def contrasts(
     spec: Spec, layout: Layout, x: Floats, export: Export, covariance: pd.DataFrame
 ) -> Iterator[Contrast]:
+    """Intervals are by the delta method, for a ratio on its log."""
     values = layout.estimates(x)
     thetas = {theta.name: values[theta.name] for theta in layout.population.thetas}
     for terms in grouped(layout.terms):
         first = terms[0]
         if first.form.has_levels:
-            at = np.array([term.reference for term in terms])
-            labels = [str(term.level) for term in terms]
+            shown = [(term.reference, str(term.level)) for term in terms]
         else:
-            pairs = shown_values(spec, first.covariate)
-            at, labels = np.array([x for x, _ in pairs]), [text for _, text in pairs]
+            shown = shown_values(spec, first.covariate, first.reference)
         # Against the reference, where a user's factor need not be 1.
-        reference = -1.0 if first.form.has_levels else first.reference
-        columns = np.array([term.column(np.append(at, reference)) for term in terms])
+        at = np.array([*(value for value, _ in shown), first.origin])
+        columns = np.array([term.column(at) for term in terms])
         found = offset(terms, columns, np.array([values[term.key] for term in terms]))
-        centre, slopes = (part[..., :-1] - part[..., -1:] for part in found)
-        # The delta method on the slot's scale, so that a ratio's interval stays positive.
-        names, margin = [export.thetas[term.key] for term in terms], np.full(len(at), np.nan)
-        if set(names) <= set(covariance.index):
-            block = covariance.loc[names, names].to_numpy()
-            margin = Z95 * np.sqrt(np.einsum("ak,ab,bk->k", slopes, block, slopes))
-        offsets = np.array([centre, centre - margin, centre + margin])
-        scale, moved = _as_ratios(spec, first.slot, thetas, offsets)
-        for label, (value, *ends), slope in zip(labels, moved.T.tolist(), slopes.T):
-            weights = dict(zip(names, (slope * np.sign(ends[1] - ends[0])).tolist()))
-            low, high = sorted(ends) if np.isfinite(ends).all() else (None, None)
+        offsets, by_coefficient = (part[..., :-1] - part[..., -1:] for part in found)
+        change = _change(spec, first.slot, thetas, offsets, covariance)
+        names = [export.thetas[term.key] for term in terms]
+        slopes = dict(zip(names, by_coefficient * change.by_offset)) | change.by_theta
+        for index, (_, label) in enumerate(shown):
+            weights = {name: float(own[index]) for name, own in slopes.items() if own[index]}
             text = f"{first.slot.parameter}: {first.covariate} = {label}"
             text += " (fixed)" * all(term.fixed is not None for term in terms)
-            yield Contrast(
-                first.effect, text, value, low, high, scale, {} if low is None else weights
-            )
+            ends, margin = np.full(3, change.values[index]), 0.0
+            if set(names) <= set(covariance.index):
+                own, known = np.array(list(weights.values())), list(weights)
+                margin = Z95 * float(np.sqrt(own @ covariance.loc[known, known].to_numpy() @ own))
+                ends += [0, -margin, margin]
+            value, low, high = (np.exp(ends) if change.scale == "ratio" else ends).tolist()
+            if margin and np.isfinite([low, high]).all():
+                yield Contrast(first.effect, text, value, low, high, change.scale, weights)
+            else:
+                yield Contrast(first.effect, text, value, None, None, change.scale)
 
 
-def _as_ratios(
-    spec: Spec, slot: Slot, thetas: dict[str, float], offsets: Floats
-) -> tuple[Literal["ratio", "difference"], Floats]:
+class _Change(NamedTuple):
+    """Of a parameter by each of some offsets of its slot: a difference, or the log of a ratio."""
+
+    scale: Literal["ratio", "difference"]
+    values: Floats
+    by_offset: Floats
+    by_theta: dict[str, Floats]
+
+
+def _change(
+    spec: Spec, slot: Slot, thetas: dict[str, float], offsets: Floats, covariance: pd.DataFrame
+) -> _Change:
     if slot.multiplies:
-        return "ratio", np.exp(offsets)
-    typical = {
-        name: Column(
-            column.values[:1] if column.levels else np.nanmedian(column.values, keepdims=True),
-            column.levels,
-        )
-        for name, column in spec.engine.data.items()
-        if name == "TIME" or name in spec.symbols
+        return _Change("ratio", offsets, np.ones(len(offsets)), {})
+    free = [name for name in thetas if name in covariance.index]
+    errors = np.sqrt(covariance.loc[free, free].to_numpy().diagonal())
+    # The offset is nudged first, and then each theta.
+    steps = _STEP * np.append(slot.size, errors)
+    nudges = np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
+    grid = np.column_stack([0 * nudges[:, 0], offsets + nudges[:, :1]])
+    moved = {name: np.full(grid.size, value) for name, value in thetas.items()}
+    moved |= {
+        name: moved[name] + own.repeat(grid.shape[1]) for name, own in zip(free, nudges.T[1:])
     }
-    with suppress(RError):
-        reference, *values = spec.engine.session.call(
+    try:
+        found = spec.engine.session.call(
             "parameter_values",
             source=spec.source,
             slot=slot.for_r(),
-            thetas=thetas,
-            data=r_columns(typical),
-            offsets=np.append(0.0, offsets),
-        )
-        moved = np.reshape(values, offsets.shape)
-        # A ratio of logarithms means nothing, and those are the parameters whose size is left at 1.
-        if (
-            reference
-            and not (moved / reference <= 0).any()
-            and (slot.way != "beside" or slot.size != 1)
-        ):
-            return "ratio", moved / reference
-        return "difference", moved - reference
-    return "difference", offsets
+            thetas={name.removeprefix("tv."): own for name, own in moved.items()} | moved,
+            data=r_columns(_typical_data(spec)),
+            offsets=grid.ravel(),
+        ).reshape(grid.shape)
+    except RError:
+        return _Change("difference", offsets, np.ones(len(offsets)), {})
+    reference, others = found[:, :1], found[:, 1:]
+    # A ratio of logarithms means nothing, and those are the parameters whose size is left at 1.
+    is_ratio = bool((others * reference > 0).all()) and slot.way != "added"
+    is_ratio &= slot.way != "beside" or slot.size != 1
+    changes = np.log(others / reference) if is_ratio else others - reference
+    by_offset, *by_theta = np.subtract(*np.split(changes[1:], 2)) / (2 * steps[:, None])
+    return _Change(
+        "ratio" if is_ratio else "difference", changes[0], by_offset, dict(zip(free, by_theta))
+    )
+
+
+def _typical_data(spec: Spec) -> dict[str, Column]:
+    """One record, with the base model's own covariates at their typical values."""
+    records, found = spec.records, {}
+    for name, column in spec.engine.data.items():
+        if name in records.covariates and not records.columns[name].levels:
+            found[name] = Column(np.array([records.typical(name)]))
+        elif column.levels:
+            found[name] = Column(column.values[:1], column.levels)
+        elif name == "TIME" or name in spec.symbols:
+            found[name] = Column(np.nanquantile(column.values, [0.5], method="lower"))
+    return found

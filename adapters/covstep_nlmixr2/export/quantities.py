@@ -22,9 +22,7 @@ def reference_subject(spec: Spec, layout: Layout) -> dict[str, float]:
     """Each covariate of the model at its reference, or else at its typical value."""
     records, found = spec.records, dict[str, float]()
     for term in layout.terms:
-        own = {t.reference for t in layout.terms if t.effect == term.effect}
-        levels = range(len(records.columns[term.covariate].levels or ()))
-        found.setdefault(term.covariate, next((i for i in levels if i not in own), term.reference))
+        found.setdefault(term.covariate, term.origin)
     in_base = (name for name in records.covariates if name in spec.base_covariates)
     return {name: records.typical(name) for name in in_base} | found
 
@@ -42,7 +40,8 @@ def _times(spec: Spec) -> Floats:
     if not (regimen := spec.report.regimen):
         return np.zeros(1)
     start, end = regimen.window
-    doses = np.arange(regimen.doses) * (regimen.every or 0)
+    doses = np.arange(regimen.count) * (regimen.every or 0)
+    doses = doses[doses + (regimen.every or end) > start]
     share = np.linspace(0, 1, _POINTS)
     after = (doses[:, None] + (regimen.every or end) * share**3).ravel()
     edges = np.add.outer(np.append(doses, doses + (regimen.duration or 0)), [-1e-7, 1e-7]).ravel()
@@ -56,13 +55,19 @@ def quantity_contrasts(
     export: Export,
     thetas: Mapping[str, float],
     covariance: pd.DataFrame,
-) -> Iterator[Contrast]:
-    """By the delta method on all thetas, with one solve for every subject and every nudge."""
+) -> Iterator[Contrast | str]:
+    """A sentence stands for a contrast that has no value.
+
+    By the delta method on all thetas, with one solve for every subject and every nudge.
+    """
     reference, rows = reference_subject(spec, layout), []
     for name in dict.fromkeys(term.covariate for term in layout.terms):
         levels = spec.records.columns[name].levels
         others = [(float(i), level) for i, level in enumerate(levels or ()) if i != reference[name]]
-        rows += [(name, *pair) for pair in (others if levels else shown_values(spec, name))]
+        rows += [
+            (name, *pair)
+            for pair in (others if levels else shown_values(spec, name, reference[name]))
+        ]
     if not rows:
         return
     subjects = [reference, *(reference | {name: value} for name, value, _ in rows)]
@@ -100,7 +105,7 @@ def _regimen(spec: Spec) -> dict[str, float]:
         "CMT": states.index(compartment) + 1 if compartment else 1,
         "DUR": regimen.duration or 0,
         "II": regimen.every or 0,
-        "ADDL": regimen.doses - 1,
+        "ADDL": regimen.count - 1,
         "SS": regimen.steady_state,
     }
 
@@ -138,20 +143,28 @@ def _contrasts(
     covariance: Floats,
     layout: Layout,
     export: Export,
-) -> Iterator[Contrast]:
-    is_ratio = bool((found > 0).all())
-    changes = np.log(found[1:] / found[0]) if is_ratio else found[1:] - found[0]
-    for (name, _, shown), change in zip(rows, changes):
+) -> Iterator[Contrast | str]:
+    """`found` is by subject, the reference first, and by nudge."""
+    is_finite = np.isfinite(found).all(axis=1)
+    if not is_finite[0]:
+        yield f"{quantity.text} is not finite for the reference subject, so it has no contrast"
+        return
+    is_ratio, largest = bool((found[is_finite] > 0).all()), np.abs(found[is_finite]).max()
+    for (name, _, shown), own in zip(rows, found[1:]):
+        if not np.isfinite(own).all():
+            yield f"{quantity.text} is not finite at {name} = {shown}, so it has no contrast there"
+            continue
+        change = np.log(own / found[0]) if is_ratio else own - found[0]
         slopes = np.subtract(*np.split(change[1:], 2)) / (2 * steps)
         # What the covariate cannot reach is the same but for the solver's noise.
-        if not np.abs(change).max() > 1e-7 * (1 if is_ratio else np.abs(found).max()):
+        if not np.abs(change).max() > 1e-7 * (1 if is_ratio else largest):
             continue
         margin = Z95 * float(np.sqrt(slopes @ covariance @ slopes))
         ends = change[0] + np.array([0, -margin, margin])
         value, low, high = (np.exp(ends) if is_ratio else ends).tolist()
         shares = dict(zip(free, np.abs(slopes * steps).tolist()))
-        own = (term for term in layout.terms if term.covariate == name)
-        term = max(own, key=lambda term: shares.get(export.thetas[term.key], -1))
+        terms = (term for term in layout.terms if term.covariate == name)
+        term = max(terms, key=lambda term: shares.get(export.thetas[term.key], -1))
         known = margin > 1e-5 * abs(change[0])
         fixed = " (fixed)" * (
             term.fixed is not None or shares.get(export.thetas[term.key], 1) < 1e-9

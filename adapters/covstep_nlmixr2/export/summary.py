@@ -19,7 +19,7 @@ from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.scoring import Optimum
 from covstep_nlmixr2.spec import Spec
-from covstep_nlmixr2.variances import robust
+from covstep_nlmixr2.variances import robust, theta_strata
 
 
 def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
@@ -31,14 +31,13 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
     summary = replace(summary, equations=tuple(code))
     if spec.quantities:
         thetas = {e.name: e.value for e in summary.estimates if e.kind in ("fixed", "residual")}
-        found = quantity_contrasts(
-            spec,
-            layout,
-            export,
-            thetas,
-            pd.DataFrame() if matrix is None else matrix,
+        known = pd.DataFrame() if matrix is None else matrix
+        found = list(quantity_contrasts(spec, layout, export, thetas, known))
+        summary = replace(
+            summary,
+            contrasts=tuple(one for one in found if not isinstance(one, str)),
+            flags=(*summary.flags, *(one for one in found if isinstance(one, str))),
         )
-        summary = replace(summary, contrasts=tuple(found))
     if not final:
         return summary
     optimum = Optimum(layout, x, etas)
@@ -77,9 +76,16 @@ def own_summary(
     if regimen := spec.report.regimen:
         labels["contrasts"] = regimen.in_words()
     if known:
-        labels["standard errors"] = f"Standard errors come from {METHODS[method]}."
+        labels["standard errors"] = (
+            f"Standard errors come from {METHODS[method]}. Intervals and p-values of thetas use t "
+            "on the counted df, and allow for the bias of ML."
+        )
+    of_thetas = theta_strata(spec, layout)
     summary = Summary(
-        estimates=tuple(replace(e, se=error or None) for e, error in zip(estimates, errors)),
+        estimates=tuple(
+            replace(e, se=error or None, stratum=of_thetas.get(e.name))
+            for e, error in zip(estimates, errors)
+        ),
         contrasts=tuple(contrasts(spec, layout, x, export, matrix)),
         random_effects=_random_effects(spec, layout, etas),
         covariance=matrix if known else None,

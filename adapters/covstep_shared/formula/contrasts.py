@@ -104,14 +104,14 @@ class Contrasts:
             return self._at(variable, self._reference(variable.columns[0]))
         found = evaluate(variable, self._records)
         if isinstance(found, Column):
-            return 1.0 * (np.arange(len(found.levels or ())) == 0)
+            return _indicators(0, len(found.levels or ()))
         return np.asarray(np.median(found, axis=0))
 
     def _at(self, variable: Expression, value: float) -> Floats:
         """A variable at one value of its column, with the centres and knots of the data."""
         (name,), levels = variable.columns, self._fixed.levels[variable]
         if isinstance(unbracketed(variable.tree), Name):
-            return np.array([value]) if levels is None else 1.0 * (np.arange(len(levels)) == value)
+            return np.array([value]) if levels is None else _indicators(value, len(levels))
         column = self._records.columns[name]
         extended = Column(np.append(column.values, value), column.levels)
         found = variable.evaluate(
@@ -123,7 +123,7 @@ class Contrasts:
             last = 1.0 * (np.array(levels) == label) if label in levels else last * math.nan
         if not np.isfinite(last).all():
             raise InputError(f"[report]: {variable.text} is not defined at {value:g}.")
-        return last
+        return np.asarray(last)
 
     def _with(self, name: str, value: float) -> Subject:
         return {variable: self._at(variable, value) for variable in self._made_of(name)}
@@ -205,6 +205,10 @@ class Contrasts:
                 else:
                     continue
                 yield from ((f"{label}, at {name} = {_shown(value)}", w) for label, w in rows)
+
+
+def _indicators(level: float, count: int) -> Floats:
+    return np.asarray(np.arange(count) == level, dtype=float)
 
 
 def _shown(value: float) -> str:

@@ -117,7 +117,7 @@ class GivenFit:
     def check_loglik(self, ours: float, tolerance: float) -> None:
         if self.loglik is not None and not abs(ours - self.loglik) <= tolerance:
             self.refuse(
-                f"at its estimates the log likelihood is {ours:.3f}, and its own is {self.loglik:.3f}",
+                f"at its estimates the log likelihood is {ours:.3f}, not {self.loglik:.3f}",
                 "Does it have a penalty, a prior or a fixed parameter? covstep maximises the plain "
                 "likelihood. To search that, give the formula and the data",
             )

@@ -20,7 +20,7 @@ from covstep.adapter import (
 
 
 def data_for_refit(table: Table, records: Records, whole: bool) -> Mapping[str, Column]:
-    """The analysis set. If `whole`, with the table's other columns, so that update() can use them."""
+    """The analysis set. If `whole`, with the table's other columns, for update() to use."""
     rows, found = np.searchsorted(table.row_numbers, records.row_numbers), dict[str, Column]()
     for name in filter(None, table.names) if whole else ():
         with suppress(InputError):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from covstep.adapter import InputError, listing
+from covstep.adapter import Expression, InputError, listing
 from covstep_shared.formula.candidates import Candidate
 from covstep_shared.formula.design import Design
 from covstep_shared.formula.model import Formula
@@ -65,7 +65,7 @@ def _in_base(one: Candidate, formula: Formula, values: Values, records: int) -> 
 
 
 def _lower(
-    one: Candidate, formula: Formula, names: Mapping[frozenset[object], str], in_base: bool
+    one: Candidate, formula: Formula, names: Mapping[frozenset[Expression], str], in_base: bool
 ) -> Iterator[str]:
     """The candidates among an interaction's lower terms. The formula must hold the others."""
     base = set(map(frozenset, formula.fixed))

@@ -160,7 +160,7 @@ class ControlStream:
         parts = [f"{column} {symbol} {deparse(Literal(value if number is None else number))}"]
 
         def holds_for(cell: float) -> bool:
-            return symbol == "!=" if given in _AS_TEXT else bool(_HOLDS[symbol](cell, number))
+            return symbol == "!=" if given in _AS_TEXT else bool(_HOLDS[symbol](cell, number or 0))
 
         # To NONMEM an empty cell is 0, and -99 is a number like any other.
         if holds_for(0) and cells & {"", "."}:

@@ -96,7 +96,7 @@ class Records:
     def by_subject(self, name: str) -> Floats:
         """Each subject's median, or for a categorical column its commonest level."""
         column = self.columns[name]
-        centre = "median" if column.levels is None else "commonest"
+        centre: Centre = "median" if column.levels is None else "commonest"
         return by_subject(column.values, self.subjects.codes, centre)
 
     def subjects_per_level(self, name: str) -> Ints:
@@ -122,7 +122,7 @@ class Records:
                 )
 
     def typical(self, name: str) -> float:
-        """The median of the subjects' medians. Of levels, or of two values, that of most subjects."""
+        """The median of the subjects' medians. Of levels or two values, that of most subjects."""
         column = self.columns[name]
         is_choice = column.levels is not None or column.two_values()
         return self._centres(name, "commonest" if is_choice else "median")[1]

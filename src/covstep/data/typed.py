@@ -39,4 +39,4 @@ def in_days(cells: "pd.Series[Any]") -> NDArray[np.float64]:
     """A duration, or a date since 1970-01-01, which is the number that R takes a Date for."""
     if is_date(cells):
         cells = pd.to_datetime(cells, utc=True) - pd.Timestamp(0, tz="UTC")
-    return (cells / pd.Timedelta(days=1)).to_numpy(dtype=np.float64, na_value=np.nan)
+    return np.asarray(pd.to_timedelta(cells).dt.total_seconds() / 86400, dtype=np.float64)

@@ -77,6 +77,8 @@ class Checked:
     def plan_digest(self) -> str:
         """The same only if the result is shown in the same way too."""
         shown = self.plan.report.model_dump(exclude_defaults=True)
+        if (regimen := self.plan.report.regimen) and regimen.steady_state:
+            shown["doses"] = regimen.count
         return digest(self.fingerprint, shown) if shown else self.fingerprint
 
 
