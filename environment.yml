@@ -7,6 +7,8 @@ dependencies:
   - python=3.12
   - r-nlmixr2
   - r-lme4
+  - r-lmertest
+  - r-haven
   # glmmTMB is compiled against one version of TMB.
   - r-glmmtmb=1.1.14
   - r-tmb=1.9.19

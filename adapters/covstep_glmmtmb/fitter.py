@@ -75,14 +75,20 @@ class GlmmFitter:
         return np.append(columns, np.arange(len(self._tape.mean), self._tape.size))
 
     def _warm(self, fit: Fit, columns: Ints) -> Floats:
-        """The nearest linear predictor that these columns give, and the other parameters."""
         names, rest = fit.warm
-        x, gram = np.zeros(self._tape.size), self._gram
-        known = np.array([names.get(name, 0.0) for name in self._spec.names] + [0.0])
-        if known[np.setdiff1d(self._tape.mean, columns)].any():
-            known[columns] = np.linalg.solve(gram[np.ix_(columns, columns)], gram[columns] @ known)
-        x[columns], x[len(self._tape.mean) :] = known[columns], rest
-        return x
+        x = np.array([*(names.get(name, 0.0) for name in self._spec.names), *rest])
+        return self._nearest(x, columns)
+
+    def _nearest(self, x: Floats, columns: Ints) -> Floats:
+        """The nearest linear predictor that these columns give, and the other parameters."""
+        mean, gram = self._tape.mean, self._gram
+        found = x.copy()
+        if x[np.setdiff1d(mean, columns)].any():
+            found[mean] = 0
+            found[columns] = np.linalg.solve(
+                gram[np.ix_(columns, columns)], gram[columns, :-1] @ x[mean]
+            )
+        return found
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
         for request in requests:
@@ -90,6 +96,9 @@ class GlmmFitter:
             if parent:
                 near = self._warm(parent, self._tape.mean)
                 starts["the parent's optimum"] = self._warm(parent, columns), near
+            elif (given := self._spec.given) is not None:
+                x = self._nearest((given - self._tape.shift) / self._tape.scale, columns)
+                starts["the given fit"] = x, x
             starts["plain values"] = self._tape.start, self._tape.start
             starts |= {
                 f"scattered start {n}": self._scattered(self._tape.start, columns, n)

@@ -1,5 +1,7 @@
 """The base model, held against the fit that the user gave."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy.special import logit
 
@@ -12,7 +14,27 @@ _EDGE = 1e-10
 """How far a variance is kept from 0, and a correlation from 1, where theta would be infinite."""
 
 
-def check(given: GivenFit, spec: Spec, by_lme4: bool) -> None:
+@dataclass(frozen=True)
+class Estimates:
+    """The given fit's, on the user's own columns."""
+
+    mean: dict[str, float]
+    inflation: Floats
+    dispersion: Floats
+    covariances: list[Floats]
+
+    def parameters(self, spec: Spec) -> Floats | None:
+        """In the tape's order. None if other records have left `spec` with other columns."""
+        sides = (spec.inflation, self.inflation), (spec.dispersion, self.dispersion)
+        blocks = list(zip(spec.blocks, self.covariances))
+        if any(len(matrix.names) != len(own) for matrix, own in (*sides, *blocks)):
+            return None
+        mean = spec.a[:-1, :-1] @ [self.mean.get(name, 0.0) for name in spec.names]
+        thetas = (_theta(block, block.a @ own @ block.a.T) for block, own in blocks)
+        return np.concatenate([mean, *(matrix.a @ own for matrix, own in sides), *thetas])
+
+
+def check(given: GivenFit, spec: Spec, by_lme4: bool) -> Estimates:
     """`spec` is the user's formula alone, on the fit's own records."""
     given.check_records(
         spec.records, spec.y / spec.trials, spec.frequencies * spec.trials, spec.offset
@@ -31,14 +53,20 @@ def check(given: GivenFit, spec: Spec, by_lme4: bool) -> None:
         dispersion = given.coefficients(given.dispersion, spec.dispersion.w, "dispersion's terms")
     else:
         dispersion = np.empty(0)
-    if given.loglik is None:
-        return
+    backs = [np.linalg.inv(block.a) for block in spec.blocks]
+    estimates = Estimates(
+        dict(zip(spec.names, np.linalg.solve(spec.a[:-1, :-1], mean).tolist())),
+        np.linalg.solve(spec.inflation.a, inflation),
+        np.linalg.solve(spec.dispersion.a, dispersion),
+        [back @ covariance @ back.T for back, covariance in zip(backs, covariances)],
+    )
+    if given.loglik is None or (parameters := estimates.parameters(spec)) is None:
+        return estimates
     tape = Tape(spec)
-    thetas = map(_theta, spec.blocks, covariances)
-    parameters = np.concatenate([mean, inflation, dispersion, *thetas])
     ours = -tape.value((parameters - tape.shift) / tape.scale, fresh=True).total / 2
     # glmer stops its search for the random effects early, which shows in the second decimal.
     given.check_loglik(ours, 0.1 + 2e-4 * abs(ours) if by_lme4 else 0.01 + 1e-7 * abs(ours))
+    return estimates
 
 
 def _theta(block: Block, covariance: Floats) -> Floats:

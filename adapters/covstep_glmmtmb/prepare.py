@@ -136,9 +136,10 @@ def prepare(study: Study) -> Problem:
     records, values = shared.read_records(
         study, table, model.formula, declared, settings.subject, model.others()
     )
+    estimates = None
     if saved:
         own = shared.records_as_fitted(study, saved.own_table, model.formula, model.others())
-        check(saved.given, built(model, [], *own), by_lme4=saved.kind != "glmmTMB")
+        estimates = check(saved.given, built(model, [], *own), by_lme4=saved.kind != "glmmTMB")
     formula, candidates, notes = separated(model.formula, declared, values, len(records))
     if saved and saved.kind == "glmerMod" and saved.given.loglik is None:
         notes.append(_OTHER_APPROXIMATION)
@@ -147,6 +148,7 @@ def prepare(study: Study) -> Problem:
     spec = built(
         model, candidates, records, values, shown=shared.shown_values(study, records), data=data
     )
+    spec = replace(spec, given=estimates and estimates.parameters(spec))
     if settings.family is None:
         shared.refuse_binary(formula, spec.y)
     sides = (model.dispersion.terms, model.inflation.terms, [tuple(model.others())])

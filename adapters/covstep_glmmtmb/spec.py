@@ -97,6 +97,8 @@ class Spec(Fixed):
     timeout: float
     data: Mapping[str, Column] = field(default_factory=dict)
     """For the plain fit that is handed back."""
+    given: Floats | None = None
+    """The parameters of the fit that the user gave, to start from."""
 
     def take(self, rows: Ints, units: Ints) -> "Spec":
         return replace(

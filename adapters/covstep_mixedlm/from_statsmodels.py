@@ -46,6 +46,9 @@ def translate(given: Any, study: Study) -> tuple[str, Table, GivenFit]:
     model = getattr(given, "model", given)
     if not isinstance(getattr(model, "formula", None), str):
         raise InputError("This MixedLM was made from arrays. Make it with MixedLM.from_formula.")
+    free = getattr(given, "freepat", None)
+    if free is not None and not np.append(np.diag(free.cov_re), free.vcomp).all():
+        raise InputError("This MixedLM fixes a variance, which covstep would estimate.")
     frame, notes = _records(model, study)
     named = f"{model.formula} {model.data.exog_re_names}"
     was_cut = study.frame is None and sum(str(name) not in named for name in frame.columns) <= 1

@@ -23,7 +23,7 @@ candidates(parameters, covariates, ...)
 }
 \value{A list with \code{selected}, \code{complete}, \code{diagnostics} and the rest of the run's
 \file{result.json}; each of its tables, such as \code{comparisons} and \code{estimates}, as a data
-frame; and \code{final}, an ordinary nlmixr2 or glmmTMB fit. A formula with normal errors is fitted
+frame; and \code{final}, an ordinary nlmixr2, lmer or glmmTMB fit. A formula with normal errors is fitted
 without R, and has a \code{final} only with \code{backend = "glmmtmb"}.}
 \seealso{\code{\link{stability}}, \code{\link{install_covstep}}}
 \examples{

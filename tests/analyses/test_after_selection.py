@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from scipy.stats import multivariate_normal, norm, t
 
 import covstep
@@ -12,7 +12,6 @@ from covstep.rules.effects import Space
 from covstep.rules.methods import run_method
 from covstep.rules.selection import Selection
 from covstep.rules.walk import Rules
-from lmm_support import MlEstimates
 from support import overlap, overlap_plan, write_plan
 
 FORMULA = "y ~ t + (1 | id)"
@@ -124,6 +123,7 @@ def test_a_full_model_that_cannot_be_estimated_names_its_causes(tmp_path):
         covstep.full(plan(tmp_path, study(1, [0.0] * 5, subjects=6), list("abcde")))
 
 
+@pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ModelWarning")
 def test_held_out_likelihoods_use_nothing_of_the_held_out_subjects(tmp_path):
     frame = study(5, [1.0], subjects=30, visits=4).assign(occ=lambda f: f["t"] // 2)
     frame["y"] += np.random.default_rng(0).normal(size=60).repeat(2)
@@ -136,15 +136,16 @@ def test_held_out_likelihoods_use_nothing_of_the_held_out_subjects(tmp_path):
     )
     frame["a"] = frame["a"].fillna(frame["a"][~inside].median())
     frame["x"] = np.maximum(frame["a"], frame["a"][~inside].mean())
-    seen = MlEstimates()
-    covstep.search(formula, frame[~inside], ["x"], method="forward", enter=1, observers=[seen])
-    _, _, _, *variances, residual = seen["x"].values()
-    by_name = dict(zip(list(seen["x"])[3:], variances))
-    occasion, subject = (by_name[k] for k in sorted(by_name, key=len, reverse=True))
-    v = subject + occasion * np.kron(np.eye(2), np.ones((2, 2))) + residual * np.eye(4)
-    x = frame[["t", "x"]].assign(one=1.0)
-    gls = sm.GLS(frame["y"][~inside], x[~inside], np.kron(np.eye((~inside).sum() // 4), v)).fit()
-    rest = (frame["y"] - x @ gls.params)[inside]
+    model = smf.mixedlm(
+        "y ~ t + x", frame[~inside], groups="id", re_formula="1", vc_formula={"occ": "0 + C(occ)"}
+    )
+    fit = model.fit(reml=False, method="powell", ftol=1e-12)
+    v = (
+        fit.cov_re.iloc[0, 0]
+        + fit.vcomp[0] * np.kron(np.eye(2), np.ones((2, 2)))
+        + fit.scale * np.eye(4)
+    )
+    rest = frame["y"][inside] - fit.predict(frame[inside])
     expected = multivariate_normal(cov=v).logpdf(rest.to_numpy().reshape(-1, 4)).sum()
     found = result.table("validation_models").query("fold == 1 and model == '1'")["loglik"]
     assert found.item() == pytest.approx(expected, abs=2e-3)
@@ -177,3 +178,10 @@ def test_a_near_tie_between_forms_does_not_widen_a_strong_effects_interval():
     selection = Selection(Space(forms), Rules(), trace, fits, quadratic)
     ((spans, _),) = selection.spans([("a", np.eye(2)[0])])
     assert spans[-1] == (pytest.approx(1.96 - 8, abs=0.2), np.inf)
+
+
+def test_validation_under_a_criterion_goes_past_the_selected_size(tmp_path):
+    path = plan(
+        tmp_path, study(1, [1.0, 0, 0, 0], subjects=40), list("abcd"), search={"criterion": "bic"}
+    )
+    assert covstep.validate(path).table("validation")["size"].tolist()[:5] == [0, 1, 2, 3, 4]

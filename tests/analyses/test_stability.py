@@ -102,3 +102,26 @@ def test_bad_input_in_one_replicate_fails_that_replicate_alone(monkeypatch):
     monkeypatch.setattr(MixedFitter, "resample", lambda *a: (refuse if next(calls) else real)(*a))
     replicates = covstep.stability(OVERLAP, replicates=3).table("stability_replicates")
     assert list(replicates["reason"]) == ["", "no such level here", ""]
+
+
+def test_tables_for_another_final_model_do_not_outlive_it(tmp_path, monkeypatch):
+    plan, out, fit = (
+        overlap_plan(tmp_path, covariates=["weight"]),
+        tmp_path / "out",
+        MixedFitter.fit,
+    )
+
+    def failing(self, requests):
+        whole = len(set(self._spec.records.subjects.levels)) == 150
+        for request, found in zip(requests, fit(self, requests)):
+            yield Fit.failed("no") if request.effects and whole else found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MixedFitter, "fit", failing)
+        assert covstep.stability(plan, out, replicates=3, report=False).selected == []
+    later = covstep.run(plan, out, retry_failed=True, report=False)
+    assert later.selected == ["weight"]
+    assert not [*out.glob("stability*"), *later.table("stability_estimates")["name"]]
+    assert "for another final model" in later.notes[-1]
+    again = covstep.stability(plan, out, replicates=3, report=False)
+    assert "weight" in again.table("stability_estimates")["name"].tolist()

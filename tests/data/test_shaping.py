@@ -135,6 +135,8 @@ def stream(folder, options):
         ("IGNORE 'C' IGN(CMT.LT.2)", [8, 9]),
         ("IGNORE=C IGNORE=(CMT.NE.1) IGNORE=(CP>8)", [5]),
         ("IGNORE=C ACCEPT=(CMT.EQN.2)", [8]),
+        ("IGNORE=C IGNORE=(CP.EQ.5.OR.CP.EQ.9)", [7, 8]),
+        ("IGNORE=C IGNORE=(G.EQ.'b' .or. CP > 8.5)", [5, 8]),
     ],
 )
 def test_a_control_stream_keeps_the_rows_that_nonmem_would(tmp_path, options, left):
@@ -152,6 +154,9 @@ def test_a_control_stream_keeps_the_rows_that_nonmem_would(tmp_path, options, le
         "NULL=9",
         "ACCEPT=(G=a,CP>1)",
         "IGN=(CMT.EQ.2)",
+        "IGN=(ID.EQ.1.AND.CP.GT.5)",
+        "IGN=(ID.EQ.1 ID.EQ.2)",
+        "ACCEPT=(ID.EQ.1.OR.ID.EQ.2)",
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, options):
@@ -167,3 +172,29 @@ def test_a_missing_code_may_name_a_derived_column():
     shaped = Study({}, [], options, Path(), frame).table()
     records = select_records(shaped, options, groups=["id"], covariates=["years"])
     assert records.columns["years"].values.tolist() == [2, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [
+        ("IGNORE=(WT.LT.0)", [2, 3]),
+        ("IGNORE=(WT.LT.50)", [3]),
+        ("ACCEPT=(WT.GT.0)", [2, 3]),
+        ("IGNORE=(WT.NE.70)", [3]),
+        ("IGNORE=(WT.GT.50)", [1, 2]),
+    ],
+)
+def test_to_nonmems_filters_minus_99_is_a_number(tmp_path, options, left):
+    (tmp_path / "d.csv").write_text("1,-99\n2,40\n3,70\n")
+    (tmp_path / "run.mod").write_text(f"$INPUT ID WT\n$DATA d.csv {options}\n")
+    section = ControlStream(tmp_path / "run.mod").section(None, "utf-8")
+    assert numbers(Study({}, [], section).table(), "ID") == left
+
+
+@pytest.mark.parametrize(
+    ("condition", "left"),
+    [("WT < 0", [2, 3]), ("!(WT > 0)", [2, 3]), ("WT < 50", [1, 3]), ("CHG < 0", [1, 3])],
+)
+def test_a_condition_that_only_codes_can_meet_is_about_them(tmp_path, condition, left):
+    found = table(tmp_path, "ID,WT,CHG\n1,-99,-99\n2,40,-1\n3,70,1\n", ignore=[condition])
+    assert numbers(found, "ID") == left

@@ -18,6 +18,26 @@ test_that("a formula's factors keep their order, and its numbers their digits", 
   expect_true(file.exists(report(result, open = FALSE)))
 })
 
+test_that("columns keep their types, and tables their text", {
+  data <- transform(trial(), centre = sprintf("%03d", id %% 4), start = as.Date("2020-01-01") + id^2, id = sprintf("%03d", id))
+  data$score <- haven::labelled_spss(ifelse(data$id < "004", 99, sin(data$x)), c(Refused = 99), na_values = 99)
+  result <- covstep(y ~ start + (1 | id), c("centre", "score"), data, missing = "drop", report = FALSE, quiet = TRUE)
+  plain <- suppressWarnings(lme4::lmer(y ~ start + (1 | id), data, REML = FALSE, subset = id > "003"))
+  expect_equal(result$base_loglik, as.numeric(logLik(plain)), tolerance = 1e-7)
+  expect_equal(result$comparisons[1, c("df", "test")], data.frame(df = 3, test = "F"))
+  expect_equal(result$residuals$subject[1], "004")
+})
+
+test_that("an lmer fit gives an lmer fit, with the user's columns", {
+  data <- transform(trial(), x = x - 1e6, noise = sin(id))
+  fit <- lme4::lmer(y ~ noise + (1 | id), data)
+  result <- covstep(fit, c("noise", "x"), report = FALSE, quiet = TRUE)
+  expect_equal(result$selected, "x")
+  plain <- update(fit, . ~ . - noise + x)
+  expect_equal(logLik(result$final), logLik(plain), tolerance = 1e-6)
+  expect_equal(logLik(update(result$final, . ~ . + arm)), logLik(update(plain, . ~ . + arm)), tolerance = 1e-6)
+})
+
 test_that("a glmer fit gives a glmmTMB fit, and progress shows", {
   data <- transform(trial(), x = x - 1e6)
   fit <- lme4::glmer(count ~ x + (1 | id), data, poisson)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
+import balanced_support
 import covstep
 from covstep.testing import AdapterContract, Case
 from support import rscript, write_plan
@@ -80,6 +81,25 @@ def test_a_saved_fit_brings_its_data_and_model(plain, number, name):
     result = covstep.search(plain[0] / f"{name}.rds", None, ["x"])
     assert result.base_loglik == pytest.approx(plain[2][number][0], abs=0.02)
     assert ("REML" in str(result.notes)) == (name == "lmer")
+
+
+def test_a_balanced_study_gets_the_exact_t_and_a_covariate_that_hardly_varies_its_clusters():
+    frame = balanced_support.study(12)
+    frame["near"] = frame["b"] + np.random.default_rng(0).normal(0, 0.02, len(frame))
+    frame["within"] = np.resize([1, -1, -1, 1], len(frame))
+    settings = {"backend": "glmmtmb", "forced": "arm", "enter": 1e-9}
+    result = covstep.search(balanced_support.FORMULA, frame, ["near", "within"], **settings)
+    exact = balanced_support.Model(frame, ["arm"]).between
+    rows = result.estimates.set_index("name").loc[exact.params.index]
+    assert rows["p_value"].tolist() == pytest.approx(exact.pvalues.tolist(), rel=0.01)
+    assert rows[["low", "high"]].to_numpy() == pytest.approx(exact.conf_int().to_numpy(), abs=0.01)
+    contrast = result.table("contrasts")[["low", "high"]].to_numpy()[0]
+    assert contrast == pytest.approx(exact.conf_int().iloc[1].tolist(), abs=0.01)
+    near, within = result.comparisons["residual_df"]
+    assert (near, within) == (pytest.approx(12 - 3, abs=1), pytest.approx(36 - 2, abs=0.01))
+    counts = frame.assign(y=np.random.default_rng(1).poisson(np.exp(1 + frame["c"] / 2)))
+    result = covstep.search("y ~ (1 | id)", counts, ["near"], family="poisson")
+    assert result.comparisons["residual_df"][0] == pytest.approx(12 - 2, abs=0.5)
 
 
 def test_separation_is_flagged_and_users_text_stays_text(tmp_path):

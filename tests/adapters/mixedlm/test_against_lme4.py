@@ -31,7 +31,7 @@ def design(seed):
 
 
 @pytest.mark.r
-def test_60_random_designs_are_never_below_lme4_and_share_its_standard_errors(tmp_path):
+def test_60_random_designs_are_never_below_lme4_and_are_reported_as_by_lmertest(tmp_path):
     ours, models = {}, []
     for seed in range(60):
         data, random, file = design(seed), RANDOM[seed % len(RANDOM)], f"{seed}.csv"
@@ -41,15 +41,20 @@ def test_60_random_designs_are_never_below_lme4_and_share_its_standard_errors(tm
     pd.DataFrame(models).to_csv(tmp_path / "models.csv")
     rscript(Path(__file__).with_name("lme4_fits.R"), tmp_path)
 
-    interior = 0
+    compared = 0
     for file, theirs in pd.read_csv(tmp_path / "lme4.csv").groupby("file"):
         result, first = ours.pop(file), theirs.iloc[0]
         assert result.complete, file
         assert result.loglik >= first["loglik"] - 1e-4, file
-        assert result.fits["parameters"][1] == first["df"], file
-        if not first["singular"] and result.loglik < first["loglik"] + 1e-4:
-            interior += 1
-            errors = result.estimates["se"].dropna().tolist()
-            assert errors == pytest.approx(theirs["se"].tolist(), rel=1e-3), file
+        assert result.fits["parameters"][1] == first["parameters"], file
+        rows = result.estimates.query("kind == 'fixed'")
+        agrees = np.allclose(rows["se"], theirs["se"], rtol=1e-3)
+        # At a boundary lme4 can stop a little short.
+        assert agrees or first["singular"], file
+        if agrees:
+            compared += 1
+            assert rows["df"].tolist() == pytest.approx(theirs["df"].tolist(), rel=0.02), file
+            assert rows["value"].tolist() == pytest.approx(theirs["value"].tolist(), abs=2e-3), file
+            assert rows["plain_p_value"].tolist() == pytest.approx(theirs["p"].tolist(), abs=2e-3)
     assert not ours
-    assert interior > 15
+    assert compared > 50

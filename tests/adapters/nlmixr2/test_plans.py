@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from scipy.stats import t
 
 import covstep
 from pk_support import PHENO_MODEL, R, check_final
@@ -66,9 +67,11 @@ def test_a_freed_exponent_in_stages_through_every_analysis(tmp_path):
     assert result.loglik == pytest.approx(-435.1835, abs=0.05)
     row = result.estimates.set_index("effect").loc["free(cl~power(WT))"]
     assert row["null"] == 0.25 < row["low"] < row["value"]
+    assert "standard errors" not in [diagnostic.kind for diagnostic in result.diagnostics]
     # At steady state the area over one interval is the dose over clearance.
     contrasts = result.table("contrasts").set_index("label")
-    ends = (2 / 1.3) ** -(row["value"] + 1.959964 * row["se"] * np.array([0, 1, -1]))
+    margin = t.ppf(0.975, 57) * np.sqrt(59 / 57) * row["se"]
+    ends = (2 / 1.3) ** -(row["value"] + margin * np.array([0, 1, -1]))
     for quantity in shown["quantities"]:
         found = contrasts.loc[f"{quantity}: WT = 2"]
         assert found[["value", "plain_low", "plain_high"]].tolist() == pytest.approx(ends, rel=1e-4)
@@ -95,8 +98,8 @@ def test_exposures_of_a_model_that_rxode2_solves(tmp_path):
     def area(wt):
         cl, v = np.exp(b["tcl"]), np.exp(b["tv"]) * (wt / 1.3) ** b["v_WT"]
 
-        def slopes(t, y):
-            return 10 * (t % 12 < 1) - cl / v * y[0] * 50 / (50 + y[0]), y[0] / v * (t > 24)
+        def slopes(at, y):
+            return 10 * (at % 12 < 1) - cl / v * y[0] * 50 / (50 + y[0]), y[0] / v * (at > 24)
 
         return solve_ivp(slopes, (0, 36), [0, 0], rtol=1e-9, max_step=0.5).y[1, -1]
 
@@ -113,3 +116,6 @@ def test_a_saved_fit_brings_its_data_method_and_controls(tmp_path, monkeypatch):
     assert "est = laplace" in result.provenance["Controls of the likelihood"]
     assert "covsInterpolation" in (tmp_path / "run/final_model.R").read_text()
     check_final(tmp_path / "run", result)
+    assert "OFV" not in str(result.notes)
+    with pytest.raises(covstep.InputError, match=r"its own is .*as it is now: DV differs"):
+        covstep.search("base.rds", pheno().eval("DV = DV * 1.1"), ["v~power(WT)"], jobs=1)

@@ -3,7 +3,7 @@ import pytest
 
 import covstep
 from covstep.testing import AdapterContract, Case
-from support import EXAMPLES, FIXTURES, decisions, likelihoods, overlap
+from support import EXAMPLES, FIXTURES, decisions, likelihoods, overlap, write_plan
 
 ROWS = {"": (-50, 3), "A": (-40, 4), "B": (-48, 5), "A + B": (-38, 6)}
 BASIS = {"records": "all", "likelihood": "ML", "random_effects": "id"}
@@ -96,3 +96,17 @@ def test_any_run_replays_and_no_text_in_it_is_a_spreadsheet_formula(settings, tm
     for path in tmp_path.glob("*.csv"):
         text = pd.read_csv(path).select_dtypes(exclude=["number", "bool"]).to_numpy().ravel()
         assert not [cell for cell in text if str(cell)[0] in "=+-@"], path.name
+
+
+def test_a_new_plan_is_not_taken_for_format_1_by_its_tables_name(tmp_path):
+    likelihoods({"": (-100, 3), "x": (-98.5, 4)}).to_csv(tmp_path / "fits.csv", index=False)
+    search = {"method": "stepwise", "enter": 0.05, "stay": 0.05, "criterion": "aic"}
+    model = {"backend": "recorded", "file": "fits.csv"}
+    plan = write_plan(tmp_path, model=model, search=search, candidates=[{"effects": ["x"]}])
+    assert covstep.run(plan).selected == ["x"]
+
+
+def test_a_shortcut_that_skipped_nothing_is_not_claimed():
+    result = covstep.search(likelihoods({"": (-100, 3), "x": (-90, 4)}), None, "x", shortcut=True)
+    assert "skipped no candidate" in result.html()
+    assert "predicted to be near the best" not in result.html()
