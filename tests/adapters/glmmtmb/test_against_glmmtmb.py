@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.special import expit
 
 import balanced_support
@@ -81,6 +82,41 @@ def test_a_saved_fit_brings_its_data_and_model(plain, number, name):
     result = covstep.search(plain[0] / f"{name}.rds", None, ["x"])
     assert result.base_loglik == pytest.approx(plain[2][number][0], abs=0.02)
     assert ("REML" in str(result.notes)) == (name == "lmer")
+
+
+@pytest.fixture(scope="module")
+def figures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("figures")
+    trial(80).to_csv(folder / "data.csv", index=False)
+    rscript(Path(__file__).with_name("figures.R"), folder)
+    return pd.read_csv(folder / "figures.csv").groupby(["name", "ind"])["values"].agg(list)
+
+
+@pytest.mark.parametrize(
+    ("formula", "settings"),
+    [
+        ("inflated ~ x + visit + (1 | id)", {"family": "nbinom2", "zero_inflation": "~1"}),
+        ("cbind(hits, n - hits) ~ x + visit + (visit | id)", {"family": "binomial"}),
+    ],
+)
+def test_every_figure_is_glmmtmbs(figures, formula, settings):
+    theirs, shown = figures[settings["family"]], {"values": {"x": [60]}}
+    result = covstep.search(
+        formula, trial(80), "site", forced="x", enter=1e-9, report=shown, **settings
+    )
+    # glmmTMB has the terms in the formula's order.
+    rows = result.estimates.iloc[[0, 2, 1, *range(3, len(result.estimates))]]
+    ours = {"value": rows["value"], "se": rows["se"].dropna(), **result.residuals}
+    ours["random_effects"] = result.random_effects["value"]
+    for name, values in theirs.items():
+        assert ours[name].tolist() == pytest.approx(values, rel=0.01, abs=0.004), name
+    margin = stats.t.ppf(0.975, 78) * np.sqrt(80 / 78) * theirs["se"][1]
+    ratios = np.exp(
+        (60 - trial(80)["x"].median()) * (theirs["value"][1] + np.array([0, -margin, margin]))
+    )
+    assert result.table("contrasts")[["value", "low", "high"]].iloc[0].tolist() == pytest.approx(
+        ratios, rel=2e-3
+    )
 
 
 def test_a_balanced_study_gets_the_exact_t_and_a_covariate_that_hardly_varies_its_clusters():
