@@ -148,7 +148,8 @@ def prepare(study: Study) -> Problem:
     spec = built(
         model, candidates, records, values, shown=shared.shown_values(study, records), data=data
     )
-    spec = replace(spec, given=estimates and estimates.parameters(spec))
+    if estimates:
+        spec = replace(spec, given=estimates.parameters(spec))
     if settings.family is None:
         shared.refuse_binary(formula, spec.y)
     sides = (model.dispersion.terms, model.inflation.terms, [tuple(model.others())])
@@ -171,7 +172,7 @@ def prepare(study: Study) -> Problem:
             )
         },
         versions={**versions, "covstep glmmtmb fitter": REVISION},
-        notes=(*notes, *_notes(model, values)),
+        notes=(*notes, *shared.idle_notes(spec), *_notes(model, values)),
         slow=len(records) > SLOW_RECORDS,
         shares_process=True,
         batch=8,

@@ -1,7 +1,7 @@
 """A fitted model in the user's own terms, and for the final one a plain glmmTMB fit."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, Literal
@@ -18,12 +18,13 @@ from covstep.adapter import (
     Floats,
     Ints,
     Quadratic,
+    Stratum,
     Summary,
     parse,
 )
 from covstep_glmmtmb.families import LINKS
 from covstep_glmmtmb.spec import Block, Matrix
-from covstep_glmmtmb.strata import Strata, Working
+from covstep_glmmtmb.strata import Shares, Strata, Working
 from covstep_glmmtmb.tape import Tape
 from covstep_shared.formula.contrasts import Contrasts
 from covstep_shared.formula.refit import as_call
@@ -148,21 +149,18 @@ class Optimum:
         values, own = back @ self.par[columns], back @ covariance[:count, :count] @ back.T
         names = [spec.names[column] for column in columns]
         owners = {index: name for name in self.effects for index in spec.columns[name]}
-        # A coefficient of an effect has that effect's stratum.
-        alone = {place: [place] for place, index in enumerate(columns) if index not in owners}
-        counted = strata.of(columns, alone, self.working)
+        shares = Shares(strata, columns, self.working())
+
+        def stratum(weights: Floats) -> Stratum:
+            return shares.stratum(weights[None] @ back)
+
         errors = np.sqrt(own.diagonal()).tolist()
         estimates = [
             Estimate(
-                name,
-                value,
-                "fixed",
-                se or None,
-                effect=owners.get(index),
-                stratum=counted.get(place),
+                name, value, "fixed", se or None, effect=owners.get(index), stratum=stratum(row)
             )
-            for place, (index, name, value, se) in enumerate(
-                zip(columns, names, values.tolist(), errors)
+            for index, name, value, se, row in zip(
+                columns, names, values.tolist(), errors, np.eye(count)
             )
         ]
         for name in self.effects:
@@ -181,7 +179,7 @@ class Optimum:
         summary = Summary(
             equations=(spec.equation(self.effects),),
             estimates=(*estimates, *self._others(free, covariance)),
-            contrasts=tuple(self._contrasts(contrasts, names, values, own)),
+            contrasts=tuple(self._contrasts(contrasts, names, values, own, stratum)),
             random_effects=self._random_effects(),
             covariance=None if found is None else pd.DataFrame(own, names, names),
             flags=("the likelihood is flat in some direction, so there are no standard errors",)
@@ -207,7 +205,12 @@ class Optimum:
         )
 
     def _contrasts(
-        self, contrasts: Contrasts, names: Sequence[str], values: Floats, covariance: Floats
+        self,
+        contrasts: Contrasts,
+        names: Sequence[str],
+        values: Floats,
+        covariance: Floats,
+        stratum: Callable[[Floats], Stratum],
     ) -> Iterator[Contrast]:
         is_ratio = self.spec.model.link in ("log", "logit")
         for effect, label, weight in contrasts.of(self.effects):
@@ -217,7 +220,7 @@ class Optimum:
             low, high = interval if margin else (None, None)
             slopes = {name: w for name, w in zip(names, weight.tolist()) if w}
             scale: Literal["ratio", "difference"] = "ratio" if is_ratio else "difference"
-            yield Contrast(effect, label, value, low, high, scale, slopes)
+            yield Contrast(effect, label, value, low, high, scale, slopes, stratum(weight))
 
     def _quadratic(self) -> Quadratic:
         """With the variances held where they are."""

@@ -115,7 +115,7 @@ def prepare(study: Study) -> Problem:
         records=records,
         identity={"base model": shared.identity(formula, values)},
         versions=VERSIONS,
-        notes=tuple(notes),
+        notes=(*notes, *shared.idle_notes(spec)),
         exports=("final_fit.rds",) if lme4 else (),
         knows_strata=True,
         report_keys=("values", "difference"),

@@ -45,8 +45,16 @@ data_of <- function(model) {
   Find(length, lapply(c(environment(stats::formula(model)), rev(sys.frames())[-1], globalenv()), look))
 }
 
+# The short values that a formula finds outside its data, such as the knots of a spline.
+constants_of <- function(formula, data) {
+  names <- setdiff(all.vars(formula), c(names(data), "pi", "T", "F"))
+  found <- mget(names, environment(formula), ifnotfound = list(NULL), inherits = TRUE)
+  Filter(function(x) is.atomic(x) && length(x) %in% 1:20, found)
+}
+
 with_data <- function(model, data) {
   if (is.null(data)) return(model)
+  attr(model, "covstep_constants") <- constants_of(stats::formula(model), data)
   if (isS4(model)) model@call$data <- data else model$call$data <- data
   model
 }

@@ -5,7 +5,7 @@ from scipy.stats import binomtest
 
 import covstep
 from covstep.adapter import Fit
-from covstep.analyses.stability import Bootstrap
+from covstep.analyses.stability import Bootstrap, stand_ins
 from covstep_mixedlm.fitter import MixedFitter
 from lmm_support import simulate
 from support import EXAMPLES, contents, overlap, overlap_plan
@@ -125,3 +125,10 @@ def test_tables_for_another_final_model_do_not_outlive_it(tmp_path, monkeypatch)
     assert "for another final model" in later.notes[-1]
     again = covstep.stability(plan, out, replicates=3, report=False)
     assert "weight" in again.table("stability_estimates")["name"].tolist()
+
+
+def test_the_shares_of_a_pair_that_stand_in_for_each_other():
+    models = [["a"]] * 4 + [["b"]] * 3 + [["a", "b"]] * 2 + [[]]
+    (row,) = stand_ins(models, ["a", "b"])
+    assert (row["both"], row["only_one"], row["neither"]) == (0.2, 0.7, 0.1)
+    assert row["correlation"] == pytest.approx((0.2 - 0.6 * 0.5) / (0.24 * 0.25) ** 0.5)

@@ -12,6 +12,7 @@ from scipy import optimize, stats
 import covstep
 from balanced_support import FORMULA, TIMES, VISITS, Model, design, forward, study
 from covstep.analyses.result import schemas
+from covstep.reporting.parameters import in_natural_units
 from support import write_plan
 
 FRAME, CANDIDATES, REPLICATES, FOLDS = study(), ["a", "b", "c"], 40, 4
@@ -396,3 +397,52 @@ def test_no_column_of_figures_is_left_out():
         if kind not in ("str", "bool") and column not in PINNED.get(table, ())
     }
     assert figures == {("predictions", "error"), ("residuals", "time")}
+
+
+def test_a_covariate_that_changes_has_its_subjects_medians_and_its_whole_range():
+    data = FRAME.assign(z=FRAME["b"] + np.sin(np.arange(80)))
+    row, medians = (
+        covstep.search(FORMULA, data, "z").table("covariates").iloc[0],
+        data.groupby("id")["z"].median(),
+    )
+    expected = [medians.mean(), medians.std(), medians.median(), data["z"].min(), data["z"].max()]
+    assert row["mean":"max"].tolist() == close(expected)
+
+
+def test_a_logit_is_shown_as_a_share_with_the_delta_methods_error():
+    row = {
+        "value": np.log(3),
+        "se": 0.2,
+        "low": 0,
+        "high": np.log(9),
+        "scale": "logit",
+        "kind": "fixed",
+    }
+    found = in_natural_units(row, None)
+    figures = [found[key] for key in ("value", "low", "high", "relative_error")]
+    assert figures == close([0.75, 0.5, 0.9, 0.2 * 0.75 * 0.25 / 0.75])
+
+
+def test_the_methods_paragraph_and_the_diagnostics_have_the_right_figures(result):
+    drops = [20 * np.log1p(stats.f.isf(0.05, 1, df) / df) for df in (17, 15)]
+    assert f"The critical drop was {drops[0]:.2f} to {drops[1]:.2f}." in result.html()
+    assert "The residual df were 15 to 17." in result.html()
+    data = FRAME.assign(c=FRAME["c"] + FRAME["a"])
+    (found,) = (
+        d
+        for d in covstep.search(FORMULA, data, "b", forced=["a", "c"], enter=1e-9).diagnostics
+        if d.kind == "collinearity"
+    )
+    assert f"a {1 / (1 - data['a'].corr(data['c']) ** 2):.3g}" in found.message
+
+
+def test_variances_and_a_correlation_of_random_slopes():
+    data = FRAME.assign(y=FRAME["y"] + (FRAME["a"] / 2 + FRAME["b"]) * FRAME["t"])
+    z, y = np.column_stack([np.ones(VISITS), TIMES]), data["y"].to_numpy().reshape(-1, VISITS)
+    lines = y @ np.linalg.pinv(z).T
+    residual = ((y - lines @ z.T) ** 2).sum() / 40
+    omega = np.cov(lines.T) - residual * np.linalg.inv(z.T @ z)
+    found = covstep.search("y ~ t + (t | id)", data, "arm", enter=1e-9).variance_components["value"]
+    assert found.tolist() == close(
+        [*omega.diagonal(), omega[0, 1] / np.sqrt(omega.diagonal().prod()), residual]
+    )

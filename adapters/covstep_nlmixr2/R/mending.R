@@ -152,3 +152,11 @@ with_whole_blocks <- function(ini) {
   }
   ini[order(!is.na(ini$neta1), ini$ntheta, ini$neta1, ini$neta2), ]
 }
+
+# rxode2 writes expit(x, low, high) out as a sum with no brackets, so a factor multiplies only `low`.
+with_bracketed_links <- function(x) {
+  if (!is.call(x)) return(x)
+  parts <- lapply(as.list(x)[-1], with_bracketed_links)
+  bracketed <- function(part) if (is_call_to(part, c("expit", "probitInv"))) call("(", part) else part
+  as.call(c(x[[1]], if (is_call_to(x, c("*", "/", "^", "**", "-"))) lapply(parts, bracketed) else parts))
+}

@@ -108,7 +108,7 @@ describe_parameter <- function(source, name, data) {
     # For the levels of a factor, where the parameter may change its sign.
     signed = if (reach[1] < 0) "beside" else if (scale == "log" && is_single && isTRUE(all(values < 0))) "added",
     is_fraction = is_share && reach[1] >= 0 && reach[2] >= 0.99 && reach[2] <= 1,
-    additive = if (is_single) "added",
+    additive = if (is_single && (scale != "log" || has_typical_value(model, name))) "added",
     proportional = if (ways[1] == "typical" || is_shift) "typical" else "whole",
     logit = if (is_logit) ways[1] else if (is_share) "odds"
   )

@@ -12,7 +12,7 @@
 with_term <- function(rhs, way, term, ini, random) {
   add_inside <- function(sign) function(x) { x[[2]] <- call(sign, x[[2]], term); x }
   switch(way,
-    whole = chain("*", c(rhs, operands_kept(term))),
+    whole = with_bracketed_links(chain("*", c(rhs, operands_kept(term)))),
     typical = on_typical(rhs, ini, function(x) chain("*", c(x, operands_kept(term))), TRUE),
     beside = on_typical(rhs, ini, function(x) call("+", x, term), FALSE),
     added = {
@@ -69,8 +69,7 @@ operands_kept <- function(x) if (is_call_to(x, "*")) c(operands_kept(x[[2]]), x[
 
 # Factors go in before the terms that stand beside a typical value, and after those that are part of it.
 with_terms <- function(model, slots, terms) {
-  random <- eta_rows(model$ini)$name
-  for (x in assignments(model$code)) if (mentions(x[[3]], random)) random <- c(random, as.character(x[[2]]))
+  random <- random_names(model)
   rank <- function(slot) if (slot$way == "added") 1 else if (slot$multiplies) 2 else 3
   for (index in order(vapply(slots, rank, 0))) {
     name <- slots[[index]]$parameter
@@ -79,6 +78,11 @@ with_terms <- function(model, slots, terms) {
       model$code <- append(model$code, call("<-", as.name(name), as.name(name)), at)
       at <- at + 1
     }
+    # The typical value can be found only where the etas show.
+    if (slots[[index]]$way %in% c("added", "typical")) {
+      earlier <- definitions(model$code[seq_len(at - 1)], only_certain = TRUE)
+      model$code[[at]][[3]] <- inline(model$code[[at]][[3]], earlier[intersect(names(earlier), random)])
+    }
     model$code[[at]][[3]] <- with_term(model$code[[at]][[3]], slots[[index]]$way, terms[[index]], model$ini, random)
   }
   model
@@ -86,4 +90,19 @@ with_terms <- function(model, slots, terms) {
 
 with_slots <- function(model, slots, symbols) {
   with_terms(model, slots, Map(function(slot, x) if (slot$multiplies) call("exp", x) else x, slots, symbols))
+}
+
+# Whether a log-normal parameter is plainly a typical value times its random factors.
+has_typical_value <- function(model, name) {
+  certain <- definitions(model$code, only_certain = TRUE)
+  parts <- apart(inline(certain[[name]], certain[seq_len(match(name, names(certain)) - 1)]), random_names(model))
+  hidden <- setdiff(random_names(model), eta_rows(model$ini)$name)
+  !is.null(parts$typical) && !any(all_symbols(parts$random) %in% hidden)
+}
+
+# The etas, and the variables that hold one.
+random_names <- function(model) {
+  random <- eta_rows(model$ini)$name
+  for (x in assignments(model$code)) if (mentions(x[[3]], random)) random <- c(random, as.character(x[[2]]))
+  random
 }

@@ -92,7 +92,7 @@ describe <- function(path) {
   code <- ui$lstExpr
   occasions <- unique(ini$condition[occasion_rows(ini)])
   covariates <- setdiff(ui$allCovs, occasions)
-  plain <- with_indicators(lapply(lapply(code, with_true_gamma), with_bracketed_signs), ui$allCovs)
+  plain <- with_indicators(lapply(code, function(x) with_bracketed_links(with_bracketed_signs(with_true_gamma(x)))), ui$allCovs)
   source <- rebuilt_source(ui, ini, plain$code)
   # Each parse changes the order of the etas in a block with a zero, and every R must have the same.
   if (identical(plain$code, code) && all(ini$est[!is.na(ini$neta1)] != 0)) parsed(source, ui)

@@ -9,7 +9,7 @@ from covstep_nlmixr2.effects.forms import FORMS, Form
 from covstep_nlmixr2.effects.terms import Slot
 
 _NEEDS = {
-    "additive": "to be assigned just once",
+    "additive": "to be assigned just once, as in exp(tcl + eta.cl) or tvcl * exp(eta.cl)",
     "logit": "to lie between 0 and 1 with no eta, or to be written with expit()",
 }
 

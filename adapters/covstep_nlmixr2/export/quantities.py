@@ -156,8 +156,8 @@ def _contrasts(
             continue
         change = np.log(own / found[0]) if is_ratio else own - found[0]
         slopes = np.subtract(*np.split(change[1:], 2)) / (2 * steps)
-        # What the covariate cannot reach is the same but for the solver's noise.
-        if not np.abs(change).max() > 1e-7 * (1 if is_ratio else largest):
+        # What the covariate cannot reach is the same but for the noise of solving and summing.
+        if not np.abs(change).max() > 1e-5 * (1 if is_ratio else largest):
             continue
         margin = Z95 * float(np.sqrt(slopes @ covariance @ slopes))
         ends = change[0] + np.array([0, -margin, margin])
@@ -166,8 +166,9 @@ def _contrasts(
         terms = (term for term in layout.terms if term.covariate == name)
         term = max(terms, key=lambda term: shares.get(export.thetas[term.key], -1))
         known = margin > 1e-5 * abs(change[0])
+        has_fixed = any(own.fixed is not None for own in layout.terms if own.covariate == name)
         fixed = " (fixed)" * (
-            term.fixed is not None or shares.get(export.thetas[term.key], 1) < 1e-9
+            has_fixed and (term.fixed is not None or shares.get(export.thetas[term.key], 1) < 1e-9)
         )
         yield Contrast(
             term.effect,

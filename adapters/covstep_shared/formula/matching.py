@@ -34,7 +34,7 @@ def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats], so
     for rows in places:
         if not any(_differs(pair, rows).any() for pair in pairs.values()):
             return rows
-    if (found := _by_value(list(pairs.values()))) is not None:
+    if (found := _by_value(list(pairs.values()), table.source)) is not None:
         return found
     # The guess that comes nearest shows what changed.
     differences = [{name: _differs(pair, rows) for name, pair in pairs.items()} for rows in places]
@@ -55,8 +55,8 @@ def _differs(pair: Pair, rows: Ints) -> np.ndarray:
     return ~np.isclose(ours[rows], theirs, rtol=1e-12, atol=1e-9 * np.ptp(theirs))
 
 
-def _by_value(pairs: Sequence[Pair]) -> Ints | None:
-    """None unless each kind of record is as common in the table as in the fit."""
+def _by_value(pairs: Sequence[Pair], source: str) -> Ints | None:
+    """None if the table lacks some of the records."""
     count = len(pairs[0][0])
     mantissas, exponents = np.frexp(np.column_stack([np.concatenate(pair) for pair in pairs]))
     rounded = pd.DataFrame(np.ldexp(mantissas.round(10), exponents))
@@ -64,6 +64,14 @@ def _by_value(pairs: Sequence[Pair]) -> Ints | None:
     theirs, ours = kinds[:count], kinds[count:]
     used = np.flatnonzero(np.isin(ours, theirs))
     if not np.array_equal(np.sort(ours[used]), np.sort(theirs)):
+        if (
+            np.bincount(ours, minlength=kinds.max() + 1)[theirs] >= np.bincount(theirs)[theirs]
+        ).all():
+            raise InputError(
+                f"Rows of {source} that the fit left out have the same values as rows that it "
+                "used, so its records cannot be told apart. Give the data in the order in which it was "
+                "fitted, or only the rows that were used."
+            )
         return None
     rows = np.empty(count, dtype=np.intp)
     rows[np.argsort(theirs, kind="stable")] = used[np.argsort(ours[used], kind="stable")]

@@ -22,6 +22,7 @@ from covstep.adapter import (
     Table,
     deparse,
     digest,
+    listing,
     read_as_it_is,
     read_outcome,
     select_records,
@@ -163,6 +164,20 @@ def effects(fixed: Fixed, candidates: Sequence[Candidate], values: Values) -> tu
         )
         for c in candidates
     )
+
+
+def idle_notes(fixed: Fixed) -> list[str]:
+    """On the candidates that the formula spans, as poly(age, 2) does age."""
+    in_base = set(fixed.formula.covariates())
+    idle = [
+        name
+        for name, one in fixed.candidates.items()
+        if not fixed.columns[name] and one.block.fixed is None and in_base.issuperset(one.columns)
+    ]
+    text = (
+        f"The formula's own terms already span {listing(idle, 30)}, and they stay in every model."
+    )
+    return [f"{text} To test those, name them as candidates."] if idle else []
 
 
 def resampling_units(records: Records) -> Ints | str:

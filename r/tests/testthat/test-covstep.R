@@ -30,7 +30,8 @@ test_that("columns keep their types, and tables their text", {
 
 test_that("an lmer fit gives an lmer fit, with the user's columns", {
   data <- transform(trial(), x = x - 1e6, noise = sin(id))
-  fit <- lme4::lmer(y ~ noise + (1 | id), data)
+  power <- 3
+  fit <- lme4::lmer(y ~ I(sin(id)^power) + noise + (1 | id), data)
   result <- covstep(fit, c("noise", "x"), report = FALSE, quiet = TRUE)
   expect_equal(result$selected, "x")
   plain <- update(fit, . ~ . - noise + x)

@@ -49,7 +49,7 @@ class Table:
     ignored: "tuple[Table, Mapping[str, NDArray[np.bool_]]] | None" = None
     """The table before `ignore`, and the rows in which each condition holds."""
     pinned: Mapping[str, str] = field(default_factory=dict)
-    """By a spline's text, the same with the knots that a given fit took from further rows."""
+    """By its text, a constant, a mean or a spline of a given fit, with its values written in."""
 
     def take(self, rows: NDArray[np.intp]) -> "Table":
         return replace(

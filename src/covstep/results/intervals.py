@@ -29,7 +29,8 @@ class _Student(NamedTuple):
 
     @classmethod
     def of(cls, figure: Estimate | Contrast, fit: Fit) -> "_Student":
-        if not (stratum := figure.stratum or fit.strata.get(figure.effect or "")):
+        stratum = figure.stratum or fit.strata.get(figure.effect or "")
+        if not stratum or math.isinf(stratum.residual_df):
             return cls()
         df = max(stratum.residual_df, FEWEST_DF)
         return cls(df, math.sqrt(max(stratum.units / df, 1.0)))

@@ -138,6 +138,26 @@ def test_a_balanced_study_gets_the_exact_t_and_a_covariate_that_hardly_varies_it
     assert result.comparisons["residual_df"][0] == pytest.approx(12 - 2, abs=0.5)
 
 
+def test_df_are_satterthwaites_however_the_formula_is_spelt():
+    """The other backend is held against lmerTest, and in a balanced study the two must agree."""
+    frame, found = balanced_support.study(12), {}
+    for backend in ("glmmtmb", "mixedlm"):
+        nested = covstep.search(
+            "y ~ factor(t) + factor(t):arm + (1 | id)", frame, "a", backend=backend
+        )
+        shown = {"values": {"t": [0, 6]}}
+        crossed = covstep.search(
+            "y ~ t + (1 | id)", frame, "a", forced="arm * t", report=shown, backend=backend
+        )
+        found[backend] = (
+            nested.comparisons["residual_df"][0],
+            *nested.estimates["df"].dropna(),
+            *crossed.table("contrasts")["df"],
+        )
+    assert found["glmmtmb"][0] == 9
+    assert found["glmmtmb"] == pytest.approx(found["mixedlm"], rel=0.2)
+
+
 def test_separation_is_flagged_and_users_text_stays_text(tmp_path):
     frame, odd = trial(), 'a"); stop("'
     frame["well"] = np.where((frame["hits"] > 2) | (frame["arm"] == "c"), "yes", "no")

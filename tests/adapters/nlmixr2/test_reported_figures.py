@@ -16,7 +16,9 @@ N, Z = 40, np.column_stack([np.ones(4), np.arange(4.0)])
 RNG = np.random.default_rng(1)
 X = RNG.uniform(20, 60, N)
 LINES = (
-    [10, 3] + np.outer(X - 40, [0.3, 0.1]) + RNG.multivariate_normal([0, 0], [[4, 1], [1, 1]], N)
+    np.array([10, 3])
+    + np.outer(X - 40, [0.3, 0.1])
+    + RNG.multivariate_normal([0, 0], [[4, 1], [1, 1]], N)
 )
 Y = LINES @ Z.T + RNG.normal(0, 0.7, (N, 4))
 

@@ -98,11 +98,13 @@ def test_a_fraction_stays_inside_unless_the_block_says_otherwise(tmp_path, scale
 
 def test_an_additive_effect_on_a_log_normal_parameter_is_on_its_typical_value(tmp_path):
     block = {"parameters": ["v"], "covariates": ["WT"], "scale": "additive"}
-    result = search(PHENO_MODEL, pheno(), block)
+    code = "cl <- exp(tcl + eta.cl); lv <- tv + eta.v; v <- exp(lv); linCmt() ~ prop(sd)"
+    file = write_model(tmp_path, "tcl <- -5; tv <- 0; eta.cl ~ 0.1; eta.v ~ 0.1; sd <- 0.1", code)
+    result = search(file, pheno(), block)
     assert result.selected == ["v~linear(WT)"]
     assert "(exp(tv) + v_WT * (WT - 1.3)) * exp(eta.v)" in result.formula
     # That is the proportional linear form in other coordinates.
-    same = search(PHENO_MODEL, pheno(), block | {"scale": None, "forms": ["linear"]})
+    same = search(file, pheno(), block | {"scale": None, "forms": ["linear"]})
     assert result.loglik == pytest.approx(same.loglik, abs=0.05)
 
 
@@ -113,6 +115,16 @@ def test_a_form_of_ones_own_multiplies_the_odds_inside_a_link(tmp_path):
     forms = {"own": {"factor": "(x / m)^k", "coefficients": {"k": {"start": 1, "null": 0}}}}
     result = search(file, records(y), "share~own(a)", forms=forms, out=tmp_path / "out")
     assert result.estimates.query("effect != ''")["value"].item() == pytest.approx(3, abs=0.5)
+    check_final(tmp_path / "out", result)
+
+
+def test_nlmixr2_keeps_a_factor_on_expit(tmp_path):
+    code = "share <- expit(odds); y <- eta + expit(odds) * 4 + 8 * share * time; y ~ add(sd)"
+    file = write_model(tmp_path, "odds <- 0; eta ~ 2; sd <- 1", code)
+    block = {"parameters": ["share"], "covariates": ["FORM"], "scale": "proportional"}
+    data = records(FRAME["y"] + (4 - 2 * DRUG) * (FRAME["t"] + 1.5) + 2, FORM=DRUG)
+    result = search(file, data, block, out=tmp_path / "out")
+    assert set(result.fits["confirmation"]) == {"confirmed by nlmixr2"}
     check_final(tmp_path / "out", result)
 
 

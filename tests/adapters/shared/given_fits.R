@@ -19,6 +19,7 @@ write.csv(trial[sample(96), ], "shuffled.csv", row.names = FALSE)
 
 # `d` is saved along with the fit. `after` changes it once the fit is made.
 save <- function(name, fit, after = NULL, d = trial) {
+  k <- c(-0.5, 0.5)
   fit <- suppressMessages(suppressWarnings(eval(substitute(fit))))
   eval(substitute(after))
   saveRDS(fit, paste0(name, ".rds"))
@@ -30,6 +31,9 @@ summed <- within(trial, contrasts(visit) <- contr.sum(4))
 
 save("types", ml(y ~ visit + region + start + (1 | centre/id), d, subset = id > 2))
 save("knots", ml(y ~ ns(w, 3) + (week || id), d, subset = w > 1.2, offset = z))
+save("gaps", ml(y ~ I(w - mean(w)):week + ns(z, knots = k) + ordered(week) + (0 + dummy(region, "EU") | centre) + (1 | id), d, na.action = na.exclude),
+     d = within(trial, y[1:3] <- NA))
+save("twins", glmer(event ~ (1 | id), d, binomial, subset = week > 2))
 save("event", glmer(event ~ week + (1 | id), d, binomial))
 save("gamma", glmmTMB(cost ~ week + (1 | id), d, ziGamma("log"), ziformula = ~arm))
 save("structures", glmmTMB(y ~ visit + ar1(0 + visit | id) + (week | centre), d, dispformula = ~arm))

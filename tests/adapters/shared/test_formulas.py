@@ -123,7 +123,9 @@ def test_formulas_fit_as_in_lme4_and_the_final_one_refits_there(tmp_path):
     theirs = pd.read_csv(tmp_path / "lme4.csv").drop_duplicates("formula")
     assert list(theirs["formula"]) == list(expected)
     for row in theirs.itertuples():
-        assert (row.loglik, row.df) == pytest.approx(expected[row.formula], abs=1e-3), row.formula
+        assert (row.loglik, row.parameters) == pytest.approx(expected[row.formula], abs=1e-3), (
+            row.formula
+        )
 
 
 RUNAWAYS = """

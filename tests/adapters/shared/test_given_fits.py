@@ -33,6 +33,7 @@ def saved(tmp_path_factory):
     [
         ("types", "shuffled.csv", "mixedlm"),
         ("knots", None, "mixedlm"),
+        ("gaps", None, "mixedlm"),
         ("event", "shuffled.csv", "glmmtmb"),
         ("gamma", None, "glmmtmb"),
         ("structures", None, "glmmtmb"),
@@ -57,6 +58,7 @@ def test_the_base_model_has_the_fits_own_likelihood(saved, name, data, backend):
         ("changed", r"log\(week\) differs in rows 1, 2"),
         ("contrasts", r"random term .*visit1.* has other columns.*contrasts"),
         ("cut", r"cut\(w, 3\).* cannot be made from the data.*`subset`"),
+        ("twins", "its records cannot be told apart"),
         ("theta", "its theta is fixed"),
         ("tampered", "at its estimates the log likelihood is"),
         ("lme", "it is of class lme. covstep takes a fit of lmer"),
@@ -64,7 +66,8 @@ def test_the_base_model_has_the_fits_own_likelihood(saved, name, data, backend):
 )
 def test_a_difference_is_named(saved, name, words):
     with pytest.raises(covstep.InputError, match=words):
-        covstep.search(saved[0] / f"{name}.rds", None, ["arm"])
+        data = saved[0] / "shuffled.csv" if name == "twins" else None
+        covstep.search(saved[0] / f"{name}.rds", data, ["arm"])
 
 
 def test_a_statsmodels_fit_is_held_against_its_data_and_its_likelihood():

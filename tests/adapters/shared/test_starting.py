@@ -52,3 +52,8 @@ def test_lme4s_own_spelling_of_double_bars():
         for bars in ("(t || id)", "((1 | id) + (0 + t | id))")
     ]
     assert fits[0].loglik == fits[1].loglik
+
+
+def test_a_candidate_within_one_of_the_formulas_terms_gets_a_note():
+    result = covstep.search("y ~ poly(a, 2) + (1 | id)", FRAME, ["a", "b"])
+    assert "already span a, and they stay" in result.notes[0]

@@ -14,7 +14,11 @@ describe <- function(path) {
   forms <- if (general) fit$modelInfo$allForm else list(formula = lme4_formula(fit))
   family <- sub("^Negative Binomial.*", "nbinom2", family(fit)$family)
   if (is.name(call$weights)) names(frame)[names(frame) == "(weights)"] <- as.character(call$weights)
-  data <- whole_data(call, environment(forms$formula), frame)
+  # The R package brings along what the fit found in the user's session.
+  home <- list2env(as.list(attr(fit, "covstep_constants")), parent = environment(forms$formula))
+  data <- whole_data(call, home, frame)
+  lost_rows <- !is.null(call$subset) || length(attr(frame, "na.action"))
+  constants <- pinned_values(lapply(setdiff(unlist(lapply(forms, all.vars)), c(names(data), "pi")), as.name), NULL, home)
   list(
     model = list(
       formula = as_text(forms$formula), family = family, link = family(fit)$link, weights = as_text(call$weights),
@@ -29,7 +33,7 @@ describe <- function(path) {
     lacks_data = identical(data, frame),
     rows = cbind(as.numeric(match(rownames(frame), rownames(data)))),
     row_names = cbind(suppressWarnings(as.numeric(rownames(frame)))),
-    pinned = if (!is.null(call$subset) || length(attr(frame, "na.action"))) pinned_calls(frame),
+    pinned = c(constants, if (lost_rows) c(pinned_summaries(forms, data, home), pinned_calls(frame))),
     parts = if (general) glmmtmb_parts(fit) else lme4_parts(fit)
   )
 }
@@ -63,6 +67,25 @@ whole_data <- function(call, home, frame) {
   outside <- setdiff(names(frame)[names(frame) == make.names(names(frame))], names(whole))
   whole[outside] <- frame[match(rownames(whole), rownames(frame)), outside, drop = FALSE]
   whole
+}
+
+# Pairs of an expression and its value, for those that are a few numbers or labels.
+pinned_values <- function(expressions, data, home) {
+  Filter(length, lapply(expressions, function(x) {
+    value <- tryCatch(eval(x, data, home), error = function(e) NULL)
+    if (!is.atomic(value) || !length(value) || length(value) > 20 || anyNA(value)) return()
+    list(as_text(x), as_text(if (is.numeric(value)) as.numeric(value) else as.vector(value)))
+  }))
+}
+
+# A mean or the like is of all rows too.
+pinned_summaries <- function(forms, data, home) {
+  summaries <- function(x) {
+    if (!is.call(x)) return(list())
+    is_summary <- deparse1(x[[1]]) %in% c("mean", "median", "sd", "var", "min", "max", "quantile")
+    if (is_summary) list(x) else do.call(c, lapply(as.list(x), summaries))
+  }
+  if (is.null(attr(data, "terms"))) pinned_values(do.call(c, unname(lapply(forms, summaries))), data, home)
 }
 
 # R finds knots and centres before it leaves out any row. These are the calls with those written in.
@@ -119,7 +142,7 @@ lme4_parts <- function(fit) {
   is_comparable <- is_linear ||
     fit@devcomp$dims[["nAGQ"]] == 1 && paste(family$family, family$link) %in% c("binomial logit", "poisson log")
   list(
-    response = cbind(as.numeric(get("y"))), weights = cbind(as.numeric(weights(fit))), offset = cbind(as.numeric(get("offset"))),
+    response = cbind(as.numeric(get("y"))), weights = cbind(as.numeric(fit@resp$weights)), offset = cbind(as.numeric(get("offset"))),
     mean = linear_predictor(get("X"), get("beta")),
     random = random_terms(get("Z"), list(flist = get("flist"), cnms = get("cnms")), covariances, sub("^$", "us", structures)),
     residual_variance = if (is_linear) sigma(fit)^2,

@@ -134,6 +134,10 @@ REWRITES: dict[str, Callable[..., Node]] = {
     "cr": _regression_spline(cyclic=False),
     "cc": _regression_spline(cyclic=True),
     "relevel": _relevel,
+    # Their codings differ from a factor's, but their terms are the same.
+    "ordered": lambda x: Call("factor", (x,)),
+    "as.ordered": lambda x: Call("factor", (x,)),
+    "dummy": lambda f, levelsToKeep: _r("as.numeric({0} == {1})", f, levelsToKeep),
     "np.round": _round,
 }
 

@@ -12,7 +12,7 @@ from covstep.data.columns import Column
 from covstep.data.expressions.dialect import REWRITES, in_r
 from covstep.data.expressions.functions import FUNCTIONS
 from covstep.data.expressions.operators import INFIX, UNARY
-from covstep.data.expressions.spelling_out import with_pinned_knots, with_types_written_out
+from covstep.data.expressions.spelling_out import with_pinned_values, with_types_written_out
 from covstep.data.expressions.syntax import (
     Call,
     Chain,
@@ -76,7 +76,7 @@ class Expression:
             return Name(name)
 
         with _explained(text):
-            tree = in_r(with_pinned_knots(written, table))
+            tree = in_r(with_pinned_values(written, table))
             _refuse_unknown(tree)
             return cls(with_types_written_out(bound(tree), table), text, tuple(columns))
 

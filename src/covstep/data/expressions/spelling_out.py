@@ -15,6 +15,7 @@ from covstep.data.expressions.syntax import (
     Name,
     Node,
     deparse,
+    is_operation,
     parse,
     rebuilt,
 )
@@ -27,12 +28,13 @@ _COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _AS_CODES = ("as.numeric", "as.double", "as.integer")
 
 
-def with_pinned_knots(tree: Node, table: Table) -> Node:
+def with_pinned_values(tree: Node, table: Table) -> Node:
     if not table.pinned:
         return tree
     with suppress(KeyError):
-        return parse(table.pinned[deparse(tree)])
-    return rebuilt(tree, lambda node: with_pinned_knots(node, table))
+        found = parse(table.pinned[deparse(tree)])
+        return Call("(", (found,)) if is_operation(found) else found
+    return rebuilt(tree, lambda node: with_pinned_values(node, table))
 
 
 def with_types_written_out(tree: Node, table: Table) -> Node:
