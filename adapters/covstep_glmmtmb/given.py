@@ -56,8 +56,8 @@ def check(given: GivenFit, spec: Spec, by_lme4: bool) -> Estimates:
     backs = [np.linalg.inv(block.a) for block in spec.blocks]
     estimates = Estimates(
         dict(zip(spec.names, np.linalg.solve(spec.a[:-1, :-1], mean).tolist())),
-        np.linalg.solve(spec.inflation.a, inflation),
-        np.linalg.solve(spec.dispersion.a, dispersion),
+        np.linalg.inv(spec.inflation.a) @ inflation,
+        np.linalg.inv(spec.dispersion.a) @ dispersion,
         [back @ covariance @ back.T for back, covariance in zip(backs, covariances)],
     )
     if given.loglik is None or (parameters := estimates.parameters(spec)) is None:

@@ -198,3 +198,8 @@ def test_to_nonmems_filters_minus_99_is_a_number(tmp_path, options, left):
 def test_a_condition_that_only_codes_can_meet_is_about_them(tmp_path, condition, left):
     found = table(tmp_path, "ID,WT,CHG\n1,-99,-99\n2,40,-1\n3,70,1\n", ignore=[condition])
     assert numbers(found, "ID") == left
+
+
+def test_a_row_of_totals_is_no_subject_among_named_ones(tmp_path):
+    with pytest.raises(InputError, match="row 4, column ID: 'Total' may head a row of totals"):
+        read_identifier(table(tmp_path, "ID,DV\nAnn,1\nBo,2\nTotal,3\n"), "ID")

@@ -40,7 +40,7 @@ class RestrictedProfile(Profile):
     @cached_property
     def changes(self) -> Floats:
         """Q, by (model, entry of Psi, coefficient, coefficient)."""
-        width = self.inverse.shape[1] - 1
+        width = len(self.inverse[0]) - 1
         q = covariance_changes(self.variance.products, self._b, self._b)[:, 1:]
         return q.reshape(*q.shape[:2], width, width)
 

@@ -145,7 +145,7 @@ def _contrasts(
     export: Export,
 ) -> Iterator[Contrast | str]:
     """`found` is by subject, the reference first, and by nudge."""
-    is_finite = np.isfinite(found).all(axis=1)
+    is_finite = np.asarray(np.isfinite(found).all(axis=1))
     if not is_finite[0]:
         yield f"{quantity.text} is not finite for the reference subject, so it has no contrast"
         return

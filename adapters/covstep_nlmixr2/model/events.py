@@ -52,7 +52,9 @@ def read_events(
                 f"nlmixr2 could take either for {name}. Rename one."
             )
         if name in LABELLED:
-            events[name] = read_covariate(table, name, False, ())
+            # Digits number a compartment or an endpoint, whatever the column's type.
+            column = read_covariate(table, name, False, ())
+            events[name] = column if (numbers := column.numbers()) is None else Column(numbers)
         elif name == "DV":
             events[name] = read_outcome(
                 table, name, options, _BELOW_LIMIT, _meant_as_observed(events)

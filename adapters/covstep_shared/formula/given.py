@@ -80,7 +80,7 @@ class GivenFit:
     def coefficients(self, given: Predictor | None, ours: Floats, role: str) -> Floats:
         """Its estimates on our columns, which must span the same space as its own."""
         x = np.empty((len(ours), 0)) if given is None else given.x
-        shares, outside = _within(ours, x)
+        _, outside = _within(ours, x)
         if given and outside.any():
             names = listing(name for name, is_out in zip(given.names, outside) if is_out)
             self.refuse(f"in its {role}, {names} cannot be made from the data")
@@ -90,7 +90,7 @@ class GivenFit:
                 "Is a column listed under `categorical` that the fit took for numbers? Else give "
                 "the formula and the data",
             )
-        return np.linalg.lstsq(ours, given.values)[0] if given else shares.sum(axis=1)
+        return np.asarray(np.linalg.lstsq(ours, given.values)[0] if given else [], dtype=float)
 
     def covariances(self, ours: Sequence[tuple[str, Ints, Floats]]) -> list[Floats]:
         """Its estimates for each of our random terms, which are a structure, groups and columns."""

@@ -24,7 +24,7 @@ Pair = tuple[Floats, Floats]
 """One variable as numbers: in the fit's records, and in the table's rows."""
 
 
-def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats], source: str) -> Ints:
+def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats]) -> Ints:
     """For each record of the model frame, its place in the table. `guesses` count from 1."""
     pairs, size = dict(_variables(frame, table)), len(table.row_numbers)
     every = [*guesses, np.arange(1, len(frame) + 1.0)] if len(frame) == size else guesses
@@ -45,7 +45,7 @@ def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats], so
         wrong = table.row_numbers[places[best]][differences[best][names[0]]]
         detail = f"{names[0]} differs in rows {listing(np.sort(wrong))}"
     raise InputError(
-        f"{source} was not fitted to {table.source} as it is now: {detail}. Was the data changed "
+        f"The given fit has other records than {table.source}: {detail}. Was the data changed "
         "after the fit? Fit it again, or give the formula and the data."
     )
 
@@ -63,16 +63,15 @@ def _by_value(pairs: Sequence[Pair], source: str) -> Ints | None:
     kinds = rounded.groupby(list(rounded), dropna=False).ngroup().to_numpy()
     theirs, ours = kinds[:count], kinds[count:]
     used = np.flatnonzero(np.isin(ours, theirs))
-    if not np.array_equal(np.sort(ours[used]), np.sort(theirs)):
-        if (
-            np.bincount(ours, minlength=kinds.max() + 1)[theirs] >= np.bincount(theirs)[theirs]
-        ).all():
-            raise InputError(
-                f"Rows of {source} that the fit left out have the same values as rows that it "
-                "used, so its records cannot be told apart. Give the data in the order in which it was "
-                "fitted, or only the rows that were used."
-            )
+    spare = np.bincount(ours, minlength=kinds.max() + 1)[theirs] - np.bincount(theirs)[theirs]
+    if (spare < 0).any():
         return None
+    if spare.any():
+        raise InputError(
+            f"Rows of {source} that the fit left out have the same values as rows that it used, so "
+            "its records cannot be told apart. Give the data in the order in which it was fitted, "
+            "or only the rows that were used."
+        )
     rows = np.empty(count, dtype=np.intp)
     rows[np.argsort(theirs, kind="stable")] = used[np.argsort(ours[used], kind="stable")]
     return rows

@@ -43,7 +43,7 @@ def read_saved(study: Study, file: Path, session: Session) -> SavedFit:
     whole = shaped.ignored[0] if shaped.ignored else shaped
     pinned = {deparse(parse(written)): learnt for written, learnt in saved["pinned"] or ()}
     whole = replace(whole, pinned=pinned)
-    rows = rows_of_fit(frame, whole, [saved["rows"][:, 0], saved["row_names"][:, 0]], "The model")
+    rows = rows_of_fit(frame, whole, [saved["rows"][:, 0], saved["row_names"][:, 0]])
 
     own = whole.take(rows)
     for name in filter(own.matches, map(str, frame)):
@@ -85,7 +85,7 @@ def _given(parts: Mapping[str, Any]) -> GivenFit:
         offset=parts["offset"][:, 0],
         mean=predictor("mean"),
         random=random,
-        loglik=parts["loglik"],
+        loglik=parts["loglik"] if np.isfinite(parts["loglik"] or np.nan) else None,
         residual_variance=parts.get("residual_variance"),
         dispersion=predictor("dispersion"),
         inflation=predictor("inflation"),

@@ -43,8 +43,9 @@ from covstep.data.expressions.syntax import (
     unbracketed,
     walk,
 )
-from covstep.data.records import Records, read_outcome, select_records
+from covstep.data.records import Records
 from covstep.data.safe_csv import to_csv, unescape
+from covstep.data.selecting import read_outcome, select_records
 from covstep.data.table import Table
 from covstep.data.typed import in_days
 from covstep.errors import InputError, SearchError, listing, suggestion

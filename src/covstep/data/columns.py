@@ -26,6 +26,7 @@ _MAYBE_MISSING = frozenset({"-", "--", "?", "na", "n.a.", "#value!", "#div/0!", 
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _FORTRAN = re.compile(r"^([-+]?\d*\.\d*|[-+]?\d+(?=.[-+]))[dD]([-+]?\d+)$")
 _QUANTITY = re.compile(r"[<>=~'(]?\s*(?:[A-Z]{3} |[$€£])?\s*[-+]?[.,]?\d")
+_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 _MANY_QUANTITIES = 8
 _BLOCK = 5000
 _TO_POINT = str.maketrans(",.", ".,")
@@ -300,4 +301,9 @@ def read_identifier(table: Table, name: str, declared: bool = False) -> Column:
                     "stands among numeric identifiers. Remove the row if it is a total, a note or "
                     "a header; else list the column under `categorical`",
                 )
+    last = int(cells.index[-1])
+    if not (declared or cells.typed) and fold(cells.texts[last]).rstrip(":") in _TOTALS:
+        cells.refuse(
+            last, "may head a row of totals. Remove the row, or list the column under `categorical`"
+        )
     return cells.as_labels(verbatim=True)

@@ -116,5 +116,5 @@ def _sentences(result: Record) -> Iterator[str]:
     yield "A comparison that involved a failed fit was left undecided, not counted as negative."
     if result.earlier:
         yield f"Earlier plans also tested {listing(result.earlier, 100)}."
-    yield from filter(None, [intervals_text(result)])
+    yield from filter(None, [result.labels.get("standard errors"), intervals_text(result)])
     yield f"The search used covstep {result.versions['covstep']}."

@@ -23,7 +23,7 @@ save <- function(name, fit, after = NULL, d = trial) {
   fit <- suppressMessages(suppressWarnings(eval(substitute(fit))))
   eval(substitute(after))
   saveRDS(fit, paste0(name, ".rds"))
-  loglik <- if (inherits(fit, "glmmTMB")) -fit$fit$objective else logLik(fit)
+  loglik <- if (inherits(fit, "glmmTMB")) -fit$fit$objective else logLik(if (isS4(fit) && isREML(fit)) update(fit, REML = FALSE) else fit)
   cat("loglik", name, format(as.numeric(loglik), digits = 12), "\n")
 }
 ml <- function(...) eval.parent(substitute(lmer(..., REML = FALSE)))
@@ -31,7 +31,7 @@ summed <- within(trial, contrasts(visit) <- contr.sum(4))
 
 save("types", ml(y ~ visit + region + start + (1 | centre/id), d, subset = id > 2))
 save("knots", ml(y ~ ns(w, 3) + (week || id), d, subset = w > 1.2, offset = z))
-save("gaps", ml(y ~ I(w - mean(w)):week + ns(z, knots = k) + ordered(week) + (0 + dummy(region, "EU") | centre) + (1 | id), d, na.action = na.exclude),
+save("gaps", lmer(y ~ I(w - mean(w)):week + ns(z, knots = k) + ordered(week) + (0 + dummy(region, "EU") | centre) + (1 | id), d, na.action = na.exclude),
      d = within(trial, y[1:3] <- NA))
 save("twins", glmer(event ~ (1 | id), d, binomial, subset = week > 2))
 save("event", glmer(event ~ week + (1 | id), d, binomial))

@@ -133,6 +133,8 @@ ar1_covariance <- function(covariance, size) {
 }
 
 lme4_parts <- function(fit) {
+  # Under na.exclude, lme4 pads the weights with NA, and so has no ML likelihood.
+  attr(fit@frame, "na.action") <- NULL
   get <- function(name) lme4::getME(fit, name)
   is_linear <- inherits(fit, "lmerMod")
   covariances <- lme4::VarCorr(fit)
@@ -142,7 +144,7 @@ lme4_parts <- function(fit) {
   is_comparable <- is_linear ||
     fit@devcomp$dims[["nAGQ"]] == 1 && paste(family$family, family$link) %in% c("binomial logit", "poisson log")
   list(
-    response = cbind(as.numeric(get("y"))), weights = cbind(as.numeric(fit@resp$weights)), offset = cbind(as.numeric(get("offset"))),
+    response = cbind(as.numeric(get("y"))), weights = cbind(as.numeric(weights(fit))), offset = cbind(as.numeric(get("offset"))),
     mean = linear_predictor(get("X"), get("beta")),
     random = random_terms(get("Z"), list(flist = get("flist"), cnms = get("cnms")), covariances, sub("^$", "us", structures)),
     residual_variance = if (is_linear) sigma(fit)^2,

@@ -38,7 +38,7 @@ def poly(x: Vector, degree: Vector = _ONE, *, raw: Vector = FALSE) -> Vector:
     if len(powers) > len(np.unique(seen)):
         raise Invalid("the degree must be less than the number of different values")
     monomials = ((values - seen.mean()) / seen.std())[:, None] ** powers
-    r = np.linalg.qr(learnt(monomials), mode="r")
+    _, r = np.linalg.qr(learnt(monomials))
     return _matrix((np.linalg.solve(r.T, monomials.T).T * np.sign(r.diagonal()))[:, 1:])
 
 
