@@ -4,7 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from covstep.adapter import DataSection, InputError, Study, read_numbers, select_records
+from covstep.adapter import (
+    DataSection,
+    InputError,
+    Study,
+    read_identifier,
+    read_numbers,
+    select_records,
+)
 from covstep.cli.nonmem import ControlStream
 from covstep_nlmixr2.model.times import elapsed
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from covstep.adapter import Column, Expression, Floats, InputError, Ints, Name, unbracketed
 from covstep_shared.formula.candidates import Candidate
@@ -28,6 +29,11 @@ class Contrasts:
         self._fixed, self._records, self._columns = fixed, fixed.records, columns
         self._products = [fixed.products[column] for column in columns]
         self._variables = list(dict.fromkeys(v for own in self._products for v, _ in own))
+        self._indices = {variable: np.full(len(columns), -1) for variable in self._variables}
+        """By variable and coefficient: the index of its level or column there, or -1."""
+        for place, product in enumerate(self._products):
+            for variable, index in product:
+                self._indices[variable][place] = index
         self._reference = cache(self._find_reference)
         self._at_reference = cache(self._find_at_reference)
 
@@ -130,18 +136,17 @@ class Contrasts:
 
     def _change(self, to: Subject, start: Subject, others: Subject) -> Floats:
         """From one subject to another. Both are as `others` where they do not differ."""
+        moved = np.any([self._indices[variable] >= 0 for variable in to], axis=0)
+        return self._row({**others, **to}, moved) - self._row({**others, **start}, moved)
 
-        def value(product: Sequence[tuple[Expression, int]], subject: Subject) -> float:
-            known = {**others, **subject}
-            return math.prod(
-                (known[v] if v in known else self._at_reference(v))[i] for v, i in product
-            )
-
-        weights = np.zeros(len(self._products))
-        for place, product in enumerate(self._products):
-            if any(variable in to for variable, _ in product):
-                weights[place] = value(product, to) - value(product, start)
-        return weights
+    def _row(self, subject: Subject, wanted: NDArray[np.bool_]) -> Floats:
+        """The subject's row of the raw design matrix, with 0 where it is not `wanted`."""
+        row = wanted.astype(float)
+        for variable, indices in self._indices.items():
+            if (present := wanted & (indices >= 0)).any():
+                values = subject[variable] if variable in subject else self._at_reference(variable)
+                row[present] *= values[indices[present]]
+        return row
 
     def _levels(self, variable: Expression, others: Subject) -> Iterator[Row]:
         """Each level against the first."""
@@ -179,15 +184,12 @@ class Contrasts:
             label = f"{name} = {shown(value)} against {shown(reference)}"
             yield label, self._change(self._with(name, value), start, others)
 
-    def _coefficients(self, own: np.ndarray) -> Iterator[Row]:
+    def _coefficients(self, own: NDArray[np.bool_]) -> Iterator[Row]:
         """Each one over the range of its numbers, with its share of any higher interaction."""
         for place in np.flatnonzero(own):
-            column, product = self._columns[place], set(self._products[place])
-            weights = np.zeros(len(own))
-            for other, larger in enumerate(self._products):
-                if product <= set(larger):
-                    rest = set(larger) - product
-                    weights[other] = math.prod(self._at_reference(v)[i] for v, i in rest)
+            column, product = self._columns[place], self._products[place]
+            holding = np.all([self._indices[v] == index for v, index in product], axis=0)
+            weights = self._row({v: np.ones(index + 1) for v, index in product}, holding)
             span = self._fixed.ranges[column]
             label = self._fixed.names[column] + f", over a range of {span:.3g}" * (span != 1)
             yield label, span * weights
