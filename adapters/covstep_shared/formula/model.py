@@ -141,10 +141,10 @@ def parse_formula(text: str, table: Table, general: bool = False) -> Formula:
 
 
 def _summands(node: Node) -> Iterator[tuple[str, Node]]:
-    is_sum = isinstance(node, Chain) and node.rest[0][0] in "+-"
-    for sign, part in (
-        (("+", node.first), *node.rest) if isinstance(node, Chain) and is_sum else [("+", node)]
-    ):
+    parts = [("+", node)]
+    if isinstance(node, Chain) and node.rest[0][0] in "+-":
+        parts = [("+", node.first), *node.rest]
+    for sign, part in parts:
         # lme4 writes (x || g) as ((1 | g) + (0 + x | g)).
         inside = unbracketed(part)
         is_expanded = isinstance(inside, Chain) and inside.rest[0][0] == "+" and _bar(inside.first)
