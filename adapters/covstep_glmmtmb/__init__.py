@@ -4,11 +4,10 @@ Every run loads this module, so the rest is imported only when it is used.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
-from covstep_shared.formula.choosing import backend_of_fit, is_formula, is_general
+from covstep_shared.formula.choosing import backend_of_fit, is_formula, is_general, is_rds
 
 
 @hookimpl
@@ -26,7 +25,7 @@ def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, 
         return (
             {"formula": model} if settings["backend"] or is_general(str(model), settings) else None
         )
-    if isinstance(model, str | Path) and Path(model).suffix.lower() == ".rds":
+    if is_rds(model):
         return (
             {"file": model} if settings["backend"] or backend_of_fit(model) == "glmmtmb" else None
         )

@@ -7,7 +7,7 @@ from covstep.adapter import Backend, Fitter, Outline, Problem, Study, hookimpl
 from covstep_mixedlm import prepare
 from covstep_mixedlm.fitter import MixedFitter
 from covstep_mixedlm.from_statsmodels import is_statsmodels
-from covstep_shared.formula.choosing import backend_of_fit, is_formula, is_general
+from covstep_shared.formula.choosing import backend_of_fit, is_formula, is_general, is_rds
 
 
 @hookimpl
@@ -19,8 +19,10 @@ def covstep_backend() -> Backend:
 def covstep_accepts(model: object, settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
     if is_statsmodels(model):
         return {"statsmodels": model}
-    if (backend := backend_of_fit(model)) and (settings["backend"] or backend == "mixedlm"):
-        return {"file": model}
+    if is_rds(model):
+        return (
+            {"file": model} if settings["backend"] or backend_of_fit(model) == "mixedlm" else None
+        )
     suits = is_formula(model) and (settings["backend"] or not is_general(str(model), settings))
     return {"formula": model} if suits else None
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 _GENERAL_KEYS = ("link", "weights", "dispersion", "zero_inflation")
 _STRUCTURE = re.compile(r"(?<![\w.])(ar1|us|cs|diag)\s*\([^~]*\|")
@@ -25,13 +25,15 @@ def is_general(formula: str, settings: Mapping[str, Any]) -> bool:
     return bool(asked or _STRUCTURE.search(formula))
 
 
-def backend_of_fit(model: object) -> str | None:
+def is_rds(model: object) -> TypeGuard[str | Path]:
+    return isinstance(model, str | Path) and Path(model).suffix.lower() == ".rds"
+
+
+def backend_of_fit(model: str | Path) -> str | None:
     """For an .rds file of lme4 or glmmTMB, compressed as saveRDS does by default.
 
     This saves starting R. Whichever backend reads the file checks its class there.
     """
-    if not (isinstance(model, str | Path) and Path(model).suffix.lower() == ".rds"):
-        return None
     with suppress(OSError, EOFError), gzip.open(model) as file:
         content = file.read()
         # An object's class comes after all that it holds, other fits included.
