@@ -19,6 +19,7 @@ from scipy.sparse.linalg import splu
 
 from covstep.adapter import Floats, Ints, Stratum
 from covstep_glmmtmb.spec import Block, Spec
+from covstep_shared.by_group import by_group
 
 Working = tuple[Floats, Sequence[Floats]]
 """The linear model that approximates a fit: each record's weight, and each block's covariance."""
@@ -96,7 +97,8 @@ class Strata:
                 found[name] = Stratum(home.units, max(0, home.units - count))
                 continue
             shares = shares or Shares(self, columns, working())
-            if (stratum := shares.stratum(np.eye(len(columns))[own])).residual_df < _ENDLESS:
+            stratum = shares.stratum(np.eye(len(columns))[own])
+            if math.isfinite(stratum.residual_df):
                 found[name] = stratum
         return found
 
@@ -112,7 +114,8 @@ class Shares:
         for block, covariance in zip(spec.blocks, covariances):
             sizes, axes = np.linalg.eigh(covariance)
             own = block.w @ (axes * np.sqrt(np.maximum(sizes, 0)))
-            parts.append(_by_group(spec.records.groups[block.group].codes, root * own))
+            codes = spec.records.groups[block.group].codes
+            parts.append(by_group(codes, codes.max() + 1, root * own))
         z, x = sparse.hstack(parts, format="csc"), root * spec.w[:, columns]
         inner = sparse.csc_array(z.T @ z + sparse.eye_array(z.shape[1]))
         effects = splu(inner, "MMD_AT_PLUS_A", 0.0).solve(z.T @ x)
@@ -156,7 +159,8 @@ class Shares:
 
 def _left_within(codes: Ints, z: Floats, x: Floats) -> Floats:
     """The residuals of `x` on `z`, by Gram-Schmidt in every group at once."""
-    rest, members = np.hstack([z, x]), _by_group(codes, np.ones((len(codes), 1))).T
+    rest = np.hstack([z, x])
+    members = by_group(codes, codes.max() + 1, np.ones((len(codes), 1))).T
     whole = (z**2).sum(axis=0)
     for index in range(z.shape[1]):
         column = rest[:, index, None].copy()
@@ -164,13 +168,6 @@ def _left_within(codes: Ints, z: Floats, x: Floats) -> Floats:
         size = np.where(sums[:, index] > 1e-16 * whole[index], sums[:, index], np.inf)
         rest -= column * (sums / size[:, None])[codes]
     return rest[:, z.shape[1] :]
-
-
-def _by_group(codes: Ints, z: Floats) -> sparse.csc_array:
-    """A column for each of `z` in each group."""
-    records, size = z.shape
-    places = (codes[:, None] * size + np.arange(size)).ravel()
-    return sparse.csc_array((z.ravel(), (np.arange(records).repeat(size), places)))
 
 
 def _has_intercept(block: Block) -> bool:

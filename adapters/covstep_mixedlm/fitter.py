@@ -137,8 +137,10 @@ class MixedFitter:
             # Imported here: only these searches have R.
             from covstep_mixedlm.final_fit import with_final_fit
 
-            roots = (reported if lme4.by_reml else fitted).profile.variance.roots
-            at = self._fits.batches.fitted(np.append(columns, self._fits.response), roots[0])
+            at = fitted
+            if lme4.by_reml:
+                (root,) = reported.profile.variance.roots
+                at = self._fits.batches.fitted(np.append(columns, self._fits.response), root)
             summary = with_final_fit(summary, self._spec, lme4, at)
         # With the variances held where they are.
         s = self._fitted(self._every, fit).s / fitted.sigma2

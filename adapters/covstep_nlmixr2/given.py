@@ -35,8 +35,8 @@ def check(study: Study, model: Mapping[str, Any], spec: Spec, table: Table) -> l
         f"At the given fit's estimates covstep's OFV is {ours:.2f}, and its own is {fit['ofv']:.2f}"
     )
     own = times.elapsed(Table.from_frame(from_r_columns(fit["data"]), "the fit's own data"))
-    whole = table.ignored[0] if table.ignored else table
-    if changed := list(_changes(own, whole, [*events.RESERVED, *model["covariates"]])):
+    names = [*events.RESERVED, *model["covariates"]]
+    if changed := list(_changes(own, table.before_ignore, names)):
         raise InputError(
             f"{gap}. It was not fitted to {table.source} as it is now: {listing(changed)}. To "
             "search this data, give the model in place of the fit: fit$finalUi."
@@ -66,6 +66,6 @@ def _changes(own: Table, table: Table, names: list[str]) -> Iterator[str]:
 
 def _values(table: Table, name: str) -> Floats:
     """An empty cell is as good as 0."""
-    column = read_as_it_is(table, name, (), np.ones(len(table.row_numbers), dtype=bool))
+    column = read_as_it_is(table, name)
     numbers = column.numbers()
     return np.nan_to_num(column.values if numbers is None else numbers)

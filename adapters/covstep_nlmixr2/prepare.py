@@ -71,8 +71,8 @@ def _describe(study: Study) -> tuple[Settings, Session, dict[str, Any], Table]:
         sys.modules["rpy2.rinterface"].baseenv["saveRDS"](settings.r_object, str(path))
     elif settings.file is None:
         raise InputError("[model]: nlmixr2 needs `file`: an .R model, or an .rds model or fit.")
-    elif not (path := study.folder / settings.file).is_file():
-        raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
+    else:
+        path = study.file(settings.file)
     session = Session("covstep_nlmixr2")
     study.cleanup.callback(session.close)
     try:

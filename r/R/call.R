@@ -24,7 +24,7 @@ as_columns <- function(data) {
 as_column <- function(x) {
   if (is.factor(x)) return(list(levels = I(paste(levels(x))), codes = I(as.integer(x) - 1L)))
   if (inherits(x, c("Date", "POSIXt"))) return(list(days = I(as.numeric(as.POSIXct(x)) / 86400)))
-  # SPSS declares some values missing, and haven's is.na() knows which.
+  # SPSS declares some values missing, and zap_labels() makes those NA.
   if (inherits(x, "haven_labelled")) x <- haven::zap_labels(x)
   if (is.logical(x)) return(I(as.vector(x)))
   is_number <- is.numeric(x) || identical(class(x), "difftime")
@@ -41,8 +41,11 @@ refuse <- function(message) cli::cli_abort(message, class = "covstep_error", cal
 data_of <- function(model) {
   if (!inherits(model, c("glmmTMB", "merMod"))) return(NULL)
   given <- stats::getCall(model)$data
-  look <- function(where) tryCatch(as.data.frame(eval(given, where)), error = function(e) NULL)
-  Find(length, lapply(c(environment(stats::formula(model)), rev(sys.frames())[-1], globalenv()), look))
+  for (where in c(environment(stats::formula(model)), rev(sys.frames())[-1], globalenv())) {
+    data <- tryCatch(as.data.frame(eval(given, where)), error = function(e) NULL)
+    if (length(data)) return(data)
+  }
+  NULL
 }
 
 # The short values that a formula finds outside its data, such as the knots of a spline.

@@ -8,19 +8,10 @@ from scipy import sparse
 
 from covstep.adapter import Floats
 from covstep_mixedlm.spec import Grouping
+from covstep_shared.by_group import by_group
 
 _SPARSE_COST, _MOST_PAIRS = 25, 30_000_000
 """A sparse multiplication against a dense one, and how many may be stored."""
-
-
-def indicator(grouping: Grouping, columns: Floats) -> sparse.csr_array:
-    """Records by (column, level)."""
-    records, size = columns.shape
-    indices = np.arange(size) * grouping.levels + grouping.codes[:, None]
-    return sparse.csr_array(
-        (columns.ravel(), indices.ravel(), np.arange(0, records * size + 1, size)),
-        shape=(records, grouping.levels * size),
-    )
 
 
 class Coupling:
@@ -28,8 +19,9 @@ class Coupling:
 
     def __init__(self, first: Grouping, basis: Floats, others: Sequence[Grouping]) -> None:
         """`basis` is Q_g."""
-        self.z = sparse.hstack([indicator(g, g.z) for g in others], format="csr")
-        c, size = sparse.csr_array(indicator(first, basis).T @ self.z), first.size
+        self.z = sparse.hstack([by_group(g.codes, g.levels, g.z) for g in others], format="csr")
+        c = sparse.csr_array(by_group(first.codes, first.levels, basis).T @ self.z)
+        size = first.size
         rows, self._outside = c.shape
         self._shape, self._c, self._turned = (size, rows // size), c, c.T
         count = (np.diff(c.indptr).reshape(self._shape).sum(axis=0).astype(float) ** 2).sum()

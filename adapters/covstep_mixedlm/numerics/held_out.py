@@ -8,9 +8,9 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from covstep.adapter import Floats, Ints
-from covstep_mixedlm.numerics.coupling import indicator
 from covstep_mixedlm.numerics.deviance import Fitted
 from covstep_mixedlm.spec import Grouping
+from covstep_shared.by_group import by_group
 
 
 def log_likelihoods(
@@ -19,7 +19,7 @@ def log_likelihoods(
     """By unit. With V = I + M M', all that is needed is I + M'M, which has a block for each."""
     parts, owners = [], []
     for grouping, root in zip(groupings, fitted.roots):
-        parts.append(indicator(grouping, grouping.z @ root))
+        parts.append(by_group(grouping.codes, grouping.levels, grouping.z @ root))
         owners += [units[np.unique(grouping.codes, return_index=True)[1]]] * len(root)
     m, owner = sparse.hstack(parts, format="csc"), np.concatenate(owners)
     lu, pull = splu(sparse.csc_array(m.T @ m + sparse.eye_array(len(owner)))), m.T @ residuals

@@ -81,12 +81,14 @@ describe_parameter <- function(source, name, data) {
   etas <- eta_rows(model$ini)$name
   scale <- scale_of(expanded, model$ini$name[theta_rows(model$ini)], etas)
   values <- tryCatch(value_of(model, name, initial_values(model$ini), as_frame(data)), error = function(e) NA)
+  is_shift <- scale == "plain" && name %in% shifts_of(model$code)
+  is_single <- name %in% names(definitions(model$code, only_certain = TRUE))
   ways <- switch(scale, log = "whole", link = "link", logistic = "logistic", plain =
-    if (name %in% shifts_of(model$code)) "beside"
+    if (is_shift) "beside"
     else if (!mentions(expanded, etas) && isTRUE(all(values > 0))) "whole"
     else c("typical", "beside"))
   at <- which(vapply(model$code, function(x) name %in% assigned_names(list(x)), NA))
-  if (!name %in% names(definitions(model$code, only_certain = TRUE)) && ways[1] != "whole") {
+  if (!is_single && ways[1] != "whole") {
     stop("it is assigned more than once and is not log-normal")
   }
   if (name %in% all_symbols(model$code[setdiff(min(at):max(at), at)])) stop("it is used before its last assignment")
@@ -94,8 +96,6 @@ describe_parameter <- function(source, name, data) {
   if (length(needed) && !length(calls_to(definitions(model$code)[[name]], needed))) {
     stop("its transformation is applied in another variable; name that one")
   }
-  is_shift <- scale == "plain" && name %in% shifts_of(model$code)
-  is_single <- name %in% names(definitions(model$code, only_certain = TRUE))
   is_bare <- is_single && scale == "plain" && !is_shift && !mentions(expanded, etas)
   is_share <- is_bare && isTRUE(all(values > 0 & values < 1))
   is_size <- name %in% parsed(source)$iniDf$name[parsed(source)$iniDf$err %in% ERROR_SIZES]

@@ -28,6 +28,17 @@ def shown_values(spec: Spec, covariate: str, reference: float) -> list[tuple[flo
     return [(x, f"{x:.4g} ({p}th percentile)") for x, p in zip(at, (5, 95))]
 
 
+def nudges_by(steps: Floats) -> Floats:
+    """Rows that move nothing, then each input up by its step, and then each down."""
+    return np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
+
+
+def central_differences(nudged: Floats, steps: Floats) -> Floats:
+    """The slope by each input. The first axis of `nudged` runs over `nudges_by(steps)`."""
+    up, down = np.split(nudged[1:], 2)
+    return np.asarray(((up - down).T / (2 * steps)).T)
+
+
 def contrasts(
     spec: Spec, layout: Layout, x: Floats, export: Export, covariance: pd.DataFrame
 ) -> Iterator[Contrast]:
@@ -82,7 +93,7 @@ def _change(
     errors = np.sqrt(covariance.loc[free, free].to_numpy().diagonal())
     # The offset is nudged first, and then each theta.
     steps = _STEP * np.append(slot.size, errors)
-    nudges = np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
+    nudges = nudges_by(steps)
     grid = np.column_stack([0 * nudges[:, 0], offsets + nudges[:, :1]])
     moved = {name: np.full(grid.size, value) for name, value in thetas.items()}
     moved |= {
@@ -104,7 +115,7 @@ def _change(
     is_ratio = bool((others * reference > 0).all()) and slot.way != "added"
     is_ratio &= slot.way != "beside" or slot.size != 1
     changes = np.log(others / reference) if is_ratio else others - reference
-    by_offset, *by_theta = np.subtract(*np.split(changes[1:], 2)) / (2 * steps[:, None])
+    by_offset, *by_theta = central_differences(changes, steps)
     return _Change(
         "ratio" if is_ratio else "difference", changes[0], by_offset, dict(zip(free, by_theta))
     )

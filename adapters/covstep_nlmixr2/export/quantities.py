@@ -8,7 +8,7 @@ import pandas as pd
 
 from covstep.adapter import Z95, Column, Contrast, Floats
 from covstep_nlmixr2.effects.quantity import Quantity
-from covstep_nlmixr2.export.contrasts import shown_values
+from covstep_nlmixr2.export.contrasts import central_differences, nudges_by, shown_values
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
@@ -74,7 +74,7 @@ def quantity_contrasts(
     free = [name for name in thetas if name in covariance.index]
     block = covariance.loc[free, free].to_numpy()
     steps = _STEP * np.sqrt(block.diagonal())
-    nudges = np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
+    nudges = nudges_by(steps)
 
     values = {name: np.full(len(nudges), value) for name, value in thetas.items()}
     values |= {name: values[name] + own for name, own in zip(free, nudges.T)}
@@ -155,7 +155,7 @@ def _contrasts(
             yield f"{quantity.text} is not finite at {name} = {shown}, so it has no contrast there"
             continue
         change = np.log(own / found[0]) if is_ratio else own - found[0]
-        slopes = np.subtract(*np.split(change[1:], 2)) / (2 * steps)
+        slopes = central_differences(change, steps)
         # What the covariate cannot reach is the same but for the noise of solving and summing.
         if not np.abs(change).max() > 1e-5 * (1 if is_ratio else largest):
             continue

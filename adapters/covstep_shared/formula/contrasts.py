@@ -28,8 +28,8 @@ class Contrasts:
     def __init__(self, fixed: Fixed, columns: Ints) -> None:
         self._fixed, self._records, self._columns = fixed, fixed.records, columns
         self._products = [fixed.products[column] for column in columns]
-        self._variables = list(dict.fromkeys(v for own in self._products for v, _ in own))
-        self._indices = {variable: np.full(len(columns), -1) for variable in self._variables}
+        variables = dict.fromkeys(v for own in self._products for v, _ in own)
+        self._indices = {variable: np.full(len(columns), -1) for variable in variables}
         """By variable and coefficient: the index of its level or column there, or -1."""
         for place, product in enumerate(self._products):
             for variable, index in product:
@@ -81,7 +81,7 @@ class Contrasts:
         return self._fixed.levels[variable] is not None
 
     def _made_of(self, name: str) -> list[Expression]:
-        return [variable for variable in self._variables if variable.columns == (name,)]
+        return [variable for variable in self._indices if variable.columns == (name,)]
 
     def _level_values(self, variable: Expression) -> Floats | None:
         """The column's value at each level, if the factor only relabels one column."""

@@ -93,7 +93,7 @@ def _variables(frame: pd.DataFrame, table: Table) -> Iterator[tuple[str, Pair]]:
 
 def _read(table: Table, name: str) -> Column:
     """Rows that the fit did not use may hold anything."""
-    return read_as_it_is(table, name, (), np.zeros(len(table.row_numbers), dtype=bool))
+    return read_as_it_is(table, name, rows=False)
 
 
 def _column(cells: "pd.Series[Any]", table: Table, name: str) -> Pair:

@@ -22,17 +22,15 @@ from covstep.adapter import (
 def data_for_refit(table: Table, records: Records, whole: bool) -> Mapping[str, Column]:
     """The analysis set. If `whole`, with the table's other columns, for update() to use."""
     rows, found = np.searchsorted(table.row_numbers, records.row_numbers), dict[str, Column]()
-    for name in filter(None, table.names) if whole else ():
-        with suppress(InputError):
-            found[name] = read_as_it_is(
-                table, name, (), np.ones(len(table.row_numbers), bool)
-            ).take(rows)
-    for name, column in records.columns.items():
-        if table.matches(name):
-            # The formula makes factors of numeric codes, and may also compute with them.
-            is_factor = table.cells(table.find(name)).dtype == "category"
-            numbers = None if is_factor else column.numbers()
-            found[name] = column if numbers is None else Column(numbers)
+    for name in filter(None, table.names) if whole else filter(table.matches, records.columns):
+        if (column := records.columns.get(name)) is None:
+            with suppress(InputError):
+                found[name] = read_as_it_is(table, name).take(rows)
+            continue
+        # The formula makes factors of numeric codes, and may also compute with them.
+        is_factor = table.cells(table.find(name)).dtype == "category"
+        numbers = None if is_factor else column.numbers()
+        found[name] = column if numbers is None else Column(numbers)
     return found
 
 

@@ -30,8 +30,7 @@ class SavedFit:
 
 
 def read_saved(study: Study, file: Path, session: Session) -> SavedFit:
-    if not (path := study.folder / file).is_file():
-        raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
+    path = study.file(file)
     try:
         saved = session.call("describe", path=str(path.resolve()))
     except (RError, RLost) as error:
@@ -40,9 +39,8 @@ def read_saved(study: Study, file: Path, session: Session) -> SavedFit:
     shaped = study.table(from_r_columns(saved["data"]))
     if saved["lacks_data"] and study.frame is None and study.data.path is None:
         shaped = replace(shaped, source="the fit (its data frame was not found: give the data too)")
-    whole = shaped.ignored[0] if shaped.ignored else shaped
     pinned = {deparse(parse(written)): learnt for written, learnt in saved["pinned"] or ()}
-    whole = replace(whole, pinned=pinned)
+    whole = replace(shaped.before_ignore, pinned=pinned)
     rows = rows_of_fit(frame, whole, [saved["rows"][:, 0], saved["row_names"][:, 0]])
 
     own = whole.take(rows)

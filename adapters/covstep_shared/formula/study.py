@@ -48,7 +48,7 @@ def _outcome(table: Table, name: str, study: Study) -> Column:
     """Numbers, or else two labels such as TRUE and FALSE."""
     cells = table.cells(table.find(name))
     if cells.dtype.kind not in "iuf" and cells.nunique() < 6:
-        found = read_as_it_is(table, name, (), np.ones(len(cells), dtype=bool))
+        found = read_as_it_is(table, name)
         levels = found.levels or ()
         if len(levels) == 2 and (
             cells.dtype == "category" or not any(x[0].isdigit() for x in levels)

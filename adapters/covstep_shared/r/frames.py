@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Column, Ints
+from covstep.adapter import Column, Ints, from_days
 
 
 def r_columns(columns: Mapping[str, Column], rows: Ints | slice = slice(None)) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def from_r_columns(columns: Mapping[str, Any], keep_order: bool = False) -> pd.D
         if not isinstance(column, dict):
             return column[:, 0]
         if "days" in column:
-            return (column["days"][:, 0] * 86400).round().astype("datetime64[s]")
+            return from_days(column["days"][:, 0])
         codes = np.nan_to_num(column["codes"][:, 0], nan=-1).astype(np.intp)
         labels = pd.Categorical.from_codes(codes, column["levels"])
         return labels if column["factor"] or keep_order else np.asarray(labels)

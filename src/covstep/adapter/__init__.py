@@ -47,7 +47,7 @@ from covstep.data.records import Records
 from covstep.data.safe_csv import to_csv, unescape
 from covstep.data.selecting import read_outcome, select_records
 from covstep.data.table import Table
-from covstep.data.typed import in_days
+from covstep.data.typed import from_days, in_days
 from covstep.errors import InputError, SearchError, listing, suggestion
 from covstep.plan import Candidates, DataSection, OwnForm, ReportSection, Section
 from covstep.rules.effects import Effect, is_writable, join_names, limit_candidates, split_names
@@ -103,6 +103,7 @@ __all__ = [
     "Validator",
     "deparse",
     "digest",
+    "from_days",
     "hookimpl",
     "in_days",
     "is_operation",

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from covstep.data.columns import Column, Ints
+from covstep.data.files import refuse_absent
 from covstep.data.records import Records
 from covstep.data.shaping import shaped
 from covstep.data.table import Table
@@ -35,6 +36,12 @@ class Study:
     """Unwound when the search is over, however it ends."""
     forms: Mapping[str, OwnForm] = field(default_factory=dict)
     report: ReportSection = field(default_factory=ReportSection)
+
+    def file(self, name: Path) -> Path:
+        """A file that the plan names, which must exist."""
+        path = self.folder / name
+        refuse_absent(path)
+        return path
 
     def table(self, own: pd.DataFrame | None = None) -> Table:
         """The user's data, or else the data that came with the model."""

@@ -65,9 +65,11 @@ class Column:
 
     def two_values(self) -> tuple[float, float] | None:
         """The lower and the higher, if it holds numbers and has no third."""
+        if self.levels is not None:
+            return None
         low, high = float(np.fmin.reduce(self.values)), float(np.fmax.reduce(self.values))
         between = (self.values > low) & (self.values < high)
-        return (low, high) if self.levels is None and low < high and not between.any() else None
+        return (low, high) if low < high and not between.any() else None
 
     def labels(self) -> list[str]:
         assert self.levels is not None
@@ -278,13 +280,17 @@ def _refuse_measurements(cells: _Cells) -> None:
 
 
 def read_as_it_is(
-    table: Table, name: str, missing_codes: Collection[float | str], rows: NDArray[np.bool_]
+    table: Table,
+    name: str,
+    missing_codes: Collection[float | str] = (),
+    rows: NDArray[np.bool_] | bool = True,
 ) -> Column:
     """Numbers if `rows` hold no text, and else labels, as R would read it."""
     if column := _numbers_or_days(table, name, missing_codes):
         return column
     cells = _Cells(table, name, missing_codes)
-    if cells.typed or np.isin(cells.index[rows], cells.words).any() or cells.words == cells.present:
+    has_text = (np.isin(cells.index, cells.words) & rows).any()
+    if cells.typed or has_text or cells.words == cells.present:
         return cells.as_labels(verbatim=False)
     cells.present = [i for i in cells.present if cells.numbers[i] is not None]
     return cells.as_numbers()

@@ -27,7 +27,7 @@ _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*$')
 def open_rows(path: Path, options: DataSection) -> Iterator[tuple[Iterator[Row], str | None]]:
     """The file's rows, and its separator if it is text."""
     suffix = path.suffix.lower()
-    _refuse_absent(path)
+    refuse_absent(path)
     if suffix in (".xls", ".ods", ".sas7bdat", ".rds", ".gz", ".zip"):
         raise InputError(f"{path}: {suffix} files are not read. Save it as CSV, xlsx or xpt.")
     try:
@@ -47,7 +47,7 @@ def open_rows(path: Path, options: DataSection) -> Iterator[tuple[Iterator[Row],
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _refuse_absent(path: Path) -> None:
+def refuse_absent(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Paths in a plan are relative to the plan.")
 
@@ -160,7 +160,7 @@ def _sheet_rows(path: Path, name: str | None) -> Iterator[Row]:
 def read_transport(path: Path, options: DataSection) -> pd.DataFrame:
     import pyreadstat
 
-    _refuse_absent(path)
+    refuse_absent(path)
     options.refuse("an xpt file", "sheet", "decimal", "comment")
     try:
         frame, _ = pyreadstat.read_xport(str(path), encoding=options.encoding)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from covstep.data.typed import from_days
 from covstep.errors import InputError
 
 
@@ -29,8 +29,7 @@ def _column(given: Any) -> "pd.Series[Any]":
             codes = [-1 if code is None else code for code in codes]
             return pd.Series(pd.Categorical.from_codes(codes, pd.Index(levels)))
         case {"days": [*days]}:
-            seconds = np.array(days, dtype=float) * 86400
-            return pd.Series(seconds.round().astype("datetime64[s]"))
+            return pd.Series(from_days(days))
         case [*cells] if not any(isinstance(cell, list | dict) for cell in cells):
             return pd.Series(cells)
     raise TypeError

@@ -51,6 +51,10 @@ class Table:
     pinned: Mapping[str, str] = field(default_factory=dict)
     """By its text, a constant, a mean or a spline of a given fit, with its values written in."""
 
+    @property
+    def before_ignore(self) -> "Table":
+        return self.ignored[0] if self.ignored else self
+
     def take(self, rows: NDArray[np.intp]) -> "Table":
         return replace(
             self, row_numbers=self.row_numbers[rows], cells=lambda i: self.cells(i).iloc[rows]

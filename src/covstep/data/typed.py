@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pandas.api.types import infer_dtype
 
 _NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal")
@@ -40,3 +40,8 @@ def in_days(cells: "pd.Series[Any]") -> NDArray[np.float64]:
     if is_date(cells):
         cells = pd.to_datetime(cells, utc=True) - pd.Timestamp(0, tz="UTC")
     return np.asarray(pd.to_timedelta(cells).dt.total_seconds() / 86400, dtype=np.float64)
+
+
+def from_days(days: ArrayLike) -> NDArray[np.datetime64]:
+    """The reverse for dates, to the second."""
+    return (np.asarray(days, dtype=np.float64) * 86400).round().astype("datetime64[s]")

@@ -64,13 +64,13 @@ _ARITHMETIC = {
     "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "^": np.power,
     "%%": np.mod, "%/%": np.floor_divide,
 }  # fmt: skip
-_COMPARISONS = {
+COMPARISONS = {
     "==": np.equal, "!=": np.not_equal, "<": np.less, "<=": np.less_equal, ">": np.greater,
     ">=": np.greater_equal,
 }  # fmt: skip
 INFIX: dict[str, Callable[[Vector, Vector], Vector]] = {
     **{symbol: partial(arithmetic, operation) for symbol, operation in _ARITHMETIC.items()},
-    **{symbol: partial(_comparison, operation) for symbol, operation in _COMPARISONS.items()},
+    **{symbol: partial(_comparison, operation) for symbol, operation in COMPARISONS.items()},
     "&": partial(_either, 0.0),
     "|": partial(_either, 1.0),
     "%in%": _among,

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from covstep.data.expressions.operators import COMPARISONS
 from covstep.data.expressions.syntax import (
     Call,
     Chain,
@@ -24,7 +25,6 @@ from covstep.data.files import cell_text
 from covstep.data.table import Table
 from covstep.data.typed import in_days, is_date, is_factor
 
-_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _AS_CODES = ("as.numeric", "as.double", "as.integer")
 
 
@@ -48,7 +48,7 @@ def with_types_written_out(tree: Node, table: Table) -> Node:
             return _day(text)
         case Call("as.Date"):
             raise Invalid("as.Date() takes one date here, as in as.Date('2020-01-31')")
-        case Chain(Name(name), ((symbol, Literal(str(text))),)) if symbol in _COMPARISONS:
+        case Chain(Name(name), ((symbol, Literal(str(text))),)) if symbol in COMPARISONS:
             if name in table.names and is_date(_cells(table, name)):
                 return Chain(Name(name), ((symbol, _day(text)),))
     return rebuilt(tree, lambda node: with_types_written_out(node, table))
