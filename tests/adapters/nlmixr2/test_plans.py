@@ -119,3 +119,17 @@ def test_a_saved_fit_brings_its_data_method_and_controls(tmp_path, monkeypatch):
     assert "OFV" not in str(result.notes)
     with pytest.raises(covstep.InputError, match=r"its own is .*as it is now: DV differs"):
         covstep.search("base.rds", pheno().eval("DV = DV * 1.1"), ["v~power(WT)"], jobs=1)
+
+
+def test_a_fit_that_nlmixr2_got_wrong_on_the_same_data_is_searched_with_a_note(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    # With linCmt(), nlmixr2 ignores the bioavailability.
+    code = PHENO_MODEL.read_text().replace("linCmt() ~", "f(central) <- 0.5; linCmt() ~")
+    (tmp_path / "model.R").write_text(code)
+    (tmp_path / "fit.R").write_text((R / "laplace_fit.R").read_text() + 'saveRDS(fit, "base.rds")')
+    rscript("fit.R", "model.R", EXAMPLES / "phenobarbital/pheno.csv")
+    result = covstep.search("base.rds", None, ["v~power(WT)"], jobs=1, report=False)
+    assert "on the same data. The search uses covstep's" in str(result.notes)
+    assert result.selected == ["v~power(WT)"]

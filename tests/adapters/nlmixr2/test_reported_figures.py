@@ -41,7 +41,7 @@ def result(tmp_path_factory):
     )
     data = data.assign(X=X.repeat(4), W=np.sin(data["ID"]))
     block = {"parameters": ["a", "b"], "covariates": ["X"], "forms": ["linear"], "forced": True}
-    return covstep.search(file, data, [block, "a~linear(W)"], enter=1e-9, jobs=1)
+    return covstep.search(file, data, [block, "a~linear(W)"], enter=1e-9, shortcut=True, jobs=1)
 
 
 def test_thetas_have_the_exact_t(result):
@@ -93,6 +93,17 @@ def test_contrasts_are_at_the_subjects_percentiles(result):
     assert result.table("contrasts")["value"].to_numpy() == pytest.approx(
         np.ravel(ratios), rel=2e-3
     )
+
+
+def test_the_shortcuts_prediction_and_its_bound(result):
+    def deviance(*more):
+        """Given its slope, a subject's intercept is a regression of its own."""
+        columns = sm.add_constant(np.column_stack([X, OWN[:, 1], *more]))
+        return -2 * sm.OLS(OWN[:, 0], columns).fit().llf
+
+    drop = deviance() - deviance(np.sin(np.arange(N)))
+    (row,) = result.table("predictions").itertuples()
+    assert [row.statistic, row.error] == pytest.approx([drop, 0.5 + drop / 10], abs=0.01)
 
 
 def test_peaks_troughs_and_a_freed_exponents_p():
