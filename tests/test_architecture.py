@@ -69,8 +69,7 @@ def test_an_adapter_uses_only_public_names_and_no_other_adapter(adapter):
 
 def test_the_rules_are_pure():
     allowed = ("covstep.rules.", "covstep.errors.", "scipy.special.", "collections.", "dataclasses")
-    allowed += ("graphlib", "itertools", "math", "typing", "numpy", "scipy.linalg.")
-    allowed += ("copy", "functools")
+    allowed += ("graphlib", "itertools", "math", "typing", "numpy", "abc", "functools")
     assert [pair for pair in imports("covstep.rules") if not pair[1].startswith(allowed)] == []
 
 

@@ -115,7 +115,7 @@ class Shares:
             sizes, axes = np.linalg.eigh(covariance)
             own = block.w @ (axes * np.sqrt(np.maximum(sizes, 0)))
             codes = spec.records.groups[block.group].codes
-            parts.append(by_group(codes, codes.max() + 1, root * own))
+            parts.append(by_group(codes, int(codes.max()) + 1, root * own))
         z, x = sparse.hstack(parts, format="csc"), root * spec.w[:, columns]
         inner = sparse.csc_array(z.T @ z + sparse.eye_array(z.shape[1]))
         effects = splu(inner, "MMD_AT_PLUS_A", 0.0).solve(z.T @ x)
@@ -160,7 +160,7 @@ class Shares:
 def _left_within(codes: Ints, z: Floats, x: Floats) -> Floats:
     """The residuals of `x` on `z`, by Gram-Schmidt in every group at once."""
     rest = np.hstack([z, x])
-    members = by_group(codes, codes.max() + 1, np.ones((len(codes), 1))).T
+    members = by_group(codes, int(codes.max()) + 1, np.ones((len(codes), 1))).T
     whole = (z**2).sum(axis=0)
     for index in range(z.shape[1]):
         column = rest[:, index, None].copy()

@@ -99,6 +99,7 @@ def covstep_accepts(model: object) -> Mapping[str, Any] | None:
 @hookimpl
 def covstep_prepare(study: Study) -> Problem:
     settings = Settings.parse(study.model, "[model]")
+    study.report.refuse("recorded", "intervals")
     study.data.refuse(
         "recorded",
         "path",

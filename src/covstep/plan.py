@@ -17,6 +17,7 @@ Level = Annotated[float, Field(gt=0, le=1)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 _ONE_OR_MORE = BeforeValidator(lambda x: [x] if isinstance(x, str | int | float | dict) else x)
 Names = Annotated[list[str], _ONE_OR_MORE]
+Intervals = Literal["adjusted", "plain"]
 Scale = Literal["additive", "proportional", "logit"]
 Code = float | str
 Codes = list[Code | dict[str, Annotated[list[Code], _ONE_OR_MORE]]]
@@ -267,6 +268,7 @@ class ReportSection(Section):
     quantities: Names = []
     regimen: Regimen | None = None
     band: tuple[Number, Number] | None = None
+    intervals: Intervals = "adjusted"
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,12 +5,7 @@ import statsmodels.formula.api as smf
 from scipy.stats import multivariate_normal, norm, t
 
 import covstep
-from covstep.adapter import Effect, Fit, Quadratic
-from covstep.rules.effects import Space
-from covstep.rules.methods import run_method
-from covstep.rules.selection import Selection
-from covstep.rules.walk import Rules
-from support import overlap, overlap_plan, write_plan
+from support import likelihoods, overlap, overlap_plan, write_plan
 
 FORMULA = "y ~ t + (1 | id)"
 
@@ -42,6 +35,8 @@ def plan(folder, frame, candidates, formula=FORMULA, **tables):
     [
         ({"method": "stepwise"}, 0.05),
         ({"method": "forward"}, 0.05),
+        ({"shortcut": True}, 0.05),
+        ({"screen": 0.02}, 0.02),
         ({"method": "backward"}, 0.05),
         ({"method": "scm", "stay": 0.02}, 0.02),
         ({"method": "best_subset", "criterion": "aic"}, 2 * norm.sf(2**0.5)),
@@ -51,7 +46,7 @@ def test_a_lone_effects_p_is_its_plain_p_given_that_it_passed(settings, level):
     estimates = covstep.search(FORMULA, marginal(), ["a"], **settings).estimates
     row = estimates.set_index("name").loc["a"]
     assert 1e-4 < row["plain_p_value"] < level
-    assert row["p_value"] == pytest.approx(row["plain_p_value"] / level, rel=0.12)
+    assert row["p_value"] == pytest.approx(row["plain_p_value"] / level, rel=0.03)
     assert row["interval"] == "adjusted"
 
 
@@ -72,8 +67,8 @@ def test_the_set_that_is_conditioned_on_is_where_real_searches_agree():
     (name,) = result.selected
     row, shifts = result.estimates.set_index("name").loc[name], np.arange(-9, 6, 0.1) + 0.05
     moved = (frame.assign(y=frame["y"] + s * row["se"] * frame[name]) for s in shifts)
-    same = np.array([covstep.search(FORMULA, f, list("abc")).selected == [name] for f in moved])
-    for end, share in ((row["low"], 0.975), (row["high"], 0.025)):
+    same = np.array([name in covstep.search(FORMULA, f, list("abc")).selected for f in moved])
+    for end, share in zip(row[["low", "median_unbiased", "high"]], (0.975, 0.5, 0.025)):
         density = norm.pdf(shifts, (end - row["value"]) / row["se"]) * same
         assert density[shifts < 0].sum() / density.sum() == pytest.approx(share, abs=0.012)
 
@@ -84,6 +79,54 @@ def test_a_contrast_is_its_coefficient_scaled():
     for row in result.table("contrasts").to_dict("records"):
         ends = sorted(row["value"] / own["value"] * own[["low", "high"]])
         assert [row["low"], row["high"]] == pytest.approx(ends, rel=1e-4)
+
+
+def test_a_contrast_of_two_terms_allows_for_the_selection_of_both():
+    frame = study(3, [1.0])
+    square = frame["a"] ** 2
+    known = np.linalg.lstsq(np.column_stack([frame["a"] ** 0, frame["a"], square]), frame["y"])[0]
+    frame["y"] += (0.1 - known[2]) * square
+    settings = {"values": {"a": [60]}}
+    result = covstep.search(FORMULA, frame, ["a", "I(a^2)"], report=settings)
+    own = result.estimates.set_index("name").loc["I(a^2)"]
+    (row,) = result.table("contrasts").to_dict("records")
+    # So far out, the square is nearly all of the contrast's error.
+    expected = (own["low"] - own["value"]) / (own["plain_low"] - own["value"])
+    assert expected > 1.3
+    found = (row["low"] - row["value"]) / (row["plain_low"] - row["value"])
+    assert found == pytest.approx(expected, rel=0.02)
+
+
+def test_plain_intervals_come_first_when_the_plan_asks_and_both_are_kept(tmp_path):
+    band = {"band": [-0.05, 0.05]}
+    usual = covstep.search(FORMULA, marginal(), ["a"], report=band)
+    covstep.search(FORMULA, marginal(), ["a"], report=band | {"intervals": "plain"}, out=tmp_path)
+    plain = covstep.load(tmp_path)
+    for name in ("estimates", "contrasts"):
+        rows, others = plain.table(name), usual.table(name)
+        assert set(rows["interval"]) <= {"plain", ""}
+        np.testing.assert_array_equal(rows[["low", "high"]], rows[["plain_low", "plain_high"]])
+        both = list(rows.filter(regex="^(plain|adjusted|median)_"))
+        pd.testing.assert_frame_equal(rows[both], others[both])
+    assert set(usual.table("contrasts")["verdict"]) == {"inconclusive"}
+    assert set(plain.table("contrasts")["verdict"]) == {"relevant"}
+    row = usual.estimates.set_index("name").loc["a"]
+    adjusted, unadjusted = (
+        f"{row[f'{k}low']:.3g} to {row[f'{k}high']:.3g}" for k in ("", "plain_")
+    )
+    for result, order in ((usual, [adjusted, unadjusted]), (plain, [unadjusted, adjusted])):
+        html = result.html()
+        assert sorted(order, key=html.index) == order
+        assert f">{row['median_unbiased']:.4g}<" in html
+        assert ("Plain 95% intervals come first" in html) == (result is plain)
+    drawn = {x for line in plain.figures()["forest"].axes[0].lines for x in line.get_xdata()}
+    assert set(plain.table("contrasts")[["adjusted_low", "plain_low"]].to_numpy().flat) <= drawn
+
+
+def test_recorded_likelihoods_have_no_intervals_to_put_first():
+    table = likelihoods({"": (0.0, 1), "a": (9.0, 2)})
+    with pytest.raises(covstep.InputError, match="recorded has no use for `intervals`"):
+        covstep.search(table, candidates=["a"], report={"intervals": "plain"})
 
 
 def test_a_long_search_is_adjusted_too():
@@ -165,19 +208,6 @@ def test_validation_shows_overfitting_and_shares_its_folder(tmp_path):
 def test_more_folds_than_subjects_are_refused(tmp_path):
     with pytest.raises(covstep.InputError, match="too few for 9999 folds"):
         covstep.validate(overlap_plan(tmp_path, overlap()), folds=9999)
-
-
-def test_a_near_tie_between_forms_does_not_widen_a_strong_effects_interval():
-    forms = [Effect(name, name, group="cl~WT", covariates=("WT",), target="cl") for name in "ab"]
-    information, score = np.array([[1, 0.99], [0.99, 1]]), np.array([8.0, 7.99])
-    quadratic = Quadratic(information, score, {"a": [0], "b": [1]}, {})
-    gains = {frozenset(): 0.0, frozenset("a"): 32.0, frozenset("b"): 7.99**2 / 2}
-    fits = {model: Fit(gain, 3 + len(model), model=model) for model, gain in gains.items()}
-    source = SimpleNamespace(fits=lambda models, parent: [fits[model] for model in models])
-    trace = run_method(Space(forms), Rules(), source)
-    selection = Selection(Space(forms), Rules(), trace, fits, quadratic)
-    ((spans, _),) = selection.spans([("a", np.eye(2)[0])])
-    assert spans[-1] == (pytest.approx(1.96 - 8, abs=0.2), np.inf)
 
 
 def test_validation_under_a_criterion_goes_past_the_selected_size(tmp_path):

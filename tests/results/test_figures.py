@@ -125,24 +125,27 @@ def test_estimates_are_by_reml_with_t(result):
         assert plain[key].tolist() == plain[f"plain_{key}"].tolist()
 
 
-@pins("estimates", "low high p_value")
-def test_an_adjusted_interval_is_that_of_a_truncated_normal_widened_by_t():
+@pins("estimates", "low high p_value median_unbiased adjusted_low adjusted_high adjusted_p_value")
+def test_an_adjusted_interval_is_that_of_a_truncated_t():
     frame = study(60, seed=8)
     row = covstep.search(FORMULA, frame, ["b"], forced=["a", "arm"]).estimates.iloc[2]
     fit = Model(frame, ["a", "arm", "b"]).between
     assert 1e-3 < fit.pvalues["b"] < 0.03
-    # It is selected if it lies this far from 0, and that is also the half width of its interval.
+    # It is selected if it lies this far from 0.
     edge = stats.t.ppf(0.975, fit.df_resid) * fit.bse["b"]
 
-    def below(mean):
-        normal = stats.norm(mean, edge / stats.norm.ppf(0.975))
-        chosen = normal.cdf(-edge) + normal.sf(edge)
-        return 1 - normal.sf(fit.params["b"]) / chosen
+    def above(mean):
+        estimate = stats.t(fit.df_resid, mean, fit.bse["b"])
+        return estimate.sf(fit.params["b"]) / (estimate.cdf(-edge) + estimate.sf(edge))
 
-    ends = [optimize.brentq(lambda mean, q=q: below(mean) - q, -2, 2) for q in (0.975, 0.025)]
+    low, median, high = (
+        optimize.brentq(lambda mean, q=q: above(mean) - q, -2, 2) for q in (0.025, 0.5, 0.975)
+    )
     assert (row["name"], row["interval"]) == ("b", "adjusted")
-    assert [row["low"], row["high"]] == close(ends, abs=0.002)
-    assert row["p_value"] == close(2 * (1 - below(0)), 0.06)
+    assert row["median_unbiased"] == close(median, abs=0.002)
+    for prefix in ("", "adjusted_"):
+        assert [row[f"{prefix}low"], row[f"{prefix}high"]] == close([low, high], abs=0.002)
+        assert row[f"{prefix}p_value"] == close(fit.pvalues["b"] / 0.05, 0.03)
 
 
 def expected_contrasts(expected):
@@ -161,6 +164,7 @@ def expected_contrasts(expected):
 
 
 @pins("contrasts", "value low high plain_low plain_high df inflation")
+@pins("contrasts", "median_unbiased adjusted_low adjusted_high")
 def test_contrasts(result):
     rows, expected = result.table("contrasts").set_index("label"), expected_contrasts(FINAL)
     assert rows.index.tolist() == expected.index.tolist()
@@ -170,6 +174,10 @@ def test_contrasts(result):
     for row in rows.itertuples():
         own = coefficients.loc[row.effect]
         assert [row.low, row.high] == close(sorted(row.value / own["value"] * own[["low", "high"]]))
+        assert row.interval == ("plain" if row.effect == "arm" else "adjusted")
+        if row.interval == "adjusted":
+            assert [row.adjusted_low, row.adjusted_high] == [row.low, row.high]
+            assert row.median_unbiased == close(row.value / own["value"] * own["median_unbiased"])
 
 
 @pins("full_estimates", "value se low high p_value selected_value df inflation")

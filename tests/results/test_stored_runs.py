@@ -29,6 +29,16 @@ def test_it_loads_explains_reports_and_replays(stored):
     pd.testing.assert_frame_equal(replayed.comparisons[columns], result.comparisons[columns])
 
 
+def test_stored_intervals_are_shown_with_what_they_allow_for():
+    result = covstep.load(FIXTURES / "stored/format-2/run")
+    row = result.estimates.query("interval == 'adjusted'").iloc[0]
+    html = result.html()
+    assert "conditional on its choosing this whole model" in html
+    assert "unadjusted" not in html
+    for prefix in ("", "plain_"):
+        assert f">{row[f'{prefix}low']:.3g} to {row[f'{prefix}high']:.3g}<" in html
+
+
 def test_with_the_same_fitter_it_resumes_without_a_fit(stored, monkeypatch):
     before = covstep.load(stored / "run")
     for name in VERSIONS:

@@ -2,12 +2,12 @@
 
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chi2
 
@@ -15,7 +15,6 @@ from covstep.adapter import Basis, Effect, Fit, Prediction
 from covstep.errors import InputError, SearchError
 from covstep.rules.effects import Space
 from covstep.rules.reference import log_p
-from covstep.rules.replay import Replay
 from covstep.rules.walk import Rules
 from covstep.running.driver import Driver
 
@@ -153,37 +152,6 @@ def test_best_subset_equals_brute_force(seed, criterion, failures):
     trace = world.search("best_subset", criterion=criterion)
     assert {len(fit.model): scores[fit.model] for fit in trace.subsets} == pytest.approx(best)
     assert scores[trace.final.model] == pytest.approx(min(scores.values()))
-
-
-@seeded
-@given(
-    seeds,
-    st.sampled_from([*STEPPING, "backward", "best_subset"]),
-    st.sampled_from([{}, {"screen": 0.3}, {"steered": True}]),
-)
-def test_a_replay_of_many_versions_ends_where_each_ones_own_search_does(seed, method, rules):
-    world, rules = World.draw(seed, failures=0.1), Rules(method, **rules)
-    assume(method != "backward" or not world.group)
-    space, scales = world.space(), np.array([0.05, 0.2, 0.5, 1, 3])
-
-    def scaled(scale):
-        fits = {
-            m: f if f.fault else replace(f, loglik=scale * f.loglik) for m, f in world.fits.items()
-        }
-        try:
-            return Driver(space, replace(world, fits=fits)).run(rules).final.model
-        except SearchError:
-            return None
-
-    def blank(model):
-        return replace(world.fits[model], loglik=0.0, model=model)
-
-    def changes(parent, models, versions):
-        rises = [world.fits[model].deviance - world.fits[parent].deviance for model in models]
-        return np.outer(rises, scales[versions])
-
-    replay = Replay(space, rules, blank, list(filter(world.legal, world.fits)))
-    assert replay.finals([space.start] * len(scales), changes) == list(map(scaled, scales))
 
 
 def test_log_p_is_right_where_the_tail_underflows():

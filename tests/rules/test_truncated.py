@@ -1,35 +1,44 @@
 import math
 
+import numpy as np
 import pytest
-from scipy.stats import norm, truncnorm
+from scipy import stats
 
-from covstep.rules import truncated
-
-
-def test_without_truncation_it_is_the_plain_interval():
-    everywhere = ((-math.inf, math.inf),)
-    assert truncated.interval(everywhere) == pytest.approx((-1.959964, 1.959964), abs=1e-5)
-    assert truncated.p_value(everywhere, -2.5) == pytest.approx(2 * norm.sf(2.5))
+from covstep.rules.truncated import Truncated
 
 
-@pytest.mark.parametrize("span", [(-0.3, math.inf), (-2, 0.5), (-0.05, 9)])
-def test_each_end_leaves_its_share_of_scipys_truncated_normal(span):
-    for end, share in zip(truncated.interval((span,)), (0.975, 0.025)):
-        below = truncnorm.cdf(0, span[0] - end, span[1] - end, loc=end)
-        assert below == pytest.approx(share, abs=1e-5)
+def truncated(*spans, df=1e12):
+    return Truncated.bounded(np.array(spans), df, stats.t.ppf(0.975, df))
 
 
-def test_an_estimate_on_the_very_edge_is_bounded_on_one_side_only():
-    low, high = truncated.interval(((-0.001, math.inf),))
-    assert low == -math.inf < high
+@pytest.mark.parametrize("df", [4, 30, 1e12])
+def test_without_truncation_it_is_the_plain_interval(df):
+    found = truncated((-math.inf, math.inf), df=df)
+    assert found.quantiles == pytest.approx(stats.t.ppf([0.025, 0.5, 0.975], df), abs=1e-3)
+    assert found.p_value(-2.5) == pytest.approx(2 * stats.t.sf(2.5, df))
+    assert found.p_value(12) == pytest.approx(2 * stats.t.sf(12, df), rel=1e-6, abs=0)
 
 
-def test_spans_are_found_to_a_share_of_their_distance():
-    spans, nowhere = truncated.spans_where(
-        lambda line, x: (x > line - 0.01) | (x < -3.3), [[-5, -2, 2]] * 2
-    )
-    assert not nowhere
-    assert list(spans) == [
-        (-math.inf, pytest.approx(-3.3, rel=0.05)),
-        (pytest.approx(-0.01, rel=0.05), math.inf),
+@pytest.mark.parametrize("span", [(-1.5, math.inf), (-2, 1.6), (-math.inf, 1.4)])
+def test_each_quantile_leaves_its_share_of_scipys_truncated_normal(span):
+    for mean, share in zip(truncated(span).quantiles, (0.975, 0.5, 0.025)):
+        below = stats.truncnorm.cdf(0, span[0] - mean, span[1] - mean, loc=mean)
+        assert below == pytest.approx(share, abs=1e-3)
+
+
+def test_a_null_effect_at_a_strict_level_is_held_as_often_as_any():
+    """A bound of about 3.5 standard errors, as in a hybrid interval, would miss half of these."""
+    edge = stats.norm.isf(0.001 / 2)
+    estimates = stats.norm.isf(np.linspace(0, 0.001 / 2, 201)[1:-1])
+    lows = [
+        z + truncated((-math.inf, -edge - z), (edge - z, math.inf)).quantiles[0] for z in estimates
     ]
+    assert np.mean(np.less(lows, 0)) == pytest.approx(0.95, abs=0.011)
+
+
+@pytest.mark.parametrize("df", [5, 1e12])
+@pytest.mark.parametrize("span", [(-1e-4, math.inf), (-0.3, math.inf), (-0.01, 0.01), (-0.4, 0.2)])
+def test_no_interval_is_over_twice_the_plain_one_or_shrinks_to_a_point(span, df):
+    low, median, high = truncated(span, df=df).quantiles / stats.t.ppf(0.975, df)
+    assert -2.5 <= low < median < high <= 2.5
+    assert 0.7 < high - low <= 4

@@ -22,6 +22,10 @@ Rows = Sequence[Mapping[str, Any]]
 
 def forest(result: Record) -> list[Figure]:
     rows = result.table("contrasts")
+    if result.intervals == "plain":
+        known = rows["adjusted_low"].notna()
+        second = rows[["value", "adjusted_low", "adjusted_high"]].where(known).to_numpy()
+        return draw(result, rows, second, ("plain", "adjusted for the search"))
     adjusted = rows["interval"] == "adjusted"
     second = rows[["value", "plain_low", "plain_high"]].where(adjusted).to_numpy()
     if adjusted.any():

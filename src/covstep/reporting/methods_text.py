@@ -25,15 +25,26 @@ def methods_paragraph(result: Record) -> str:
 
 def intervals_text(result: Record) -> str:
     """Which intervals allow for the search, and which do not."""
-    own = result.estimates[result.estimates["effect"].isin(result.selected)]
-    adjusted = own["interval"] == "adjusted"
+    own = result.estimates[result.estimates["effect"].isin(result.selected)].dropna(subset="se")
     sentences = []
-    if adjusted.any():
+    if result.intervals == "plain":
         sentences.append(
-            "The 95% intervals and p-values of selected effects are adjusted for the search: they "
-            "are conditional on its choosing this model. Those of other parameters are plain."
+            "Plain 95% intervals come first, as the plan asks; they ignore the search."
         )
-    if names := list(own["effect"][~adjusted & own["se"].notna()].unique()):
+    if own["median_unbiased"].notna().any():
+        sentences.append(
+            "The intervals and p-values that are adjusted for the search, and the median-unbiased "
+            "estimates, allow for each effect's having been selected, in any of its forms and "
+            "whatever else was."
+        )
+    elif (own["interval"] == "adjusted").any():
+        # A stored run from before there were median-unbiased estimates.
+        sentences.append(
+            "The intervals and p-values that are adjusted for the search are conditional on its "
+            "choosing this whole model."
+        )
+    unadjusted = own["median_unbiased"].isna() & (own["interval"] != "adjusted")
+    if names := list(own["effect"][unadjusted].unique()):
         sentences.append(
             f"The intervals of {listing(names)} are unadjusted, since the search could not be "
             "replayed for them, and so are optimistic."

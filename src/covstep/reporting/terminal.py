@@ -166,12 +166,13 @@ class Terminal:
         estimates, omitted = extremes(records(result.estimates), "estimates.csv")
         if estimates:
             self.table(
-                ["parameter", "kind", "estimate", "SE", "95% interval", ""],
+                ["parameter", "kind", "estimate", "median-unbiased", "SE", "95% interval", ""],
                 (
                     [
                         row["name"],
                         row["kind"],
                         format_number(row["value"]),
+                        format_number(row["median_unbiased"]),
                         format_number(row["se"], ".3g"),
                         format_ends(row["low"], row["high"]),
                         row["interval"],

@@ -7,6 +7,7 @@ from typing import Literal
 import pandas as pd
 
 from covstep.errors import InputError, suggestion
+from covstep.plan import Intervals
 from covstep.results.tables import Tables, typed
 from covstep.rules.walk import Rules
 
@@ -77,6 +78,8 @@ class Outcome:
     earlier: list[str] = field(default_factory=list)
     """Effects that earlier plans in the run folder tested, and this one lacks."""
     band: tuple[float, float] | None = None
+    intervals: Intervals = "adjusted"
+    """Which come first."""
     ofv_offset: float | None = None
     plan: str = ""
     provenance: dict[str, str] = field(default_factory=dict)

@@ -10,14 +10,15 @@ import scipy
 
 from covstep.adapter.fitter import Examiner, Fitter
 from covstep.results import describing, rows
-from covstep.results.intervals import Adjuster, plain_estimate
+from covstep.results.adjusted import Adjuster
+from covstep.results.intervals import plain_estimate
 from covstep.results.record import Declared, Outcome
 from covstep.results.tables import Source
 from covstep.rules.comparison import Step
 from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
 from covstep.rules.methods import Trace
-from covstep.rules.selection import Selection
+from covstep.rules.replay import Finished
 from covstep.running.checked import Checked
 from covstep.running.finishing import Finish, finish
 from covstep.running.job import Job
@@ -65,12 +66,12 @@ class Search:
 
     @cached_property
     def adjuster(self) -> Adjuster:
-        study, final, fits = self.study, self.finish.final, {fit.model: fit for fit in self.fits}
-        selection = None
+        study, final = self.study, self.finish.final
+        finished = None
         if final.quadratic:
             quadratic = final.quadratic.given(study.space.forced)
-            selection = Selection(study.space, study.rules, self.trace, fits, quadratic)
-        return Adjuster(final, self.trace.final, selection, study.plan.report.band)
+            finished = Finished(study.space, study.rules, self.trace, quadratic)
+        return Adjuster(final, self.trace.final, finished, study.plan.report)
 
     def outcome(self) -> Outcome:
         study, trace = self.study, self.trace
@@ -109,6 +110,7 @@ class Search:
             base_equations=list(self.finish.base.equations) if space.forced else [],
             earlier=list(self.earlier),
             band=study.plan.report.band,
+            intervals=study.plan.report.intervals,
             ofv_offset=study.problem.ofv_offset,
             plan=describing.plan_text(study.plan),
             provenance=dict(study.problem.provenance),

@@ -46,11 +46,14 @@ SCHEMAS: dict[str, Schema] = {
         "high": "float64", "p_value": "float64", "interval": "str", "plain_low": "float64",
         "plain_high": "float64", "plain_p_value": "float64", "null": "float64",
         "label": "str", "scale": "str", "df": "float64", "inflation": "float64",
+        "median_unbiased": "float64", "adjusted_low": "float64", "adjusted_high": "float64",
+        "adjusted_p_value": "float64",
     },
     "contrasts": {
         "effect": "str", "label": "str", "value": "float64", "low": "float64", "high": "float64",
         "scale": "str", "interval": "str", "plain_low": "float64", "plain_high": "float64",
-        "verdict": "str", "df": "float64", "inflation": "float64",
+        "verdict": "str", "df": "float64", "inflation": "float64", "median_unbiased": "float64",
+        "adjusted_low": "float64", "adjusted_high": "float64",
     },
     "random_effects": {
         "model": "str", "group": "str", "level": "str", "term": "str", "value": "float64",

@@ -71,9 +71,11 @@ class Test(NamedTuple):
 
     def weakness_at(self, statistic: float) -> float:
         """The first part of `weakness`, had the statistic been another."""
-        if self.penalty is None:
-            return self.reference.log_p(statistic, self.df)
-        return self.penalty * self.df - statistic * bool(self.df)
+        if self.penalty is not None:
+            return self.penalty * self.df - statistic * bool(self.df)
+        if self.rank is not None:
+            return self.larger.strata.get(self.effect, CHI_SQUARE).log_p(statistic, self.df)
+        return self.reference.log_p(statistic, self.df)
 
 
 def compare(smaller: Fit, larger: Fit, effect: str | None = None) -> Test:
@@ -124,6 +126,12 @@ class Comparison:
     reason: str
     test: Test | None
     prediction: Prediction | None = None
+
+    @property
+    def drop(self) -> float:
+        """In -2 loglik: as found, or else as predicted."""
+        known = self.test or self.prediction
+        return (known and known.statistic) or 0.0
 
 
 @dataclass(frozen=True)

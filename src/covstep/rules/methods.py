@@ -8,13 +8,13 @@ from covstep.rules.best_subset import best_subsets, criterion, limit_subsets
 from covstep.rules.comparison import Step
 from covstep.rules.effects import Space
 from covstep.rules.fit import Fit
-from covstep.rules.walk import Rules, Source, Walk
+from covstep.rules.walk import Rules, Source, Stepper, Walk
 
 CYCLE = "an addition led back to an earlier model"
 STUCK = "the current model is short of its maximum, so nothing can be tested against it"
 
 
-def _stages(walk: Walk, last_first: bool = False) -> Iterator[None]:
+def _stages(walk: Stepper, last_first: bool = False) -> Iterator[None]:
     """Opens each stage in turn."""
     stages = sorted(walk.space.stages, reverse=last_first)
     for stage in stages or [1]:
@@ -22,20 +22,20 @@ def _stages(walk: Walk, last_first: bool = False) -> Iterator[None]:
         yield
 
 
-def stepwise(walk: Walk) -> str:
+def stepwise(walk: Stepper) -> str:
     walk.begin_at(walk.start)
     for _ in _stages(walk):
         _remove_all(walk)
-        seen = {walk.current.model}
+        seen = {walk.model}
         while walk.add():
             _remove_all(walk)
-            if walk.current.model in seen:
+            if walk.model in seen:
                 return CYCLE
-            seen.add(walk.current.model)
+            seen.add(walk.model)
     return _after_stages(walk) or "no effect can enter and none can leave"
 
 
-def forward(walk: Walk) -> str:
+def forward(walk: Stepper) -> str:
     walk.begin_at(walk.start)
     for _ in _stages(walk):
         while walk.add():
@@ -44,7 +44,7 @@ def forward(walk: Walk) -> str:
     return "no effect of the last stage can enter" if stage else "no effect can enter"
 
 
-def backward(walk: Walk) -> str:
+def backward(walk: Stepper) -> str:
     _refuse_exclusive_start(walk.space, walk.pool)
     walk.begin_at(walk.pool)
     for _ in _stages(walk, last_first=True):
@@ -52,7 +52,7 @@ def backward(walk: Walk) -> str:
     return _after_stages(walk) or "no effect can leave"
 
 
-def _after_stages(walk: Walk) -> str:
+def _after_stages(walk: Stepper) -> str:
     if walk.stage is None:
         return ""
     walk.stage = None
@@ -60,13 +60,13 @@ def _after_stages(walk: Walk) -> str:
     return "each stage was settled in turn, and no effect of any stage can leave"
 
 
-def scm(walk: Walk) -> str:
+def scm(walk: Stepper) -> str:
     forward(walk)
     _remove_all(walk)
     return "the forward phase ended, and no effect can leave"
 
 
-def _remove_all(walk: Walk) -> None:
+def _remove_all(walk: Stepper) -> None:
     while walk.remove():
         pass
 

@@ -2,16 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import lapack
 
 from covstep.rules.effects import Model
 
 Floats = NDArray[np.float64]
 _RIDGE, _ALIASED = 1e-11, 1e-9
+
+
+class Line(NamedTuple):
+    """The shift of the data that changes one estimate, and nothing that is independent of it."""
+
+    direction: Floats
+    """The change in the score that raises the estimate by one standard error."""
+    se: float
+    z: float
+    """The estimate over its standard error."""
 
 
 @dataclass(frozen=True)
@@ -67,20 +76,54 @@ class Quadratic:
     def indices(self, model: Model) -> list[int]:
         return sorted({index for name in model for index in self.columns[name]})
 
-    def whitened(self, model: Model, vectors: Floats) -> tuple[Floats, int]:
-        """Columns whose products are v' inv(information) w within `model`, and its rank.
+    def line(self, model: Model, weights: Floats) -> Line | None:
+        """For the estimate `weights @ b` of `model`. None if it has no variance."""
+        own = self.indices(model)
+        covariances = _solve(self.information[np.ix_(own, own)], weights[own])
+        if not (variance := float(weights[own] @ covariances)) > 0:
+            return None
+        se = variance**0.5
+        z = float(self.score[own] @ covariances) / se
+        return Line(self.information[:, own] @ covariances / se, se, z)
 
-        They are NaN where the information is not positive.
+    def correlations(self, effects: Model, line: Line) -> dict[str, float]:
+        """By effect, its largest correlation with a column of `effects`, or with the line."""
+        size = np.sqrt(np.abs(self.information.diagonal()) + _ALIASED)
+        own = self.indices(effects)
+        products = np.column_stack([self.information[:, own] / size[own], line.direction])
+        largest = (np.abs(products).max(axis=1) / size).tolist()
+        return {
+            name: max((largest[index] for index in indices), default=0.0)
+            for name, indices in self.columns.items()
+        }
+
+    def wald(self, model: Model, names: Sequence[str], line: Line) -> list[list[float]]:
+        """The Wald statistics for adding each of `names` to `model`, or for removing each from it.
+
+        Each is a + b s + c s^2 at a shift of s along the line, and is given as [a, b, c].
         """
-        if not (own := self.indices(model)):
-            return vectors[:0], 0
-        block = self.information.take(own, 0).take(own, 1)
-        block.flat[:: len(own) + 1] += _RIDGE
-        upper, failed = lapack.dpotrf(block.T)
-        if failed:
-            return np.full((1, vectors.shape[1]), np.nan), len(own)
-        rank = int(np.count_nonzero(upper.diagonal() > _ALIASED**0.5))
-        return lapack.dtrtrs(upper, vectors.take(own, 0), trans=1)[0], rank
+        if not names:
+            return []
+        inside = self.indices(model)
+        tested = [index for name in names for index in self.columns[name]]
+        scores = np.column_stack([self.score, line.direction])
+        within = self.information.take(inside, 0)
+        if names[0] in model:
+            # The tested coefficients, and their covariance.
+            places = np.searchsorted(inside, tested)
+            inverse = _solve(within.take(inside, 1), np.eye(len(inside))[:, places])
+            values = inverse.T @ scores[inside]
+            covariance = inverse[places]
+        else:
+            # The tested scores less what the model accounts for, and their covariance.
+            between = within.take(tested, 1)
+            shares = _solve(within.take(inside, 1), between).T
+            values = scores[tested] - shares @ scores[inside]
+            covariance = self.information.take(tested, 0).take(tested, 1) - shares @ between
+        # (effect, tested coefficient): 1 where it is the effect's. Each effect is tested alone.
+        owns = np.eye(len(names)).repeat([len(self.columns[name]) for name in names], axis=1)
+        weighted = _solve(covariance * (owns.T @ owns), values)
+        return list((owns @ (values[:, [0, 0, 1]] * weighted[:, [0, 1, 1]] * [1, 2, 1])).tolist())
 
     def aliased(self, model: Model) -> set[str]:
         """The effects of `model` that others of it, or the base model, partly stand in for."""
@@ -88,3 +131,8 @@ class Quadratic:
         sizes, directions = np.linalg.eigh(self.information[own][:, own])
         caught = set(own[(directions[:, sizes < _ALIASED] ** 2).sum(axis=1) > 1e-6].tolist())
         return {name for name in model if caught.intersection(self.columns[name])}
+
+
+def _solve(matrix: Floats, right: Floats) -> Floats:
+    """With a ridge, so that an aliased column gains nothing."""
+    return np.asarray(np.linalg.solve(matrix + _RIDGE * np.eye(len(matrix)), right))

@@ -1,187 +1,130 @@
-"""For which values of one estimate would the search have chosen the same model?
+"""Selective inference: for which values of an estimate would its effect have been selected?
 
-The data are moved along the one direction that changes that estimate and nothing that is
-independent of it, and the rules are replayed on the quadratic likelihoods. Each test between two
-models that were really fitted is offset to its real value, so unmoved data repeat the real search.
+The data are shifted along the one line that changes the estimate and nothing independent of it,
+and the search is replayed at each shift. The condition is only that this effect is selected, in
+any of its forms, whatever else is. Liu, Markovic and Tibshirani (2018) do so for the lasso. To
+condition on the whole model would let a near tie between any two effects truncate every estimate.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 
-from covstep.rules.best_subset import criterion
-from covstep.rules.effects import Model, Space
-from covstep.rules.fit import Fit
-from covstep.rules.methods import Trace
-from covstep.rules.quadratic import Floats, Quadratic
-from covstep.rules.replay import Ints, Replay
-from covstep.rules.truncated import Spans, spans_where
-from covstep.rules.walk import Rules
+from covstep.rules.comparison import CHI_SQUARE
+from covstep.rules.effects import BASE, Model
+from covstep.rules.quadratic import Floats, Line
+from covstep.rules.replay import Finished, Replay
+from covstep.rules.walk import penalty
 
-LONG = 600
-"""A search of more fits is replayed from its final model less the effect, with RIVALS others."""
-RIVALS, RIVAL_MODELS = 12, 200
-_NEAR, _ABOUT_ZERO = (-3.5, -2.0, -1.0, 1.0, 2.0, 3.5), (-7.0, -3.5, 0.0, 3.5, 7.0)
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A finished search, with the likelihood about its final model."""
-
-    space: Space
-    rules: Rules
-    trace: Trace
-    fits: Mapping[Model, Fit]
-    quadratic: Quadratic
-
-    def spans(self, aims: Sequence[tuple[str, Floats]]) -> list[tuple[Spans, float] | None]:
-        """For each effect and weights on the coefficients, the spans in standard errors from the
-        estimate, and that error. None where the search cannot be replayed.
-        """
-        quadratic, count = self.quadratic, len(aims)
-        columns = [quadratic.score, *(weight for _, weight in aims), quadratic.information]
-        whitened, _ = quadratic.whitened(self.trace.final.model, np.column_stack(columns))
-        weights = whitened[:, 1 : count + 1]
-        errors = np.linalg.norm(weights, axis=0)
-        moves = whitened.T @ weights / np.where(errors > 0, errors, np.nan)
-        moved = _Moved(self, [effect for effect, _ in aims], moves[count + 1 :])
-        far = (
-            [point - z for point in _ABOUT_ZERO if abs(point - z) > 4] for z in moves[0].tolist()
-        )
-        found = spans_where(moved.agree, [[*_NEAR, *points] for points in far])
-        return [
-            (spans, error) if spans and error > 0 and index not in moved.broken else None
-            for index, (spans, error) in enumerate(zip(found, errors.tolist()))
-        ]
-
-    @property
-    def _is_long(self) -> bool:
-        return len(self.fits) > LONG and self.rules.method != "best_subset"
-
-    def start(self, effect: str) -> Model:
-        space, final = self.space, self.trace.final.model
-        if not self._is_long:
-            return space.start
-        return space.closure(space.without(final, [effect]) | (space.start & final))
-
-    def narrowed(self) -> Space:
-        """For a long search: the final model's effects, and those that came nearest to it."""
-        space, final = self.space, self.trace.final.model
-        if not self._is_long:
-            return space
-        nearest = dict.fromkeys(space.candidates, 0.0)
-        for row in (row for step in self.trace.steps for row in step.comparisons):
-            nearest[row.effect] = min(nearest.get(row.effect, 0), row.test.log_p if row.test else 0)
-        rivals = sorted((name for name in space.candidates if name not in final), key=nearest.get)  # type: ignore[arg-type]
-        kept = space.closure([*final, *rivals[:RIVALS]]) | space.forced
-        return Space(
-            (space.effects[name] for name in space.ordered(kept)),
-            ([name for name in group if name in kept] for group in space.groups),
-            space.ordered(final),
-        )
-
-    def rival_models(self) -> list[Model]:
-        """For best subset: the best models that were fitted, and the final one's neighbours."""
-        space, final, base = self.space, self.trace.final.model, self.trace.base
-        if self.rules.method != "best_subset":
-            return []
-        usable = (fit for fit in self.fits.values() if not fit.fault)
-        best = sorted(usable, key=lambda fit: criterion(fit, self.rules.criterion, base))
-        fewer = [final, *(space.without(final, [name]) for name in space.ordered(final))]
-        more = (model | {name} for model in fewer for name in space.eligible(model))
-        return list(dict.fromkeys([*(fit.model for fit in best[:RIVAL_MODELS]), *fewer, *more]))
-
-    @cached_property
-    def relations(self) -> dict[str, object]:
-        """Whichever form an effect has. Forms often tie, and to hold the tie's winner fixed would
-        leave nothing to say about the effect's size.
-        """
-        effects = self.space.effects.items()
-        return {
-            name: (e.group, e.covariates) if e.group and e.target else name for name, e in effects
-        }
+_RIVALS, _RELATED = 10, 0.2
+"""So many candidates are replayed beside an effect, of those that are so correlated with it."""
+_ALIKE = 0.85
+"""A candidate that is so correlated with an effect counts as another form of it."""
+_THICKEST = 1 / 18
+"""The most that is added to 1 / df. It widens the interval of a strong effect by 8%."""
+_ABOUT_THE_ESTIMATE = (-4.0, -2.0, -1.0, 0.0, 1.5, 4.0)
+_ABOUT_THE_NULL = (-7.0, 0.0, 7.0)
+"""The first shifts to be tried, in standard errors. Between two, one change is found at most."""
 
 
-class _Moved:
-    """The likelihoods of data that have been moved along any of some directions."""
+def region(search: Finished, effects: Model, weights: Floats) -> Floats | None:
+    """Where all of `effects` are selected, as the estimate `weights @ coefficients` is shifted.
 
-    def __init__(self, selection: Selection, effects: Sequence[str], directions: Floats) -> None:
-        self._selection, self._final, rules = selection, selection.trace.final, selection.rules
-        self._vectors = np.column_stack([selection.quadratic.score, np.nan_to_num(directions)])
-        fits = (*selection.fits.values(), self._final)
-        self._strata = {name: stratum for fit in fits for name, stratum in fit.strata.items()}
-        known = self._final.strata
-        units = {name: known[name].units if name in known else 1e12 for name in self._final.model}
-        self._units, self._finer = np.array([units[name] for name in effects]), defaultdict(list)
-        for index, own in enumerate(self._units):
-            self._finer[frozenset(name for name in units if units[name] > 2 * own)].append(index)
-        self._starts = list(map(cache(selection.start), effects))
-        self._gain, self._terms = cache(self._find_gain), cache(self._find_terms)
-        rules = replace(rules, shortcut=False, test="chisq" if rules.test == "chisq" else "auto")
-        self._replay = Replay(selection.narrowed(), rules, self._blank, selection.rival_models())
-        self.broken: set[int] = set()
-        """The directions that met a model whose quadratic has no maximum."""
+    Each row is the low and high end of a span, as a change in that estimate. None if no replay
+    repeats the search.
+    """
+    line = search.quadratic.line(search.trace.final.model, weights)
+    if line is None:
+        return None
+    correlations = search.quadratic.correlations(effects, line)
+    conditions = [_in_any_form(search, name, correlations) for name in effects]
 
-    def _find_gain(self, model: Model) -> tuple[Floats, int]:
-        """By direction, its drop from the base model as a polynomial in the shift; and its rank."""
-        whitened, rank = self._selection.quadratic.whitened(model, self._vectors)
-        gain = np.empty((3, whitened.shape[1]))
-        gain[1], gain[2] = 2 * whitened[:, 0] @ whitened, np.vecdot(whitened.T, whitened.T)
-        gain[0] = gain[2, 0]
-        return gain[:, 1:], rank
+    def is_selected(replay: Replay, shift: float) -> bool:
+        model = replay.final_model(shift)
+        return all(condition(model) for condition in conditions)
 
-    def _find_terms(self, model: Model) -> Floats:
-        """By direction: polynomials for what it leaves out at the effect's own level and at finer
-        ones, and its real deviance less the quadratic's, if it was fitted.
-        """
-        terms, real = np.empty((7, len(self._units))), self._selection.fits.get(model)
-        for finer, directions in self._finer.items():
-            terms[3:6, directions] = self._gain(model | finer)[0][:, directions]
-        terms[:3] = self._gain(self._final.model)[0] - terms[3:6]
-        terms[3:6] -= self._gain(model)[0]
-        deviance = real.deviance if real and not real.fault else math.nan
-        terms[6] = deviance - _absorbed(terms[0], self._units) - terms[3]
-        return terms
-
-    def _blank(self, model: Model) -> Fit:
-        real, base = self._selection.fits.get(model), self._selection.trace.base
-        if real and real.fault:
-            return real
-        count = real.parameters if real else (base.parameters or 0) + self._gain(model)[1]
-        strata = self._strata | real.strata if real else self._strata
-        return Fit(0.0, count, base.basis, math.inf, model=model, strata=strata)
-
-    def agree(self, directions: Ints, shifts: Floats) -> list[bool]:
-        def changes(parent: Model, models: Sequence[Model], versions: Ints) -> Floats:
-            own, s = directions[versions], shifts[versions]
-            terms = np.array([self._terms(model) for model in (parent, *models)]).take(own, 2)
-            left, rest = (terms[:, 0:6:3] + s * (terms[:, 1:6:3] + s * terms[:, 2:6:3])).swapaxes(
-                0, 1
-            )
-            deviances, offsets = (
-                _absorbed(left, self._units[own]) + rest,
-                terms[1:, 6] - terms[0, 6],
-            )
-            if math.isnan(deviances.sum()):
-                self.broken.update(own.tolist())
-                deviances[:] = 0
-            return np.asarray(
-                deviances[1:] - deviances[0] + np.where(offsets == offsets, offsets, 0)
-            )
-
-        def relations(model: Model) -> set[object]:
-            return {self._selection.relations[name] for name in model}
-
-        finals = self._replay.finals([self._starts[own] for own in directions.tolist()], changes)
-        wanted = relations(self._final.model)
-        same = {model: model is not None and relations(model) == wanted for model in set(finals)}
-        return [same[model] for model in finals]
+    for replay in _replays(search, effects, line, correlations):
+        if is_selected(replay, 0.0):
+            shifts = [*_ABOUT_THE_ESTIMATE, *(z - line.z for z in _ABOUT_THE_NULL)]
+            return line.se * _spans(cache(partial(is_selected, replay)), sorted(shifts))
+    return None
 
 
-def _absorbed(left: Floats, units: Floats) -> Floats:
-    """What a model leaves out at the effect's own level goes into the variance there."""
-    return np.asarray(units * np.log1p(np.maximum(left, 0) / units) + np.minimum(left, 0))
+def reduced_df(search: Finished, effects: Model, df: float) -> float:
+    """The df of a selected estimate, where its plain interval has `df`.
+
+    Null effects that got in by chance make the model fit too well, and pass part of their error on
+    to the others. A null candidate takes E[z^2 - 1; z^2 > critical] df on average in this way. How
+    that thickens the tails is a calibration, and no theorem.
+    """
+    rules, space = search.rules, search.space
+    if rules.steered or rules.method == "best_subset":
+        critical = penalty(rules.criterion, search.trace.base)
+    else:
+        level = rules.stay if rules.method == "backward" else min(rules.enter, rules.stay)
+        critical = CHI_SQUARE.critical(level, 1)
+    each = math.sqrt(2 * critical / math.pi) * math.exp(-critical / 2)
+    targets = {space.effects[name].target for name in effects}
+    rejected = (space.effects[name] for name in space.reachable() - search.trace.final.model)
+    count = len({e.covariates or e.name for e in rejected if e.target in targets})
+    return 1 / (1 / df + min(count * each / df, _THICKEST))
+
+
+def _in_any_form(
+    search: Finished, name: str, correlations: dict[str, float]
+) -> Callable[[Model], bool]:
+    """Whether a model holds the effect, or another form in its place."""
+    space, own = search.space, search.space.effects[name]
+    forms = {
+        other.name
+        for other in map(space.effects.__getitem__, space.candidates)
+        if correlations[other.name] > _ALIKE
+        or (own.covariates and (other.target, other.covariates) == (own.target, own.covariates))
+    }
+    # Where age and its square are both selected, neither stands in for the other.
+    beside = len(forms & space.without(search.trace.final.model, [name]))
+    return lambda model: name in model or len(forms & model) > beside
+
+
+def _replays(
+    search: Finished, effects: Model, line: Line, correlations: dict[str, float]
+) -> Iterator[Replay]:
+    """A quick replay among the related candidates, then one that is sure to repeat the search."""
+    space, trace = search.space, search.trace
+    stratum = trace.final.strata.get(space.ordered(effects)[0])
+    related = [name for name in space.reachable() if correlations[name] > _RELATED]
+    related = sorted(space.ordered(related), key=lambda name: -correlations[name])
+    free = effects.union(related[: _RIVALS + len(effects)])
+    if search.rules.method == "best_subset":
+        # Forward and backward steps by the criterion stand in for it, from the best model.
+        search = replace(search, rules=replace(search.rules, method="scm", steered=True))
+        leavers = effects.intersection(space.removable(trace.final.model))
+        yield Replay(search, line, stratum, free, trace.final.model - leavers)
+        yield Replay(search, line, stratum, free, trace.final.model)
+    else:
+        yield Replay(search, line, stratum, free, space.start)
+        moved = BASE.union(*(fit.model for fit in trace.visited))
+        yield Replay(search, line, stratum, free | moved, space.start)
+
+
+def _spans(holds: Callable[[float], bool], points: list[float]) -> Floats:
+    """Where `holds`. Beyond the first and last of the `points` it does not change."""
+    edges = [_edge(holds, a, b) for a, b in pairwise(points) if holds(a) != holds(b)]
+    first = [-math.inf] if holds(points[0]) else []
+    last = [math.inf] if holds(points[-1]) else []
+    return np.reshape([*first, *edges, *last], (-1, 2))
+
+
+def _edge(holds: Callable[[float], bool], low: float, high: float) -> float:
+    """By bisection. The nearer an edge is to the estimate, the more its place matters."""
+    while high - low > 0.005 * max(0.5, min(abs(low), abs(high))):
+        middle = (low + high) / 2
+        if holds(middle) == holds(low):
+            low = middle
+        else:
+            high = middle
+    return (low + high) / 2

@@ -1,84 +1,67 @@
-"""Inference on a normal mean, given that its estimate fell in a known set.
+"""Inference on a mean, given that its estimate fell where the effect is selected.
 
-Everything is in standard errors from the estimate, which is therefore at 0.
+The estimate X has a t distribution about the mean m, truncated to a region. Everything here is in
+standard errors from the observed estimate, which is therefore at 0. P(X > 0) rises with m, and is
+0.025 and 0.975 at the ends of the 95% interval, and 0.5 at the median-unbiased estimate (Lee, Sun,
+Sun and Taylor, 2016).
+
+An estimate at the very edge of the region would push all three away without limit. So values
+outside the region keep a tiny weight, which is just enough to hold them within reach.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import expit, log_ndtr
+from numpy.typing import ArrayLike
+from scipy.special import expit, logit, stdtr
 
 from covstep.rules.quadratic import Floats
 
-Spans = tuple[tuple[float, float], ...]
-_FAR = 1e3
-_ODDS = math.log(0.975 / 0.025)
+_TAIL = 0.025
 
 
-def spans_where(
-    holds: Callable[[NDArray[np.intp], Floats], Sequence[bool]], points: Sequence[Sequence[float]]
-) -> list[Spans]:
-    """On each of several lines, where `holds`; nowhere if it fails at 0. It is given lines' numbers
-    and places on them, and is taken to change at most once between two of a line's `points`.
-    """
-    states: list[dict[float, bool]] = [{} for _ in points]
-    asked = [(line, point) for line, own in enumerate(points) for point in (0.0, *own)]
-    while asked:
-        lines, places = zip(*asked)
-        for (line, place), state in zip(asked, holds(np.array(lines), np.array(places))):
-            states[line][place] = bool(state)
-        # An edge matters by its distance from the estimate.
-        asked = [
-            (line, (low + high) / 2)
-            for line in sorted(set(lines))
-            for low, high in _changes(states[line])
-            if states[line][0]
-            and high - low > min(0.25, max(1e-4, 0.08 * min(abs(low), abs(high))))
-        ]
-    return list(map(_spans, states))
+@dataclass(frozen=True)
+class Truncated:
+    """The distribution of a selected estimate."""
 
+    spans: Floats
+    """The region: a row of (low, high) for each of its parts."""
+    df: float
+    reach: float
+    """How far an end of the interval may lie from the estimate."""
 
-def _changes(states: Mapping[float, bool]) -> list[tuple[float, float]]:
-    return [(low, high) for low, high in pairwise(sorted(states)) if states[low] != states[high]]
+    @classmethod
+    def bounded(cls, spans: Floats, df: float, margin: float) -> "Truncated":
+        """With an interval of at most twice the plain one, whose half width is `margin`."""
+        # A strict level needs the longer reach. It is too long only if both ends are far out.
+        found = cls(spans, df, 2.5 * margin)
+        low, _, high = found.quantiles
+        return found if high - low <= 4 * margin else cls(spans, df, 2 * margin)
 
+    @cached_property
+    def quantiles(self) -> Floats:
+        """The interval's low end, the median-unbiased estimate, and the high end."""
+        means = np.linspace(-self.reach, self.reach, 161)
+        # With the heavy tails of t, the odds can dip where the region has a wide gap.
+        odds = np.maximum.accumulate(self._log_odds(means))
+        return np.asarray(np.interp(logit([_TAIL, 0.5, 1 - _TAIL]), odds, means))
 
-def _spans(states: Mapping[float, bool]) -> Spans:
-    edges = [-math.inf] * states[min(states)] + [sum(pair) / 2 for pair in _changes(states)]
-    return tuple(zip(edges[::2], [*edges[1::2], math.inf])) if states[0] else ()
+    def p_value(self, mean: float) -> float:
+        return float(2 * expit(-abs(self._log_odds(mean))))
 
+    def _log_odds(self, means: ArrayLike) -> Floats:
+        """That X lies above the observed estimate."""
+        above = self._mass_above(self.spans, np.asarray(means))
+        below = self._mass_above(-self.spans[:, ::-1], -np.asarray(means))
+        with np.errstate(divide="ignore"):
+            return np.asarray(np.log(above) - np.log(below))
 
-def _log_mass(low: float, high: float) -> float:
-    if low > 0:
-        low, high = -high, -low
-    upper = float(log_ndtr(high))
-    return upper + math.log(max(-math.expm1(log_ndtr(low) - upper), 1e-300))
-
-
-def _log_odds(spans: Spans, mean: float) -> float:
-    """That an estimate in `spans` lies above 0. They rise with the mean."""
-    below = [_log_mass(a - mean, min(b, 0) - mean) for a, b in spans if a < 0]
-    above = [_log_mass(max(a, 0) - mean, b - mean) for a, b in spans if b > 0]
-    return float(np.logaddexp.reduce(above) - np.logaddexp.reduce(below))
-
-
-def p_value(spans: Spans, mean: float) -> float:
-    return float(2 * expit(-abs(_log_odds(spans, mean))))
-
-
-@lru_cache(1024)
-def interval(spans: Spans) -> tuple[float, float]:
-    """The means whose p is at least 0.05. An end that the data do not bound is infinite."""
-
-    def end(odds: float) -> float:
-        low, high = -_FAR, _FAR
-        while high - low > 1e-6:
-            middle = (low + high) / 2
-            low, high = (middle, high) if _log_odds(spans, middle) < odds else (low, middle)
-        return low
-
-    low, high = end(-_ODDS), end(_ODDS)
-    return -math.inf if low < 1 - _FAR else low, math.inf if high > _FAR - 1 else high
+    def _mass_above(self, spans: Floats, means: Floats) -> Floats:
+        weight = stdtr(self.df, -self.reach) / _TAIL
+        inside = sum(
+            stdtr(self.df, means - max(low, 0)) - stdtr(self.df, means - high)
+            for low, high in spans
+            if high > 0
+        )
+        return np.asarray((1 - weight) * inside + weight * stdtr(self.df, means))

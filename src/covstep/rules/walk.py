@@ -1,13 +1,14 @@
 """The three moves that the stepwise methods are made of: screen, add and remove."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, Protocol
 
 from covstep.errors import InputError, SearchError
 from covstep.rules.comparison import Comparison, Decision, Direction, Step, Test, compare
-from covstep.rules.effects import BASE, Model, Space
+from covstep.rules.effects import BASE, Effect, Model, Space
 from covstep.rules.fit import Fit, Prediction
 from covstep.rules.reference import ROUND, Simulated, TestName, is_settled
 from covstep.rules.shortcut import contenders
@@ -56,6 +57,13 @@ def penalty(name: Criterion, base: Fit) -> float:
     return math.log(base.basis.observations)
 
 
+def cost(effect: Effect, rules: Rules, base: Fit) -> float | None:
+    """The penalty for each of an effect's parameters, if a criterion steers the search."""
+    if not rules.steered:
+        return None
+    return math.log(effect.subjects) if effect.subjects else penalty(rules.criterion, base)
+
+
 class Source(Protocol):
     """Where a method gets its fits. One model always has the same one."""
 
@@ -72,25 +80,67 @@ class Source(Protocol):
         """The drops on data without the effect, one for each number. None where a fit failed."""
 
 
-class Walk:
+class Stepper(ABC):
+    """What a stepwise method drives: a real search, or a replay of one."""
+
+    def __init__(self, space: Space, rules: Rules, start: Model, pool: Model) -> None:
+        self.space, self.rules, self.start = space, rules, start
+        self.pool = pool
+        """The effects that may enter or leave."""
+        self.stage: int | None = None
+        """If set, only its effects may."""
+
+    @property
+    @abstractmethod
+    def model(self) -> Model: ...
+
+    @abstractmethod
+    def begin_at(self, model: Model) -> None: ...
+
+    @abstractmethod
+    def add(self) -> bool:
+        """Add the strongest effect that qualifies. False when there is none."""
+
+    @abstractmethod
+    def remove(self) -> bool:
+        """Drop the weakest effect that fails `stay`. False when all stay."""
+
+    def entrants(self) -> list[str]:
+        return self._open(self.space.eligible(self.model))
+
+    def leavers(self) -> list[str]:
+        return self._open(self.space.removable(self.model))
+
+    def is_exempt(self, name: str) -> bool:
+        """Whether it passes the screen whatever its p."""
+        return self.space.effects[name].justified or name in self.space.start
+
+    def _open(self, names: Iterable[str]) -> list[str]:
+        stage, effects = self.stage, self.space.effects
+        return [n for n in names if n in self.pool and stage in (None, effects[n].stage)]
+
+
+class Walk(Stepper):
     """Where one pass of a method stands, and how it got there."""
 
     def __init__(
         self, space: Space, rules: Rules, source: Source, on_step: Callable[[Step], None] | None
     ) -> None:
         """Without `on_step` no steps are kept, for callers that want only the final model."""
-        self.space, self.rules, self.source, self._on_step = space, rules, source, on_step
-        self.pool, self.start = space.reachable(), space.start
+        super().__init__(space, rules, space.start, space.reachable())
+        self.source, self._on_step = source, on_step
         self.steps: list[Step] = []
         self.path: list[str] = []
-        self.stage: int | None = None
-        """If set, only its effects may enter or leave."""
         self.stuck = False
         """The current fit proved short of its maximum, so nothing can be tested against it."""
         self.base = self.current = source.fits([BASE], None)[0]
         if fault := self.base.fault:
             raise SearchError(f"The base model cannot be used: {fault}.")
         self.visited = [self.base]
+
+    @property
+    def model(self) -> Model:
+        return self.current.model
 
     def begin_at(self, model: Model) -> None:
         if not model:
@@ -102,7 +152,7 @@ class Walk:
         self.current = first
         self.visited = [first]
 
-    def alone(self) -> dict[str, Test]:
+    def _alone(self) -> dict[str, Test]:
         """Each effect of the pool, given just those that it requires."""
         names = self.space.ordered(self.pool)
         models = [self.space.closure([name]) for name in names]
@@ -110,13 +160,13 @@ class Walk:
         fits = self.source.fits(givens + models, self.base)
         return dict(zip(names, map(self._test, fits, fits[len(names) :], names)))
 
-    def admitted(self, passed: Mapping[str, str]) -> dict[str, str]:
+    def _admitted(self, passed: Mapping[str, str]) -> dict[str, str]:
         """The effects that get through a screen, each with its reason."""
         why = {}
         for name in self.space.ordered(self.pool):
             if name in passed:
                 why[name] = passed[name]
-            elif self.space.effects[name].justified or name in self.space.start:
+            elif self.is_exempt(name):
                 role = "a start effect" if name in self.space.start else "justified"
                 why[name] = f"{role}, so it passes whatever its p"
         for name in list(why):
@@ -126,11 +176,11 @@ class Walk:
 
     def screen(self, level: float) -> None:
         """Narrow the pool to the effects that show promise alone."""
-        tests = self.alone()
+        tests = self._alone()
         for name in tests if self.rules.test == "simulated" else ():
             if abs(tests[name].log_p - math.log(level)) < DOUBT:
                 tests[name] = self._simulated(tests[name], level)
-        why = self.admitted(
+        why = self._admitted(
             {
                 name: f"p < {level:g}"
                 if test.decided
@@ -150,7 +200,6 @@ class Walk:
         self.record("screen", level, (judge(name, test) for name, test in tests.items()))
 
     def add(self) -> bool:
-        """Add the strongest effect that qualifies. False when there is none."""
         model, level = self.current.model, self.rules.enter
         names = self.entrants()
         if self.stuck or not names:
@@ -160,7 +209,7 @@ class Walk:
         while batch := contenders(names, predicted, tests, level):
             fits = self.source.fits([model | {name} for name in batch], self.current)
             tests |= {
-                name: self.step_test(self.current, fit, name) for name, fit in zip(batch, fits)
+                name: self._step_test(self.current, fit, name) for name, fit in zip(batch, fits)
             }
         self._confirm(tests, level, adding=True)
         qualified = [name for name in names if name in tests and tests[name].passes(level)]
@@ -189,13 +238,12 @@ class Walk:
         return winner is not None
 
     def remove(self) -> bool:
-        """Drop the weakest effect that fails `stay`. False when all stay."""
         model, level = self.current.model, self.rules.stay
         names = self.leavers()
         if self.stuck or not names:
             return False
         fits = self.source.fits([model - {name} for name in names], self.current)
-        tests = {name: self.step_test(fit, self.current, name) for name, fit in zip(names, fits)}
+        tests = {name: self._step_test(fit, self.current, name) for name, fit in zip(names, fits)}
         self._confirm(tests, level, adding=False)
         failing = [name for name, test in tests.items() if test.decided and not test.passes(level)]
         self.stuck = any(test.inverted for test in tests.values())
@@ -230,21 +278,10 @@ class Walk:
         known = larger if name in larger.strata else self.source.with_strata(larger)
         return compare(smaller, known, name)
 
-    def step_test(self, smaller: Fit, larger: Fit, name: str) -> Test:
-        test, subjects = self._test(smaller, larger, name), self.space.effects[name].subjects
-        if not self.rules.steered:
-            return test
-        each = math.log(subjects) if subjects else penalty(self.rules.criterion, self.base)
-        return test._replace(penalty=each)
-
-    def entrants(self) -> list[str]:
-        return self._open(n for n in self.space.eligible(self.current.model) if n in self.pool)
-
-    def leavers(self) -> list[str]:
-        return self._open(self.space.removable(self.current.model))
-
-    def _open(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if self.stage in (None, self.space.effects[name].stage)]
+    def _step_test(self, smaller: Fit, larger: Fit, name: str) -> Test:
+        test = self._test(smaller, larger, name)
+        each = cost(self.space.effects[name], self.rules, self.base)
+        return test if each is None else test._replace(penalty=each)
 
     def _words(self, level: float) -> tuple[str, str]:
         """For an effect that passes, and for one that does not."""
