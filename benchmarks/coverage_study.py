@@ -121,9 +121,12 @@ def estimates(case, fitter):
     trace = driver.run(case.rules)
     final = driver.with_strata(trace.final)
     effects = case.space.whole(final.model)
+    # Without the engine's own fit of the final model, which would take most of the time.
     if case.backend == "nlmixr2":
-        # Without the plain nlmixr2 fit of the exported model, which would be compiled anew.
         summary = own_summary(fitter._spec, fitter._surface(effects), final, True)[0]
+    elif case.backend == "glmmtmb":
+        quadratic = fitter._optimum(effects, final)._quadratic()
+        summary = replace(fitter.summarise(effects, final, False), quadratic=quadratic)
     else:
         summary = fitter.summarise(effects, final, True)
     search = Finished(case.space, case.rules, replace(trace, final=final), summary.quadratic)
