@@ -1,7 +1,7 @@
 """How often an interval holds the truth, given that its effect was selected.
 
 Usage: python benchmarks/coverage_study.py BACKEND CANDIDATES [--studies N] [--correlation R]
-                                           [KEY=VALUE of [search] ...]
+                                           [--subjects N] [KEY=VALUE of [search] ...]
 
 Covariates belong to subjects, and neighbours are correlated. Among the candidates are a factor, an
 interaction and two rival forms of weight; from study to study each is null, weak or strong. The
@@ -35,9 +35,9 @@ DESIGNS = {8: (60, 1, 1), 24: (120, 3, 2), 200: (500, 10, 4)}
 TERMS = ("factor", "interaction", "weight")
 
 
-def one_study(rng, candidates, correlation):
+def one_study(rng, candidates, correlation, subjects):
     """The subjects' covariates and true shifts, and each covariate's kind."""
-    subjects, weak, strong = DESIGNS[candidates]
+    _, weak, strong = DESIGNS[candidates]
     names = [f"x{number}" for number in range(candidates - 4)]
     # The factor and weight are at the two ends of the chain.
     place = np.arange(len(names) + 2)
@@ -134,9 +134,10 @@ def estimates(case, fitter):
     return rows[rows["effect"].isin(final.model)]
 
 
-def intervals(backend, candidates, count, correlation, settings):
+def intervals(backend, candidates, count, correlation, settings, size=None):
     rng = np.random.default_rng([1, candidates])
-    studies = [one_study(rng, candidates, correlation) for _ in range(count)]
+    size = size or DESIGNS[candidates][0]
+    studies = [one_study(rng, candidates, correlation, size) for _ in range(count)]
     subjects = pd.concat([frame for frame, _ in studies], ignore_index=True)
     data, shifts, plan = simulated(backend, rng, subjects)
     plan["search"] = plan.get("search", {}) | settings
@@ -169,7 +170,8 @@ if __name__ == "__main__":
     parser.add_argument("settings", nargs="*", help='such as method="scm"')
     parser.add_argument("--studies", type=int, default=200)
     parser.add_argument("--correlation", type=float, default=0.5)
+    parser.add_argument("--subjects", type=int)
     given = parser.parse_intermixed_args()
     settings = tomllib.loads("\n".join(given.settings))
-    found = intervals(given.backend, given.candidates, given.studies, given.correlation, settings)
-    show(pd.concat(found))
+    design = given.backend, given.candidates, given.studies, given.correlation
+    show(pd.concat(intervals(*design, settings, given.subjects)))

@@ -81,7 +81,7 @@ def test_a_contrast_is_its_coefficient_scaled():
         assert [row["low"], row["high"]] == pytest.approx(ends, rel=1e-4)
 
 
-def test_a_contrast_of_two_terms_allows_for_the_selection_of_both():
+def test_a_contrast_far_out_allows_for_the_selection_of_the_square():
     frame = study(3, [1.0])
     square = frame["a"] ** 2
     known = np.linalg.lstsq(np.column_stack([frame["a"] ** 0, frame["a"], square]), frame["y"])[0]
@@ -95,6 +95,27 @@ def test_a_contrast_of_two_terms_allows_for_the_selection_of_both():
     assert expected > 1.3
     found = (row["low"] - row["value"]) / (row["plain_low"] - row["value"])
     assert found == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("forced", [[], ["a"]])
+def test_an_interaction_that_barely_passed_leaves_a_strong_effects_contrasts_alone(forced):
+    frame = study(4, [1.0, 0.5]).eval("b = b + 3")
+    design = frame[["a", "b"]].assign(one=1, both=frame["a"] * frame["b"])
+    frame["y"] += (0.15 - np.linalg.lstsq(design, frame["y"])[0][-1]) * design["both"]
+    settings = {"candidates": ["a", "b", "a:b"], "forced": forced, "report": {"values": {"b": [3]}}}
+    level = (
+        1.01
+        * covstep.search(FORMULA, frame, **settings).estimates["plain_p_value"].dropna().iloc[-1]
+    )
+    result = covstep.search(FORMULA, frame, enter=level, stay=level, **settings)
+    assert "a:b" in result.selected
+    rows = result.table("contrasts")
+    own = rows[rows["label"].str.startswith("a = ")]
+    assert len(own) == 4
+    plain = own[["plain_low", "plain_high"]].to_numpy()
+    assert own[["low", "high"]].to_numpy() == pytest.approx(plain, abs=0.005)
+    row = result.estimates.set_index("name").loc["a:b"]
+    assert row["low"] < 0 < row["median_unbiased"] < 0.6 * row["value"] < row["value"] < row["high"]
 
 
 def test_plain_intervals_come_first_when_the_plan_asks_and_both_are_kept(tmp_path):

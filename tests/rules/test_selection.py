@@ -11,7 +11,7 @@ from covstep.adapter import Basis, Effect, Fit, Prediction, Quadratic, Stratum
 from covstep.rules.effects import Space
 from covstep.rules.methods import run_method
 from covstep.rules.replay import Finished
-from covstep.rules.selection import reduced_df, region
+from covstep.rules.selection import Selection, reduced_df
 from covstep.rules.walk import Rules
 
 N = 150
@@ -94,7 +94,8 @@ def spans_of(search, name):
     quadratic, own = search.quadratic, search.quadratic.indices(search.trace.final.model)
     weights = np.eye(len(quadratic.score))[quadratic.columns[name][0]]
     se = (weights[own] @ np.linalg.inv(quadratic.information[own][:, own]) @ weights[own]) ** 0.5
-    return region(search, frozenset([name]), weights), se
+    line = quadratic.line(search.trace.final.model, weights)
+    return line.se * Selection(search, name, line).region(), se
 
 
 @pytest.mark.parametrize(
@@ -162,14 +163,35 @@ def test_a_rival_that_nearly_won_truncates_an_effect():
     assert gap[1] == pytest.approx(3.5, abs=0.06)
 
 
-@pytest.mark.parametrize(
-    ("correlation", "settings"),
-    [(0.8, {"covariates": ("WT",), "target": "cl", "group": "cl~WT"}), (0.95, {})],
-)
-def test_another_form_that_nearly_won_does_not(correlation, settings):
-    effects = [replace(effect, **settings) for effect in (A, B)]
-    data = with_statistics(correlation, a=4, b=3.98 if correlation > 0.9 else 3.9)
-    assert only_gap(data, effects, "a", 4)[1] < EDGE + 0.02
+def test_another_form_that_nearly_won_does_not():
+    forms = [replace(one, covariates=("WT",), target="cl", group="cl~WT") for one in (A, B)]
+    assert only_gap(with_statistics(0.8, a=4, b=3.9), forms, "a", 4)[1] < EDGE + 0.02
+
+
+def test_a_near_duplicate_that_nearly_won_leaves_a_strong_effect_alone():
+    gap = only_gap(with_statistics(0.95, a=9, b=8.98), [A, B], "a", 9)
+    assert gap[1] == pytest.approx(4, abs=0.05)
+
+
+def test_near_duplicates_that_are_both_selected_need_each_other():
+    """Given b, a has a z of 6.4, and b one of -2.3 that a shift of s changes by -0.9 s."""
+    data = with_statistics(0.9, a=6.4 / 0.19**0.5 - 0.9 * 2.3 / 0.19**0.5, b=3.46 / 0.19**0.5)
+    spans, se = spans_of(data.finished(Space([A, B]), Rules(test="auto")), "a")
+    assert spans[-1] / se == pytest.approx([(EDGE - 2.3) / 0.9, np.inf], abs=0.03)
+
+
+def test_an_edge_is_never_so_near_that_the_interval_leaves_its_estimate():
+    data = with_statistics(0, a=EDGE + 0.001, b=0)
+    assert only_gap(data, [A, B], "a", 0)[1] == pytest.approx(-0.05, abs=0.002)
+
+
+def test_best_subset_is_replayed_though_the_likelihood_falls_just_short_of_the_penalty():
+    search = with_statistics(0, a=1.43, b=0).finished(
+        Space([A, B]), Rules("best_subset", criterion="aic")
+    )
+    weaker = replace(search.quadratic, score=0.9 * search.quadratic.score)
+    spans, se = spans_of(replace(search, quadratic=weaker), "a")
+    assert spans[-1] / se == pytest.approx([-0.05, np.inf], abs=0.002)
 
 
 def test_a_form_that_is_selected_too_does_not_stand_in():
@@ -201,6 +223,6 @@ def test_each_rejected_covariate_of_the_same_parameter_costs_its_expected_excess
     search = replace(data, y=noise + data.columns["a"][:, 0]).finished(Space(effects), Rules())
     assert search.trace.final.model == {"a"}
     excess = 2 * integrate.quad(lambda z: (z**2 - 1) * stats.norm.pdf(z), 1.959964, 20)[0]
-    assert reduced_df(search, frozenset("a"), 100) == pytest.approx(100 / (1 + 2 * excess))
-    widened = stats.t.ppf(0.975, reduced_df(search, frozenset("a"), 5)) / stats.t.ppf(0.975, 5)
+    assert reduced_df(search, "a", 100) == pytest.approx(100 / (1 + 2 * excess))
+    widened = stats.t.ppf(0.975, reduced_df(search, "a", 5)) / stats.t.ppf(0.975, 5)
     assert 1.05 < widened < 1.1

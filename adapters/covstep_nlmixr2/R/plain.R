@@ -41,9 +41,9 @@ coefficient_rows <- function(ini, terms) {
 }
 
 # The user's model with these terms added, and any `estimates` as initial values.
-with_effects <- function(source, terms, estimates = NULL) {
+with_effects <- function(source, terms, estimates = NULL, parameters = NULL) {
   slots <- unique(lapply(terms, `[[`, "slot"))
-  model <- promote(parsed(source), slot_parameters(slots))
+  model <- promote(parsed(source), c(slot_parameters(slots), parameters))
   if (!is.null(estimates)) model$ini <- with_estimates(model$ini, estimates)
   model <- with_terms(model, slots, lapply(slots, function(slot) {
     effect_code(Filter(function(term) identical(term$slot, slot), terms), slot$multiplies)

@@ -124,7 +124,8 @@ def _exposures(
         data.setdefault(eta.occasion or "", Column(np.zeros(len(owners))))
 
     variables = sorted({name for quantity in spec.quantities for name in quantity.variables})
-    exposure = {"terms": export.terms, "variables": variables}
+    parameters = sorted({term.slot.parameter for own in spec.terms.values() for term in own})
+    exposure = {"terms": export.terms, "variables": variables, "parameters": parameters}
     shape, given = {"source": spec.source, "exposure": exposure}, spec.engine
     engine, obstacle = engine_for(
         given.session, shape, given.compiler.code, given.estimation, data, owners, 1

@@ -1,8 +1,12 @@
 """The search again, on data that are shifted so as to change one estimate, and with no new fit.
 
-Near the final model, a test's Wald statistic W is a parabola in the shift. With n independent
-units, its drop in -2 loglik is D = n log(1 + W / n). A test that the search really made is scaled
-to its real drop, so that unshifted data repeat the search.
+At a shift of s, and with n independent units, a test has
+
+    W = a + b s + c s^2       its Wald statistic, from the likelihood about the final model
+    D = n log(1 + W / n)      its drop in -2 loglik
+
+Where the search really made the test, 1 + D is scaled to its real value at s = 0, so that unshifted
+data repeat the search. The 1 is there because the ratio of two drops near 0 would be noise.
 """
 
 import math
@@ -43,14 +47,15 @@ class ShiftedTest:
     test: Test
     """For its df, reference distribution and penalty."""
     critical: float
+    """The drop above which it passes."""
     parabola: Sequence[float]
+    """a, b and c."""
     units: float
     scale: float = 1.0
-    """Of 1 + D, since the ratio of two drops near 0 would be noise."""
 
     def drop(self, shift: float) -> float:
-        constant, slope, curvature = self.parabola
-        wald = max(constant + shift * (slope + shift * curvature), 0.0)
+        a, b, c = self.parabola
+        wald = max(a + b * shift + c * shift**2, 0.0)
         return self.scale * (1 + self.units * math.log1p(wald / self.units)) - 1
 
     def passes(self, shift: float) -> bool:

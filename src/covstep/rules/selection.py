@@ -4,13 +4,15 @@ The data are shifted along the one line that changes the estimate and nothing in
 and the search is replayed at each shift. The condition is only that this effect is selected, in
 any of its forms, whatever else is. Liu, Markovic and Tibshirani (2018) do so for the lasso. To
 condition on the whole model would let a near tie between any two effects truncate every estimate.
+
+A shift is in standard errors of the estimate, as the quadratic likelihood gives them.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache, partial
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -22,39 +24,106 @@ from covstep.rules.walk import penalty
 
 _RIVALS, _RELATED = 10, 0.2
 """So many candidates are replayed beside an effect, of those that are so correlated with it."""
-_ALIKE = 0.85
-"""A candidate that is so correlated with an effect counts as another form of it."""
+_ALIKE, _CLEAR = 0.85, 4.0
+"""A candidate that is so correlated with an effect is another form of it, beyond this |z|."""
+_NEAREST_EDGE = 0.05
+"""A nearer edge would give an interval that lies wholly beside its estimate."""
 _THICKEST = 1 / 18
 """The most that is added to 1 / df. It widens the interval of a strong effect by 8%."""
 _ABOUT_THE_ESTIMATE = (-4.0, -2.0, -1.0, 0.0, 1.5, 4.0)
 _ABOUT_THE_NULL = (-7.0, 0.0, 7.0)
-"""The first shifts to be tried, in standard errors. Between two, one change is found at most."""
+"""The first shifts to be tried. Between two of them, one change is found at most."""
 
 
-def region(search: Finished, effects: Model, weights: Floats) -> Floats | None:
-    """Where all of `effects` are selected, as the estimate `weights @ coefficients` is shifted.
+@dataclass(frozen=True)
+class Selection:
+    """The selection of one effect, as one of its estimates is shifted."""
 
-    Each row is the low and high end of a span, as a change in that estimate. None if no replay
-    repeats the search.
-    """
-    line = search.quadratic.line(search.trace.final.model, weights)
-    if line is None:
+    search: Finished
+    effect: str
+    line: Line
+    share: float = 1.0
+    """Of the estimate's variance, the part along the line. The rest is from base parameters."""
+
+    def region(self) -> Floats | None:
+        """The shifts at which it is selected: a row of (low, high) for each span."""
+        if (replay := self._faithful_replay()) is None:
+            return None
+
+        @cache
+        def is_selected(shift: float) -> bool:
+            return abs(shift) < _NEAREST_EDGE or self._is_selected(replay, shift)
+
+        shifts = [*_ABOUT_THE_ESTIMATE, *(z - self.line.z for z in _ABOUT_THE_NULL)]
+        return _spans(is_selected, sorted(shifts))
+
+    @cached_property
+    def _needed(self) -> Model:
+        """The effects that must be selected: nearly always, just the estimate's own.
+
+        Along the line, the curvature of an effect's Wald statistic is its squared correlation with
+        the estimate. Where age and its square are both selected, the two coefficients are nearly
+        one, and need both. A test that the estimate hardly moves would only add noise.
+        """
+        space, quadratic = self.search.space, self.search.quadratic
+        final = self.search.trace.final.model
+        names = space.ordered(final)
+        parabolas = zip(names, quadratic.wald(final, names, self.line))
+        alike = {name for name, (*_, curvature) in parabolas if curvature * self.share > _ALIKE**2}
+        before = space.without(final, [self.effect])
+        ((*_, own),) = quadratic.wald(before, [self.effect], self.line)
+        return frozenset(alike | {self.effect} if own * self.share > 0.5**2 else alike)
+
+    @cached_property
+    def _correlations(self) -> dict[str, float]:
+        return self.search.quadratic.correlations(self._needed, self.line)
+
+    def _is_selected(self, replay: Replay, shift: float) -> bool:
+        """Whether each needed effect is in the replay's model, or another form in its place."""
+        model, final = replay.final_model(shift), self.search.trace.final.model
+        is_clear = abs(self.line.z + shift) > _CLEAR
+        for name in self._needed - model:
+            # There must be one more form than those that were selected beside it.
+            beside = self.search.space.without(final, [name])
+            forms = {other for other in model | beside if self._is_form(other, name, is_clear)}
+            if len(forms & model) <= len(forms & beside):
+                return False
+        return True
+
+    def _is_form(self, other: str, name: str, is_clear: bool) -> bool:
+        """To pick the best of near duplicates biases a marginal effect, but hardly a clear one."""
+        one, two = self.search.space.effects[name], self.search.space.effects[other]
+        if one.covariates and (one.target, one.covariates) == (two.target, two.covariates):
+            return True
+        return is_clear and self._correlations[other] > _ALIKE
+
+    def _faithful_replay(self) -> Replay | None:
+        """The first that selects the effect on the real data, or else on nearly those."""
+        for shift, replay in product([0.0, -0.5, 0.5], self._replays()):
+            if self._is_selected(replay, shift):
+                return replay
         return None
-    correlations = search.quadratic.correlations(effects, line)
-    conditions = [_in_any_form(search, name, correlations) for name in effects]
 
-    def is_selected(replay: Replay, shift: float) -> bool:
-        model = replay.final_model(shift)
-        return all(condition(model) for condition in conditions)
+    def _replays(self) -> Iterator[Replay]:
+        """A quick one among the related candidates, and one that keeps closer to the search."""
+        search, space, final = self.search, self.search.space, self.search.trace.final
+        related = [name for name in space.reachable() if self._correlations[name] > _RELATED]
+        related = sorted(space.ordered(related), key=lambda name: -self._correlations[name])
+        free = self._needed.union(related[: _RIVALS + 1])
+        stratum = final.strata.get(self.effect)
+        if search.rules.method == "best_subset":
+            # Forward and backward steps by the criterion stand in for it, from the best model.
+            search = replace(search, rules=replace(search.rules, method="scm", steered=True))
+            leavers = self._needed.intersection(space.removable(final.model))
+            yield Replay(search, self.line, stratum, free, final.model - leavers)
+            yield Replay(search, self.line, stratum, self._needed, final.model)
+        else:
+            moved = BASE.union(*(fit.model for fit in search.trace.visited))
+            yield Replay(search, self.line, stratum, free, space.start)
+            yield Replay(search, self.line, stratum, free | moved, space.start)
 
-    for replay in _replays(search, effects, line, correlations):
-        if is_selected(replay, 0.0):
-            shifts = [*_ABOUT_THE_ESTIMATE, *(z - line.z for z in _ABOUT_THE_NULL)]
-            return line.se * _spans(cache(partial(is_selected, replay)), sorted(shifts))
-    return None
 
-
-def reduced_df(search: Finished, effects: Model, df: float) -> float:
+def reduced_df(search: Finished, effect: str, df: float) -> float:
     """The df of a selected estimate, where its plain interval has `df`.
 
     Null effects that got in by chance make the model fit too well, and pass part of their error on
@@ -68,47 +137,10 @@ def reduced_df(search: Finished, effects: Model, df: float) -> float:
         level = rules.stay if rules.method == "backward" else min(rules.enter, rules.stay)
         critical = CHI_SQUARE.critical(level, 1)
     each = math.sqrt(2 * critical / math.pi) * math.exp(-critical / 2)
-    targets = {space.effects[name].target for name in effects}
+    target = space.effects[effect].target
     rejected = (space.effects[name] for name in space.reachable() - search.trace.final.model)
-    count = len({e.covariates or e.name for e in rejected if e.target in targets})
+    count = len({other.covariates or other.name for other in rejected if other.target == target})
     return 1 / (1 / df + min(count * each / df, _THICKEST))
-
-
-def _in_any_form(
-    search: Finished, name: str, correlations: dict[str, float]
-) -> Callable[[Model], bool]:
-    """Whether a model holds the effect, or another form in its place."""
-    space, own = search.space, search.space.effects[name]
-    forms = {
-        other.name
-        for other in map(space.effects.__getitem__, space.candidates)
-        if correlations[other.name] > _ALIKE
-        or (own.covariates and (other.target, other.covariates) == (own.target, own.covariates))
-    }
-    # Where age and its square are both selected, neither stands in for the other.
-    beside = len(forms & space.without(search.trace.final.model, [name]))
-    return lambda model: name in model or len(forms & model) > beside
-
-
-def _replays(
-    search: Finished, effects: Model, line: Line, correlations: dict[str, float]
-) -> Iterator[Replay]:
-    """A quick replay among the related candidates, then one that is sure to repeat the search."""
-    space, trace = search.space, search.trace
-    stratum = trace.final.strata.get(space.ordered(effects)[0])
-    related = [name for name in space.reachable() if correlations[name] > _RELATED]
-    related = sorted(space.ordered(related), key=lambda name: -correlations[name])
-    free = effects.union(related[: _RIVALS + len(effects)])
-    if search.rules.method == "best_subset":
-        # Forward and backward steps by the criterion stand in for it, from the best model.
-        search = replace(search, rules=replace(search.rules, method="scm", steered=True))
-        leavers = effects.intersection(space.removable(trace.final.model))
-        yield Replay(search, line, stratum, free, trace.final.model - leavers)
-        yield Replay(search, line, stratum, free, trace.final.model)
-    else:
-        yield Replay(search, line, stratum, free, space.start)
-        moved = BASE.union(*(fit.model for fit in trace.visited))
-        yield Replay(search, line, stratum, free | moved, space.start)
 
 
 def _spans(holds: Callable[[float], bool], points: list[float]) -> Floats:

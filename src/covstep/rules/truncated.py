@@ -58,6 +58,7 @@ class Truncated:
             return np.asarray(np.log(above) - np.log(below))
 
     def _mass_above(self, spans: Floats, means: Floats) -> Floats:
+        # The total mass is at least the weight, so a mean beyond reach leaves less than the tail.
         weight = stdtr(self.df, -self.reach) / _TAIL
         inside = sum(
             stdtr(self.df, means - max(low, 0)) - stdtr(self.df, means - high)

@@ -143,3 +143,16 @@ def test_a_steady_state_goes_on_and_a_quantity_with_no_value_is_named():
     assert values["auc(concentration): WT = 2"] == pytest.approx((2 / 1.3) ** -power, rel=1e-4)
     assert "log(cl - 0.004): WT = 2" in values
     assert "log(cl - 0.004) is not finite at WT = 0.5" in str(result.diagnostics)
+
+
+def test_a_quantity_holds_a_bare_theta_whose_candidate_was_not_selected(tmp_path):
+    code = "slope <- exp(size); y <- level + eta + slope * time; y ~ add(sd)"
+    file = write_model(tmp_path, "level <- 3; size <- 0; eta ~ 2; sd <- 1", code)
+    data = records(FRAME["y"] + (1 + 2 * DRUG) * (FRAME["t"] + 1.5), ARM=DRUG, X=FRAME["id"] % 3)
+    blocks = [{"effects": ["slope~factor(ARM)", "level~linear(X)"]}]
+    shown = {"quantities": ["level + slope"]}
+    result = covstep.search(file, data, blocks, enter=1e-4, report=shown, jobs=1)
+    assert (result.selected, result.complete) == (["slope~factor(ARM)"], True)
+    b = result.estimates.set_index("name")["value"]
+    ends = b["tv.level"] + np.exp(b["size"] + np.array([b["slope_ARM_1"], 0]))
+    assert result.table("contrasts")["value"].item() == pytest.approx(ends[0] / ends[1], rel=1e-5)
