@@ -60,6 +60,14 @@ def test_a_strong_effect_keeps_its_interval_and_forced_ones_are_plain():
     )
 
 
+def test_rejected_candidates_cost_a_selected_effect_degrees_of_freedom():
+    result = covstep.search(FORMULA, study(3, [2.0] + [0.0] * 7, subjects=60), list("abcdefgh"))
+    assert result.selected == ["a"]
+    row = result.estimates.set_index("name").loc["a"]
+    margin = t.ppf(0.975, 58 / (1 + 7 * 0.229)) * row["se"]
+    assert row["high"] - row["value"] == pytest.approx(margin, rel=1e-3)
+
+
 def test_the_set_that_is_conditioned_on_is_where_real_searches_agree():
     frame = study(11, [0.25, 0.1, 0], subjects=150)
     frame["b"] = 0.8 * frame["a"] + 0.6 * frame["b"]

@@ -25,11 +25,14 @@ class Regression:
 
     columns: dict
     y: np.ndarray
+    failing: str = ""
 
     def design(self, model):
         return np.column_stack([np.zeros((N, 0)), *(self.columns[name] for name in sorted(model))])
 
     def fit(self, model):
+        if self.failing in model:
+            return Fit.failed("no", model=model)
         x = self.design(model)
         rest = self.y - x @ np.linalg.lstsq(x, self.y)[0]
         strata = dict.fromkeys(model, Stratum(N, N - 1 - x.shape[1]))
@@ -132,16 +135,16 @@ def test_the_region_is_where_real_searches_select_the_effect(settings, space):
 
 
 def with_statistics(correlation, **z):
-    """Two columns of that correlation, with a response that gives each alone about that z."""
-    unit = np.linalg.qr(centred(np.random.default_rng(0).normal(size=(N, 3))))[0]
-    x = unit[:, :2] @ np.linalg.cholesky([[1, correlation], [correlation, 1]]).T
-    y = x @ np.linalg.solve(x.T @ x, list(z.values())) + (N - 2) ** 0.5 * unit[:, 2]
+    """Columns of that correlation, with a response that gives each alone about that z."""
+    unit = np.linalg.qr(centred(np.random.default_rng(0).normal(size=(N, len(z) + 1))))[0]
+    x = unit[:, :-1] @ np.linalg.cholesky(np.where(np.eye(len(z)), 1, correlation)).T
+    y = x @ np.linalg.solve(x.T @ x, list(z.values())) + (N - 2) ** 0.5 * unit[:, -1]
     return Regression(dict(zip(z, x.T[:, :, None])), y)
 
 
-def only_gap(data, effects, name, z):
+def only_gap(data, effects, name, z, **rules):
     """The values of z at which the effect would not have been selected."""
-    spans, _ = spans_of(data.finished(Space(effects), Rules(test="auto")), name)
+    spans, _ = spans_of(data.finished(Space(effects), Rules(test="auto", **rules)), name)
     assert (len(spans), spans[0, 0], spans[1, 1]) == (2, -np.inf, np.inf)
     return z + np.array([spans[0, 1], spans[1, 0]])
 
@@ -163,6 +166,36 @@ def test_a_rival_that_nearly_won_truncates_an_effect():
     assert gap[1] == pytest.approx(3.5, abs=0.06)
 
 
+def test_a_rival_that_the_shortcut_skipped_truncates_it_too():
+    data = with_statistics(0.6, a=6, b=5)
+    first = run_method(Space([A, B]), Rules(test="auto", shortcut=True), data).steps[0]
+    assert first.comparisons[1].decision == "skipped"
+    assert only_gap(data, [A, B], "a", 6, shortcut=True)[1] == pytest.approx(3.5, abs=0.35)
+
+
+def test_a_rival_that_could_not_be_fitted_does_not():
+    data = replace(with_statistics(0.8, a=4, b=3.9), failing="b")
+    assert only_gap(data, [A, B], "a", 4)[1] == pytest.approx(EDGE, abs=0.03)
+
+
+def test_the_real_drop_places_the_edge_where_the_quadratic_likelihood_is_off():
+    search = with_statistics(0, a=2.3, b=0).finished(Space([A, B]), Rules(test="auto"))
+    weaker = replace(search.quadratic, score=0.8 * search.quadratic.score)
+    spans, se = spans_of(replace(search, quadratic=weaker), "a")
+    assert spans[-1, 0] / se == pytest.approx(EDGE - 2.3, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [({"justified": True}, {}), ({}, {"requires": frozenset("a")})],
+    ids=["justified", "required"],
+)
+def test_a_screen_does_not_truncate_an_effect_that_passes_it_anyway(own, other):
+    effects = [replace(A, **own), replace(B, group="g", **other), Effect("c", "c", group="g")]
+    gap = only_gap(with_statistics(0, a=3.2, b=3.3, c=4), effects, "a", 3.2, screen=0.005)
+    assert gap[1] == pytest.approx(EDGE, abs=0.15)
+
+
 def test_another_form_that_nearly_won_does_not():
     forms = [replace(one, covariates=("WT",), target="cl", group="cl~WT") for one in (A, B)]
     assert only_gap(with_statistics(0.8, a=4, b=3.9), forms, "a", 4)[1] < EDGE + 0.02
@@ -176,8 +209,12 @@ def test_a_near_duplicate_that_nearly_won_leaves_a_strong_effect_alone():
 def test_near_duplicates_that_are_both_selected_need_each_other():
     """Given b, a has a z of 6.4, and b one of -2.3 that a shift of s changes by -0.9 s."""
     data = with_statistics(0.9, a=6.4 / 0.19**0.5 - 0.9 * 2.3 / 0.19**0.5, b=3.46 / 0.19**0.5)
-    spans, se = spans_of(data.finished(Space([A, B]), Rules(test="auto")), "a")
+    search = data.finished(Space([A, B]), Rules(test="auto"))
+    spans, se = spans_of(search, "a")
     assert spans[-1] / se == pytest.approx([(EDGE - 2.3) / 0.9, np.inf], abs=0.03)
+    # Not so for a contrast that is half made of base parameters.
+    line = search.quadratic.line(frozenset("ab"), np.eye(2)[0])
+    assert Selection(search, "a", line, share=0.5).region()[-1, 0] < -4
 
 
 def test_an_edge_is_never_so_near_that_the_interval_leaves_its_estimate():

@@ -67,9 +67,8 @@ class Adjuster:
         if not (estimate.se and estimate.effect in self._fit.model):
             return row
         student = Student.of(estimate, self._fit)
-        if found := self._truncated(
-            estimate.effect, _Part({estimate.name: 1}, estimate.se), student
-        ):
+        part = _Part({estimate.name: 1.0}, estimate.se)
+        if found := self._truncated(estimate.effect, part, student):
             se = estimate.se * student.inflation
             row |= zip(_COLUMNS, estimate.value + se * found.quantiles)
             if row["null"] is not None:
