@@ -25,13 +25,13 @@ class Regression:
 
     columns: dict
     y: np.ndarray
-    failing: str = ""
+    failing: tuple = ()
 
     def design(self, model):
         return np.column_stack([np.zeros((N, 0)), *(self.columns[name] for name in sorted(model))])
 
     def fit(self, model):
-        if self.failing in model:
+        if model in map(frozenset, self.failing):
             return Fit.failed("no", model=model)
         x = self.design(model)
         rest = self.y - x @ np.linalg.lstsq(x, self.y)[0]
@@ -174,8 +174,14 @@ def test_a_rival_that_the_shortcut_skipped_truncates_it_too():
 
 
 def test_a_rival_that_could_not_be_fitted_does_not():
-    data = replace(with_statistics(0.8, a=4, b=3.9), failing="b")
+    data = replace(with_statistics(0.8, a=4, b=3.9), failing=("b", "ab"))
     assert only_gap(data, [A, B], "a", 4)[1] == pytest.approx(EDGE, abs=0.03)
+
+
+def test_an_effect_that_could_not_be_tested_stays_at_any_shift():
+    data = replace(with_statistics(0, a=1, b=6), failing=("b",))
+    spans, _ = spans_of(data.finished(Space([A, B]), Rules("backward", test="auto")), "a")
+    assert spans.tolist() == [[-np.inf, np.inf]]
 
 
 def test_the_real_drop_places_the_edge_where_the_quadratic_likelihood_is_off():
