@@ -134,7 +134,8 @@ def reduced_df(search: Finished, effect: str, df: float) -> float:
     if rules.steered or rules.method == "best_subset":
         critical = penalty(rules.criterion, search.trace.base)
     else:
-        level = rules.stay if rules.method == "backward" else min(rules.enter, rules.stay)
+        only = {"forward": rules.enter, "backward": rules.stay}
+        level = only.get(rules.method, min(rules.enter, rules.stay))
         critical = CHI_SQUARE.critical(level, 1)
     each = math.sqrt(2 * critical / math.pi) * math.exp(-critical / 2)
     target = space.effects[effect].target
