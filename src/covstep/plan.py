@@ -3,14 +3,22 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from covstep.errors import InputError, listing, suggestion
 from covstep.rules.effects import Effect
-from covstep.rules.reference import TestName
-from covstep.rules.walk import Criterion, Method, Rules
+from covstep.rules.methods import METHODS
+from covstep.rules.settings import CriterionName, Rules
+from covstep.rules.tests import TESTS
+
+if TYPE_CHECKING:
+    MethodName = str
+    TestName = str
+else:
+    MethodName = Literal[tuple(METHODS)]
+    TestName = Literal[tuple(TESTS)]
 
 MOST_DOSES = 100
 Level = Annotated[float, Field(gt=0, le=1)]
@@ -87,11 +95,11 @@ class SearchSection(Section):
     """The keys of `[search]`."""
 
     heading = "[search]"
-    method: Method = "stepwise"
+    method: MethodName = "stepwise"
     enter: Level = 0.05
     stay: Level | None = None
     screen: Level | None = None
-    criterion: Criterion = "bic"
+    criterion: CriterionName = "bic"
     start: Names = []
     exclusive: list[Annotated[list[str], Field(min_length=2)]] = []
     shortcut: bool = False
@@ -100,10 +108,10 @@ class SearchSection(Section):
 
     @property
     def steered(self) -> bool:
-        return "criterion" in self.model_fields_set and self.method != "best_subset"
+        return "criterion" in self.model_fields_set and METHODS[self.method].takes_steps
 
     def rules(self) -> Rules:
-        stay = self.stay or (0.01 if self.method == "scm" else 0.05)
+        stay = self.stay or METHODS[self.method].default_stay
         return Rules(
             self.method,
             self.enter,
@@ -117,28 +125,25 @@ class SearchSection(Section):
         )
 
 
-_USED_BY: dict[str, tuple[Method, ...]] = {
-    "enter": ("stepwise", "forward", "scm"),
-    "stay": ("stepwise", "backward", "scm"),
-    "start": ("stepwise", "forward", "scm"),
-    "test": ("stepwise", "forward", "backward", "scm"),
-}
+def _methods_using(key: str) -> list[str]:
+    """Empty for a key that no method is particular about."""
+    return [name for name, method in METHODS.items() if key in method.keys]
 
 
 def used_keys(search: Mapping[str, Any]) -> dict[str, Any]:
-    """A `[search]` table without the keys that its method has no use for."""
-    method = search.get("method", "stepwise")
-    idle = ("enter", "stay") if "criterion" in search else ()
-    return {
-        key: value
-        for key, value in search.items()
-        if (
-            method in _USED_BY.get(key, [method])
-            or (key in ("start", "test") and search.get("screen"))
-        )
-        and key not in idle
-        and (key != "seed" or search.get("test") == "simulated")
-    }
+    """A `[search]` table without the keys that its method and test have no use for."""
+
+    def is_used(key: str) -> bool:
+        if key == "seed":
+            return TESTS[search.get("test", "auto")].simulates
+        if key in ("enter", "stay") and "criterion" in search:
+            return False
+        if key in ("start", "test") and search.get("screen"):
+            return True
+        users = _methods_using(key)
+        return not users or search.get("method", "stepwise") in users
+
+    return {key: value for key, value in search.items() if is_used(key)}
 
 
 class Candidates(Section):
@@ -313,12 +318,10 @@ class Plan(Section):
     def refuse_idle_keys(self) -> None:
         """A level at its default asks for nothing: `covstep init` writes both."""
         given = self.search.model_dump(exclude_unset=True)
-        if self.search.test != "simulated":
+        if not TESTS[self.search.test].simulates:
             self.search.refuse(f'test = "{self.search.test}"', "seed")
-        if (
-            self.search.method == "best_subset"
-            and len({b.stage for b in self.candidates if not b.forced}) > 1
-        ):
+        stages = {block.stage for block in self.candidates if not block.forced}
+        if len(stages) > 1 and not METHODS[self.search.method].takes_steps:
             raise InputError("Best subset takes no steps, so it has no use for `stage`. Remove it.")
         for key in ("enter", "stay") if self.search.steered else ():
             if given.get(key) not in (None, 0.05):
@@ -329,5 +332,5 @@ class Plan(Section):
             if key not in used_keys(given) and key != "seed" and value not in (None, [], 0.05):
                 raise InputError(
                     f"[search]: `{key}` has no effect on {self.search.method}; it serves "
-                    f"{listing(_USED_BY[key])}. Remove it, or change `method`."
+                    f"{listing(_methods_using(key))}. Remove it, or change `method`."
                 )

@@ -14,7 +14,7 @@ from covstep.results.adjusted import Adjuster
 from covstep.rules.effects import Space
 from covstep.rules.methods import run_method
 from covstep.rules.replay import Finished
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
 
 UNITS, DF, VALUE, SE, BASE_SE = 40, 34, -0.56, 0.2, 0.1
 INFLATION = math.sqrt(UNITS / DF)

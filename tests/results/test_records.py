@@ -12,7 +12,7 @@ import pytest
 import covstep
 from covstep import InputError
 from covstep.results.tables import SCHEMAS
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
 from covstep_mixedlm.fitter import MixedFitter
 from support import FIXTURES, overlap_plan
 

@@ -15,7 +15,7 @@ from covstep.adapter import Basis, Effect, Fit, Prediction
 from covstep.errors import InputError, SearchError
 from covstep.rules.effects import Space
 from covstep.rules.reference import log_p
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
 from covstep.running.driver import Driver
 
 seeded = settings(derandomize=True, max_examples=120, deadline=None, database=None)
@@ -98,12 +98,12 @@ def test_any_search_ends_keeps_the_hierarchy_and_ignores_finishing_order(seed, m
     except (InputError, SearchError):
         assert method == "backward"
         return
-    tests = [c.test for step in trace.steps for c in step.comparisons]
+    tests = [c.ratio for step in trace.steps for c in step.comparisons]
     models = [fit.model for test in tests for fit in (test.smaller, test.larger)]
     assert all(map(world.legal, [*models, trace.final.model]))
     for step in trace.steps:
         for row in step.comparisons:
-            pair = row.test.smaller.model, row.test.larger.model
+            pair = row.ratio.smaller.model, row.ratio.larger.model
             if any(world.fits[model].failure for model in pair):
                 assert row.decision == "undecided"
                 assert not trace.complete

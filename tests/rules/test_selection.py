@@ -12,7 +12,7 @@ from covstep.rules.effects import Space
 from covstep.rules.methods import run_method
 from covstep.rules.replay import Finished
 from covstep.rules.selection import Selection, reduced_df
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
 
 N = 150
 SHIFTS = np.arange(-4.9, 5, 0.4)
@@ -155,7 +155,7 @@ A, B = Effect("a", "a"), Effect("b", "b")
 def test_a_near_tie_elsewhere_does_not_truncate_an_effect():
     data = with_statistics(0.4, a=9 + 0.4 * 2.2, b=0.4 * 9 + 2.2)
     search = data.finished(Space([A, B]), Rules(test="auto"))
-    assert 0.04 < math.exp(search.trace.steps[2].comparisons[0].test.log_p) < 0.05
+    assert 0.04 < math.exp(search.trace.steps[2].comparisons[0].ratio.log_p) < 0.05
     spans, se = spans_of(search, "a")
     assert spans[-1, 0] / se < -5
 

@@ -2,7 +2,7 @@
 
 from covstep.adapter import Effect, Fit
 from covstep.rules.effects import Space
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
 from covstep.running.driver import Driver
 
 
@@ -42,7 +42,7 @@ def test_revising_a_fit_that_was_used_runs_the_method_again_with_one_likelihood_
     fitter = Scripted(base=[0], A=[30], B=[1], AB=[25, 40])
     trace = fitter.search("backward")
     assert (trace.final.model, trace.complete) == ({"A", "B"}, True)
-    assert {row.test.larger.loglik for s in trace.steps for row in s.comparisons} == {40}
+    assert {row.ratio.larger.loglik for s in trace.steps for row in s.comparisons} == {40}
 
 
 def test_nothing_leaves_a_model_that_is_short_of_its_maximum():

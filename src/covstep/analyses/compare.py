@@ -11,11 +11,11 @@ from covstep.results.record import Record
 from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Model
-from covstep.rules.methods import Trace, check_rules
-from covstep.rules.walk import Method
+from covstep.rules.methods import METHODS, check_rules
+from covstep.rules.steps import Trace
 from covstep.running.job import Job
 
-METHODS: tuple[Method, ...] = ("forward", "backward", "stepwise", "best_subset")
+COMPARED = ("forward", "backward", "stepwise", "best_subset")
 # Best subset may need every one of 2^k models.
 AFFORDABLE_SLOW, AFFORDABLE_FAST = 6, 20
 
@@ -45,7 +45,7 @@ class Compare(Analysis):
 
     def run(self, job: Job, search: Search) -> Findings:
         space, methods, models = job.study.space, list[Row](), dict[str, Model]()
-        for method in dict.fromkeys([*METHODS, job.study.rules.method]):
+        for method in dict.fromkeys([*COMPARED, job.study.rules.method]):
             try:
                 trace = _trace(job, method)
             except (InputError, SearchError) as error:
@@ -63,18 +63,19 @@ class Compare(Analysis):
         return Findings({"methods": lambda: methods, "method_effects": lambda: effects})
 
 
-def _trace(job: Job, method: Method) -> Trace:
+def _trace(job: Job, name: str) -> Trace:
+    """A pass of another method, under as much of the plan's rules as it takes."""
     study = job.study
-    shortcut = study.rules.shortcut and method not in ("backward", "best_subset")
+    method = METHODS[name]
     rules = replace(
         study.rules,
-        method=method,
-        shortcut=shortcut,
-        steered=study.rules.steered and method != "best_subset",
+        method=name,
+        shortcut=study.rules.shortcut and method.takes_shortcut,
+        steered=study.rules.steered and method.takes_steps,
     )
     count = len(study.space.candidates)
     limit = AFFORDABLE_SLOW if study.problem.slow else AFFORDABLE_FAST
-    if method == "best_subset" != study.rules.method and count > limit:
+    if not method.takes_steps and name != study.rules.method and count > limit:
         raise InputError(
             f"With {count} candidates best subset may need too many fits (the limit here is "
             f'{limit}). To run it anyway, set method = "best_subset" in the plan.'

@@ -1,7 +1,7 @@
 """What a reviewer should know before trusting the selected model."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,12 +14,15 @@ from covstep.errors import listing
 from covstep.reporting.chapter import Chapter, Line
 from covstep.results.record import LEADING, Diagnostic, Record
 from covstep.results.searching import Search
-from covstep.rules.best_subset import criterion
-from covstep.rules.comparison import CHI_SQUARE, Test
+from covstep.rules.comparison import CHI_SQUARE, LikelihoodRatio
 from covstep.rules.effects import Effect, Space
 from covstep.rules.fit import Fit
-from covstep.rules.methods import CYCLE, Trace
-from covstep.rules.walk import Rules
+from covstep.rules.methods import METHODS
+from covstep.rules.settings import Rules
+from covstep.rules.steps import CYCLE, Step, Trace
+from covstep.rules.tests.chi_square import ChiSquareTest
+from covstep.rules.tests.criterion import criterion
+from covstep.rules.tests.test import Ratios, Test
 from covstep.running.finishing import Finish
 from covstep.running.job import Job
 
@@ -98,27 +101,26 @@ def _decisions(space: Space, trace: Trace) -> Iterator[Diagnostic]:
                 yield Diagnostic("undecided", "attention", text)
 
 
-def _could_be(test: Test) -> tuple[float, float]:
+def _could_be(ratio: LikelihoodRatio) -> tuple[float, float]:
     """The least and greatest log p, if either fit is short by as much as its tolerance."""
-    statistic = test.statistic or 0.0
     return (
-        test.reference.log_p(statistic + 2 * test.larger.tolerance, test.df),
-        test.reference.log_p(statistic - 2 * test.smaller.tolerance, test.df),
+        ratio.reference.log_p(ratio.drop + 2 * ratio.larger.tolerance, ratio.df),
+        ratio.reference.log_p(ratio.drop - 2 * ratio.smaller.tolerance, ratio.df),
     )
 
 
 def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
     for step in trace.steps:
-        tests = [(row, row.test) for row in step.comparisons if row.test and row.test.df]
-        ranges = {row.effect: _could_be(test) for row, test in tests}
-        chosen = next((r.effect for r, _ in tests if r.decision in ("added", "removed")), None)
-        for row, test in tests:
+        tested = [(row, row.ratio) for row in step.comparisons if row.ratio and row.ratio.df]
+        ranges = {row.effect: _could_be(ratio) for row, ratio in tested}
+        chosen = next((r.effect for r, _ in tested if r.decision in ("added", "removed")), None)
+        for row, ratio in tested:
             low, high = ranges[row.effect]
             if step.level and low < math.log(step.level) <= high:
-                problem = f"p = {math.exp(test.log_p):.4g} is so close to {step.level:g}"
+                problem = f"p = {math.exp(ratio.log_p):.4g} is so close to {step.level:g}"
             elif (
                 chosen
-                and rules.test != "simulated"
+                and not step.test.simulates
                 and row.decision == "qualified"
                 and low <= ranges[chosen][1]
                 and ranges[chosen][0] <= high
@@ -126,7 +128,7 @@ def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
                 problem = f"its support is so close to that of {chosen}"
             else:
                 continue
-            margin = 2 * max(test.smaller.tolerance, test.larger.tolerance)
+            margin = 2 * max(ratio.smaller.tolerance, ratio.larger.tolerance)
             text = f"{problem} that the fitter's tolerance could flip the decision"
             text += f" (-2 loglik is known to within {margin:.2g})"
             yield Diagnostic(
@@ -140,12 +142,11 @@ def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
 
 def _against_chi_square(trace: Trace) -> Iterator[Diagnostic]:
     for step in (step for step in trace.steps if step.level):
-        ours = {row.effect: row.test for row in step.comparisons if row.test and row.test.decided}
-        level, adding = step.level or 1.0, step.direction != "backward"
-        theirs = {n: test.against(CHI_SQUARE)._replace(rank=None) for n, test in ours.items()}
-        moves = [
-            _moves(tests, level, adding, step.direction == "screen") for tests in (ours, theirs)
-        ]
+        ratios = {row.effect: row.ratio for row in step.comparisons if row.ratio}
+        ours = {name: ratio for name, ratio in ratios.items() if ratio.decided}
+        theirs = {name: ratio.against(CHI_SQUARE) for name, ratio in ours.items()}
+        chi_square = ChiSquareTest(step.test.rules)
+        moves = [_moves(step, step.test, ours), _moves(step, chi_square, theirs)]
         if moves[0] != moves[1]:
             verb = {"screen": "passed", "forward": "added", "backward": "removed"}[step.direction]
             mine, other = (listing(move, 20) or "nothing" for move in moves)
@@ -153,14 +154,19 @@ def _against_chi_square(trace: Trace) -> Iterator[Diagnostic]:
             yield Diagnostic("chi-square differs", "note", text)
 
 
-def _moves(tests: Mapping[str, Test], level: float, adding: bool, every: bool) -> list[str]:
-    names = [name for name, test in tests.items() if test.passes(level) == adding]
-    ranked = sorted(names, key=lambda name: tests[name].weakness)
-    return names if every else ranked[:1] if adding else ranked[-1:]
+def _moves(step: Step, test: Test, ratios: Ratios) -> list[str]:
+    """The effects that a step would have passed, added or removed, by this test."""
+    passing = [name for name, ratio in ratios.items() if test.passes(ratio, step.level or 1.0)]
+    if step.direction == "screen":
+        return passing
+    ranked = sorted(ratios, key=lambda name: test.weakness(ratios[name]))
+    if step.direction == "forward":
+        return [name for name in ranked if name in passing][:1]
+    return [name for name in ranked if name not in passing][-1:]
 
 
 def _not_robust(tested: Sequence[str], rules: Rules, final: Summary) -> Iterator[Diagnostic]:
-    level = rules.enter if rules.method == "forward" else rules.stay
+    level = METHODS[rules.method].last_level(rules)
     for name, p in final.robust.items():
         if name in tested and p >= level:
             text = (
@@ -254,7 +260,8 @@ def _estimates(trace: Trace, final: Summary) -> Iterator[Diagnostic]:
         yield Diagnostic("standard errors", "attention", text)
 
     # Wald and likelihood-ratio statistics agree roughly wherever a standard error can be trusted.
-    tests = {row.effect: row.test for step in trace.steps for row in step.comparisons if row.test}
+    rows = (row for step in trace.steps for row in step.comparisons)
+    tests = {row.effect: row.ratio for row in rows if row.ratio}
     owners = [e.effect for e in fixed]
     for e in fixed:
         test = tests.get(e.effect or "")

@@ -21,7 +21,7 @@ from covstep.results.record import Record
 from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Model, Space, join_names
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
 from covstep.running.checked import Checked
 from covstep.running.driver import Keeping
 from covstep.running.job import Job

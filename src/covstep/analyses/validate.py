@@ -19,7 +19,8 @@ from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Space
 from covstep.rules.fit import Fit
-from covstep.rules.walk import Rules, Walk
+from covstep.rules.settings import Rules
+from covstep.rules.walk import Walk
 from covstep.running.checked import Checked
 from covstep.running.driver import Driver, Keeping
 from covstep.running.job import Job

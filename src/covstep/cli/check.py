@@ -8,6 +8,7 @@ from covstep.errors import listing
 from covstep.reporting.numbers import format_number
 from covstep.reporting.terminal import Terminal
 from covstep.results.searching import declared
+from covstep.rules.methods import METHODS
 from covstep.running.checked import Checked, checked
 
 
@@ -45,7 +46,7 @@ def preview(path: Path) -> None:
         for finding in study.findings:
             terminal.say(finding.text, "yellow" if finding.matters else None)
         terminal.say(f"After the base model, the first step needs {_first_step(study)}.")
-        if study.rules.method == "best_subset":
+        if not METHODS[study.rules.method].takes_steps:
             most = 2 ** len(study.space.reachable())
             terminal.say(f"Best subset then skips what it can, of up to {most:,} models.")
 
@@ -74,11 +75,6 @@ def _role(study: Checked, name: str) -> str:
 
 
 def _first_step(study: Checked) -> str:
-    space, rules = study.space, study.rules
-    if rules.screen is not None or rules.method == "best_subset":
-        return f"{len(space.reachable())} fits, of each candidate alone"
-    first = space.reachable() if rules.method == "backward" else space.start
-    if first and rules.method in ("backward", "stepwise"):
-        return f"the first model and {len(space.removable(first))} fits with one effect removed"
-    count = sum(space.effects[name].stage == space.stages[0] for name in space.eligible(first))
-    return f"{'at most ' if rules.shortcut else ''}{count} fits"
+    if study.rules.screen is not None:
+        return f"{len(study.space.reachable())} fits, of each candidate alone"
+    return METHODS[study.rules.method].first_step(study.space, study.rules)

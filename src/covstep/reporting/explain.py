@@ -45,7 +45,7 @@ def _why(result: Record, effect: Declared, rows: Sequence[Row]) -> str:
     last = rows[-1] if rows else None
     if last and last["decision"] == "rejected" and last["direction"] == "screen":
         return "it did not pass the screen"
-    if result.rules.method == "best_subset":
+    if len(result.subsets):
         holds = "holds" if effect.name in present else "lacks"
         return f"the subset with the best {result.rules.criterion.upper()} {holds} it"
 

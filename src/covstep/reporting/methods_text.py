@@ -5,18 +5,8 @@ from collections.abc import Iterator
 from covstep.errors import listing
 from covstep.reporting.numbers import format_df
 from covstep.results.record import Record
-from covstep.rules.walk import CRITERIA
-
-_BY_F = (
-    "D = n log(1 + df F / v), with n the independent units at the level where the effect varies, v "
-    "the residual degrees of freedom there, and F on (df, v)."
-)
-_REFERRED = {
-    "chisq": "It was referred to chi-square.",
-    "auto": f"It was referred to an F distribution through {_BY_F}",
-    "simulated": "For the tests that decided a step, its null distribution was simulated (seed "
-    f"{{seed}}) until the decision was clear. The others were ranked through {_BY_F}",
-}
+from covstep.rules.methods import METHODS
+from covstep.rules.tests import level_test
 
 
 def methods_paragraph(result: Record) -> str:
@@ -54,6 +44,7 @@ def intervals_text(result: Record) -> str:
 
 def _sentences(result: Record) -> Iterator[str]:
     rules = result.rules
+    method = METHODS[rules.method]
     tested = [effect for effect in result.effects if not effect.forced]
     size = f" to {result.records:,} observations" if result.records and result.subjects else ""
     size += f" of {result.subjects:,} subjects" if size else ""
@@ -67,23 +58,10 @@ def _sentences(result: Record) -> Iterator[str]:
         justified = [effect.name for effect in tested if effect.justified]
         kept = f", or if justified in advance ({listing(justified, 50)})" if justified else ""
         yield f"Each was first tested alone, and went on if p < {rules.screen:g}{kept}."
-    if result.start and rules.method in ("stepwise", "forward", "scm"):
+    if result.start and "start" in method.keys:
         yield f"The search began with {listing(result.start, 50)} in the model."
 
-    add = f"the effect with the smallest p was added while p < {rules.enter:g}"
-    drop = f"the effect with the largest p was removed while p ≥ {rules.stay:g}"
-    if rules.steered:
-        name = CRITERIA[rules.criterion]
-        add = f"the effect that lowered {name} most was added while one did"
-        drop = f"the effect that did least for {name} was removed while it did not lower it"
-    yield {
-        "stepwise": f"In a stepwise search, {add}; after each addition, {drop}.",
-        "forward": f"In a forward search, {add}.",
-        "backward": f"Starting from the model with every candidate, {drop}.",
-        "scm": f"In a forward phase, {add}; then, in a backward phase, {drop}.",
-        "best_subset": "The best model of each size was found exactly, by branch and bound, and "
-        f"the one with the lowest {rules.criterion.upper()} was selected.",
-    }[rules.method]
+    yield method.describe(rules)
     if rules.criterion == "bic_subjects":
         yield (
             "Each parameter cost the log of the number of subjects if its effect did not vary "
@@ -91,14 +69,14 @@ def _sentences(result: Record) -> Iterator[str]:
         )
     if len(stages := sorted({effect.stage for effect in tested})) > 1:
         yield "Effects were settled stage by stage" + (
-            "." if rules.method == "forward" else ", and final removals covered all stages."
+            ", and final removals covered all stages." if "stay" in method.keys else "."
         )
         for stage in stages:
             yield f"Stage {stage} had {listing((e.name for e in tested if e.stage == stage), 50)}."
-    if rules.method != "best_subset" or rules.screen is not None:
+    if method.takes_steps or rules.screen is not None:
         yield (
             "Each p came from the likelihood-ratio statistic, with the difference in estimated "
-            f"parameters as its degrees of freedom. {_REFERRED[rules.test].format(seed=rules.seed)}"
+            f"parameters as its degrees of freedom. {level_test(rules).describe()}"
         )
         if len(
             tests := result.comparisons.query("df > 0 and level > 0").dropna(subset="critical_drop")

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from covstep.reporting.style import BLUE, GREY, MOST_ROWS, ORANGE, WIDTH, canvas, key, listed
 from covstep.results.record import Record
+from covstep.rules.tests import step_test
 
 _SHADES = {"fails": "#dcdcdc", "passes": "#b5d2ec", "p < 0.001": "#5fa3d5", "p < 1e-10": "#154f8f"}
 _MARKS = {
@@ -40,7 +41,8 @@ def path(result: Record) -> Figure | None:
 
 
 def support(result: Record) -> Figure | None:
-    tests = result.comparisons.dropna(subset="level" if not result.rules.steered else "statistic")
+    needed = "level" if step_test(result.rules).has_level else "statistic"
+    tests = result.comparisons.dropna(subset=needed)
     if tests.empty:
         return None
     order = [*(move[1:] for move in result.path), *tests.sort_values("log10_p")["effect"].unique()]

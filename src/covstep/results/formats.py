@@ -20,6 +20,7 @@ from covstep.plan import used_keys
 from covstep.results.folder import JOURNAL, RESULT
 from covstep.results.record import FORMAT, Outcome, Record
 from covstep.results.tables import Schema, Source, Tables, read_csv
+from covstep.rules.methods import METHODS
 from covstep.running.journal import peek
 
 REPLAY = "replay.toml"
@@ -63,7 +64,7 @@ def _replay_plan(record: Record) -> bytes:
     if "simulations" in record.tables:
         model["simulations"] = "simulations.csv"
     search = asdict(record.rules) | {"start": record.start, "exclusive": record.exclusive}
-    if not search.pop("steered") and record.rules.method != "best_subset":
+    if not search.pop("steered") and METHODS[record.rules.method].takes_steps:
         del search["criterion"]
     screened = record.rules.screen is not None
     blocks = [

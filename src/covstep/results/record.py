@@ -9,7 +9,7 @@ import pandas as pd
 from covstep.errors import InputError, suggestion
 from covstep.plan import Intervals
 from covstep.results.tables import Tables, typed
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
 
 FORMAT = 2
 LEADING = ("variance structure",)

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from covstep.results.tables import Row
-from covstep.rules.best_subset import criterion
-from covstep.rules.comparison import Comparison, Step
 from covstep.rules.effects import Model, Space
 from covstep.rules.fit import Fit
-from covstep.rules.methods import Trace
 from covstep.rules.reference import Simulated, Stratum
+from covstep.rules.steps import Comparison, Step, Trace
+from covstep.rules.tests.criterion import criterion
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def step_table(step: Step, space: Space) -> StepTable:
 
 
 def _comparison_row(step: Step, comparison: Comparison, space: Space) -> Row:
-    test = comparison.test
+    ratio = comparison.ratio
     row: Row = {
         "step": step.number,
         "direction": step.direction,
@@ -42,13 +41,13 @@ def _comparison_row(step: Step, comparison: Comparison, space: Space) -> Row:
         "stage": step.stage,
         "predicted": comparison.prediction.statistic if comparison.prediction else None,
     }
-    if test:
-        row |= {"loglik_without": test.smaller.loglik, "loglik_with": test.larger.loglik}
-    if test and test.decided:
-        row |= {"statistic": test.statistic, "df": test.df, "p_value": math.exp(test.log_p)}
-        row |= {"log10_p": test.log_p / math.log(10), "test": (reference := test.reference).name}
-        if test.df:
-            row["critical_drop"] = test.needs(step.level or 1.0)
+    if ratio:
+        row |= {"loglik_without": ratio.smaller.loglik, "loglik_with": ratio.larger.loglik}
+    if ratio and ratio.decided:
+        row |= {"statistic": ratio.statistic, "df": ratio.df, "p_value": math.exp(ratio.log_p)}
+        row |= {"log10_p": ratio.log_p / math.log(10), "test": (reference := ratio.reference).name}
+        if ratio.df:
+            row["critical_drop"] = step.test.critical_drop(ratio, step.level or 1.0)
         if isinstance(reference, Stratum):
             row |= vars(reference)
         elif isinstance(reference, Simulated):

@@ -14,11 +14,10 @@ from covstep.results.adjusted import Adjuster
 from covstep.results.intervals import plain_estimate
 from covstep.results.record import Declared, Outcome
 from covstep.results.tables import Source
-from covstep.rules.comparison import Step
 from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
-from covstep.rules.methods import Trace
 from covstep.rules.replay import Finished
+from covstep.rules.steps import Step, Trace
 from covstep.running.checked import Checked
 from covstep.running.finishing import Finish, finish
 from covstep.running.job import Job

@@ -10,11 +10,9 @@ That is exact in a balanced design, and becomes chi-square as n grows.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from scipy.special import betainc, betainccinv, betaln, chdtrc, chdtri
 
-TestName = Literal["auto", "chisq", "simulated"]
 _TINY = 1e-290
 LARGE = 1e12
 """Stands for infinitely many units or degrees of freedom."""

@@ -15,12 +15,17 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from covstep.errors import InputError
-from covstep.rules.comparison import CHI_SQUARE, DIGITS, Comparison, Direction, Test
+from covstep.rules.comparison import DIGITS, LikelihoodRatio
 from covstep.rules.effects import BASE, Model, Space
-from covstep.rules.methods import STEPWISE_METHODS, Trace
+from covstep.rules.fit import Fit
+from covstep.rules.methods import METHODS
+from covstep.rules.methods.method import StepMethod
 from covstep.rules.quadratic import Line, Quadratic
 from covstep.rules.reference import LARGE, Stratum
-from covstep.rules.walk import Rules, Stepper, cost
+from covstep.rules.settings import Rules
+from covstep.rules.steps import Comparison, Trace
+from covstep.rules.tests.test import Direction, Test, Weakness
+from covstep.rules.walk import Stepper
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class ShiftedTest:
 
     effect: str
     test: Test
+    ratio: LikelihoodRatio
     """For its df, reference distribution and penalty."""
     critical: float
     """The drop above which it passes."""
@@ -61,8 +67,8 @@ class ShiftedTest:
     def passes(self, shift: float) -> bool:
         return self.drop(shift) > self.critical
 
-    def weakness(self, shift: float) -> float:
-        return self.test.weakness_at(round(self.drop(shift), DIGITS))
+    def weakness(self, shift: float) -> Weakness:
+        return self.test.weakness(self.ratio, round(self.drop(shift), DIGITS))
 
 
 class Replay(Stepper):
@@ -72,18 +78,24 @@ class Replay(Stepper):
         self, search: Finished, line: Line, stratum: Stratum | None, free: Model, start: Model
     ) -> None:
         """`stratum` is that of the shifted estimate, and judges the tests that were never made."""
-        self._search, self._line, self._stratum = search, line, stratum
+        self._search = search
+        self._line = line
+        self._stratum = stratum
         self._held = search.space.without(search.trace.final.model, free)
         self._free = (search.space.closure(free) | search.trace.final.model) - self._held
         self._tests = cache(self._find_tests)
-        self._shift, self._model = 0.0, BASE
+        self._shift = 0.0
+        self._model = BASE
         super().__init__(search.space, search.rules, start, self._free)
 
     def final_model(self, shift: float) -> Model:
-        self._shift, self.stage = shift, None
+        method = METHODS[self.rules.method]
+        assert isinstance(method, StepMethod)
+        self._shift = shift
+        self.stage = None
         self.pool = self._free if self.rules.screen is None else self._screened()
         try:
-            STEPWISE_METHODS[self.rules.method](self)
+            method.take_steps(self)
         except InputError:
             # Two exclusive effects have passed the screen, so backward would not have run.
             return BASE
@@ -128,23 +140,29 @@ class Replay(Stepper):
         self, direction: Direction, model: Model, names: tuple[str, ...]
     ) -> list[ShiftedTest]:
         """The tests of one step, without those that were undecided."""
-        rules, found = self.rules, []
+        rules = self.rules
+        test = self.screen_test if direction == "screen" else self.test
         level = {"screen": rules.screen, "forward": rules.enter, "backward": rules.stay}[direction]
         units = min(self._stratum.units, LARGE) if self._stratum else LARGE
+        found = []
         for name, parabola in zip(names, self._search.quadratic.wald(model, names, self._line)):
             real = self._search.made.get((direction, model - {name}, name))
-            test = real.test if real and real.test else self._never_made(name, direction)
-            if not test.decided:
+            ratio = real.ratio if real and real.ratio else self._never_made(test, name)
+            if not ratio.decided:
                 continue
-            shifted = ShiftedTest(name, test, test.needs(level or 1.0), parabola, units)
+            critical = test.critical_drop(ratio, level or 1.0)
+            shifted = ShiftedTest(name, test, ratio, critical, parabola, units)
             if real:
                 shifted = replace(shifted, scale=(1 + real.drop) / (1 + shifted.drop(0.0)))
             found.append(shifted)
         return found
 
-    def _never_made(self, name: str, direction: Direction) -> Test:
-        effect, base = self.space.effects[name], self._search.trace.base
+    def _never_made(self, test: Test, name: str) -> LikelihoodRatio:
+        """A ratio with the effect's df and no drop."""
+        effect = self.space.effects[name]
+        base = self._search.trace.base
         df = len(self._search.quadratic.columns[name]) if effect.df is None else effect.df
-        reference = self._stratum if self._stratum and self.rules.test != "chisq" else CHI_SQUARE
-        penalty = None if direction == "screen" else cost(effect, self.rules, base)
-        return Test(base, base, 0.0, df, reference=reference, penalty=penalty)
+        strata = {name: self._stratum} if self._stratum else {}
+        parameters = (base.parameters or 0) + df
+        larger = Fit(base.loglik, parameters, model=frozenset([name]), strata=strata)
+        return test.compare(base, larger, effect, base)

@@ -18,9 +18,11 @@ import numpy as np
 
 from covstep.rules.comparison import CHI_SQUARE
 from covstep.rules.effects import BASE, Model
+from covstep.rules.methods import METHODS
 from covstep.rules.quadratic import Floats, Line
 from covstep.rules.replay import Finished, Replay
-from covstep.rules.walk import penalty
+from covstep.rules.tests import step_test
+from covstep.rules.tests.criterion import penalty
 
 _RIVALS, _RELATED = 10, 0.2
 """So many candidates are replayed beside an effect, of those that are so correlated with it."""
@@ -111,7 +113,7 @@ class Selection:
         related = sorted(space.ordered(related), key=lambda name: -self._correlations[name])
         free = self._needed.union(related[: _RIVALS + 1])
         stratum = final.strata.get(self.effect)
-        if search.rules.method == "best_subset":
+        if not METHODS[search.rules.method].takes_steps:
             # Forward and backward steps by the criterion stand in for it, from the best model.
             search = replace(search, rules=replace(search.rules, method="scm", steered=True))
             leavers = self._needed.intersection(space.removable(final.model))
@@ -130,13 +132,14 @@ def reduced_df(search: Finished, effect: str, df: float) -> float:
     to the others. A null candidate takes E[z^2 - 1; z^2 > critical] df on average in this way. How
     that thickens the tails is a calibration, and no theorem.
     """
-    rules, space = search.rules, search.space
-    if rules.steered or rules.method == "best_subset":
-        critical = penalty(rules.criterion, search.trace.base)
-    else:
-        only = {"forward": rules.enter, "backward": rules.stay}
-        level = only.get(rules.method, min(rules.enter, rules.stay))
+    rules = search.rules
+    space = search.space
+    method = METHODS[rules.method]
+    if method.takes_steps and step_test(rules).has_level:
+        level = min(getattr(rules, key) for key in ("enter", "stay") if key in method.keys)
         critical = CHI_SQUARE.critical(level, 1)
+    else:
+        critical = penalty(rules.criterion, search.trace.base)
     each = math.sqrt(2 * critical / math.pi) * math.exp(-critical / 2)
     target = space.effects[effect].target
     rejected = (space.effects[name] for name in space.reachable() - search.trace.final.model)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from covstep.rules.comparison import Test
 from covstep.rules.fit import Prediction
 from covstep.rules.reference import log_p
+from covstep.rules.tests.test import Ratios, Test
 
 # Without its fitter's own bound, a real drop is taken to be at most FACTOR * predicted + MARGIN.
 FACTOR, MARGIN = 1.25, 2.0
@@ -19,18 +19,19 @@ def _at_best(guess: Prediction) -> float:
 def contenders(
     names: Sequence[str],
     predicted: Mapping[str, Prediction],
-    tested: Mapping[str, Test],
+    tested: Ratios,
+    test: Test,
     enter: float,
 ) -> list[str]:
     """The next batch to fit; empty when the step is settled. Without predictions, all of them."""
     waiting = [name for name in names if name not in tested]
     if not predicted:
         return waiting
-    qualified = [test.log_p for test in tested.values() if test.passes(enter)]
+    qualified = [ratio.log_p for ratio in tested.values() if test.passes(ratio, enter)]
     # One real drop above its bound, and none of this step's bounds is trusted.
     trusted = all(
-        log_p(test.statistic or 0.0, test.df) >= _at_best(predicted[name])
-        for name, test in tested.items()
+        log_p(ratio.drop, ratio.df) >= _at_best(predicted[name])
+        for name, ratio in tested.items()
         if name in predicted and predicted[name].error is not None
     )
     # Predictions are compared with each other too, as they fall short together for strong effects.

@@ -1,101 +1,42 @@
-"""The three moves that the stepwise methods are made of: screen, add and remove."""
+"""The three moves that the methods are made of: screen, add and remove."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Literal, Protocol
+from collections.abc import Callable, Iterable, Mapping
 
-from covstep.errors import InputError, SearchError
-from covstep.rules.comparison import Comparison, Decision, Direction, Step, Test, compare
-from covstep.rules.effects import BASE, Effect, Model, Space
+from covstep.errors import SearchError
+from covstep.rules.comparison import LikelihoodRatio, compare
+from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit, Prediction
-from covstep.rules.reference import ROUND, Simulated, TestName, is_settled
+from covstep.rules.settings import Rules
 from covstep.rules.shortcut import contenders
-
-Method = Literal["stepwise", "forward", "backward", "scm", "best_subset"]
-Criterion = Literal["bic", "aic", "bic_subjects"]
-CRITERIA = {"aic": "AIC", "bic": "BIC", "bic_subjects": "BIC by subjects"}
-_FORMAT_1_FIELDS = 6
-DOUBT = math.log(5)
-"""Within this of the level, a log p is worth simulating though it does not lead its step."""
-
-
-@dataclass(frozen=True)
-class Rules:
-    """How a search decides. A new field's default must be what stored runs did."""
-
-    method: Method = "stepwise"
-    enter: float = 0.05
-    stay: float = 0.05
-    screen: float | None = None
-    criterion: Criterion = "bic"
-    shortcut: bool = False
-    test: TestName = "chisq"
-    seed: int = 1
-    steered: bool = False
-    """Whether `criterion` takes the place of `enter` and `stay`."""
-
-    def signature(self) -> str:
-        """Stored runs are known by it, so a later field appears only where it is in use."""
-        shown = (
-            f"{f.name}={getattr(self, f.name)!r}"
-            for place, f in enumerate(fields(self))
-            if place < _FORMAT_1_FIELDS or getattr(self, f.name) != f.default
-        )
-        return f"Rules({', '.join(shown)})"
-
-
-def penalty(name: Criterion, base: Fit) -> float:
-    """For each parameter."""
-    if name == "aic":
-        return 2.0
-    if not base.basis.observations:
-        raise InputError(
-            'BIC needs the number of observations. Give `observations`, or set criterion = "aic".'
-        )
-    return math.log(base.basis.observations)
-
-
-def cost(effect: Effect, rules: Rules, base: Fit) -> float | None:
-    """The penalty for each of an effect's parameters, if a criterion steers the search."""
-    if not rules.steered:
-        return None
-    return math.log(effect.subjects) if effect.subjects else penalty(rules.criterion, base)
-
-
-class Source(Protocol):
-    """Where a method gets its fits. One model always has the same one."""
-
-    def fits(self, models: Sequence[Model], parent: Fit | None) -> list[Fit]: ...
-
-    def with_strata(self, fit: Fit) -> Fit:
-        """The same fit, with every stratum that its fitter can give."""
-
-    def predictions(self, parent: Fit, names: Sequence[str]) -> Mapping[str, Prediction]: ...
-
-    def null_drops(
-        self, smaller: Fit, larger: Fit, seed: int, numbers: range
-    ) -> list[float | None]:
-        """The drops on data without the effect, one for each number. None where a fit failed."""
+from covstep.rules.source import FitSource
+from covstep.rules.steps import Comparison, Decision, Step
+from covstep.rules.tests import level_test, step_test
+from covstep.rules.tests.test import Direction, Ratios, Test
 
 
 class Stepper(ABC):
-    """What a stepwise method drives: a real search, or a replay of one."""
+    """What a method that takes steps drives: a real search, or a replay of one."""
 
     def __init__(self, space: Space, rules: Rules, start: Model, pool: Model) -> None:
-        self.space, self.rules, self.start = space, rules, start
+        self.space = space
+        self.rules = rules
+        self.start = start
         self.pool = pool
         """The effects that may enter or leave."""
         self.stage: int | None = None
         """If set, only its effects may."""
+        self.test = step_test(rules)
+        self.screen_test = level_test(rules)
 
     @property
     @abstractmethod
-    def model(self) -> Model: ...
+    def model(self) -> Model:
+        """Where it stands."""
 
     @abstractmethod
-    def begin_at(self, model: Model) -> None: ...
+    def begin_at(self, model: Model) -> None:
+        """Stand at the method's first model."""
 
     @abstractmethod
     def add(self) -> bool:
@@ -106,9 +47,11 @@ class Stepper(ABC):
         """Drop the weakest effect that fails `stay`. False when all stay."""
 
     def entrants(self) -> list[str]:
+        """The effects that a forward step tests."""
         return self._open(self.space.eligible(self.model))
 
     def leavers(self) -> list[str]:
+        """The effects that a backward step tests."""
         return self._open(self.space.removable(self.model))
 
     def is_exempt(self, name: str) -> bool:
@@ -116,26 +59,28 @@ class Stepper(ABC):
         return self.space.effects[name].justified or name in self.space.start
 
     def _open(self, names: Iterable[str]) -> list[str]:
-        stage, effects = self.stage, self.space.effects
-        return [n for n in names if n in self.pool and stage in (None, effects[n].stage)]
+        effects = self.space.effects
+        return [n for n in names if n in self.pool and self.stage in (None, effects[n].stage)]
 
 
 class Walk(Stepper):
     """Where one pass of a method stands, and how it got there."""
 
     def __init__(
-        self, space: Space, rules: Rules, source: Source, on_step: Callable[[Step], None] | None
+        self, space: Space, rules: Rules, source: FitSource, on_step: Callable[[Step], None] | None
     ) -> None:
         """Without `on_step` no steps are kept, for callers that want only the final model."""
         super().__init__(space, rules, space.start, space.reachable())
-        self.source, self._on_step = source, on_step
+        self.source = source
+        self._on_step = on_step
         self.steps: list[Step] = []
         self.path: list[str] = []
         self.stuck = False
         """The current fit proved short of its maximum, so nothing can be tested against it."""
-        self.base = self.current = source.fits([BASE], None)[0]
+        (self.base,) = source.fits([BASE], None)
         if fault := self.base.fault:
             raise SearchError(f"The base model cannot be used: {fault}.")
+        self.current = self.base
         self.visited = [self.base]
 
     @property
@@ -145,182 +90,154 @@ class Walk(Stepper):
     def begin_at(self, model: Model) -> None:
         if not model:
             return
-        first = self.source.fits([model], self.base)[0]
-        if not (test := compare(self.base, first)).decided:
+        (first,) = self.source.fits([model], self.base)
+        if not (ratio := compare(self.base, first)).decided:
             label = self.space.label(model)
-            raise SearchError(f"The first model, {label}, cannot be used: {test.reason}.")
+            raise SearchError(f"The first model, {label}, cannot be used: {ratio.reason}.")
         self.current = first
         self.visited = [first]
 
-    def _alone(self) -> dict[str, Test]:
-        """Each effect of the pool, given just those that it requires."""
-        names = self.space.ordered(self.pool)
-        models = [self.space.closure([name]) for name in names]
-        givens = [model - {name} for model, name in zip(models, names)]
-        fits = self.source.fits(givens + models, self.base)
-        return dict(zip(names, map(self._test, fits, fits[len(names) :], names)))
-
-    def _admitted(self, passed: Mapping[str, str]) -> dict[str, str]:
-        """The effects that get through a screen, each with its reason."""
-        why = {}
-        for name in self.space.ordered(self.pool):
-            if name in passed:
-                why[name] = passed[name]
-            elif self.is_exempt(name):
-                role = "a start effect" if name in self.space.start else "justified"
-                why[name] = f"{role}, so it passes whatever its p"
-        for name in list(why):
-            for needed in self.space.closure([name]):
-                why.setdefault(needed, f"required by {name}")
-        return why
-
     def screen(self, level: float) -> None:
         """Narrow the pool to the effects that show promise alone."""
-        tests = self._alone()
-        for name in tests if self.rules.test == "simulated" else ():
-            if abs(tests[name].log_p - math.log(level)) < DOUBT:
-                tests[name] = self._simulated(tests[name], level)
-        why = self._admitted(
-            {
-                name: f"p < {level:g}"
-                if test.decided
-                else f"{test.reason}; handed on to the search"
-                for name, test in tests.items()
-                if test.passes(level) or not test.decided
-            }
-        )
-        self.pool = frozenset(why)
+        test = self.screen_test
+        ratios = test.settle(self._each_alone(), level, "screen", self.source)
+        words = test.words(level)
+        passed = {
+            name: words.met if ratio.decided else f"{ratio.reason}; handed on to the search"
+            for name, ratio in ratios.items()
+            if test.passes(ratio, level) or not ratio.decided
+        }
+        admitted = self._admitted(passed)
+        self.pool = frozenset(admitted)
 
-        def judge(name: str, test: Test) -> Comparison:
-            decision: Decision = "qualified" if name in why else "rejected"
-            return _comparison(
-                name, test, decision, why.get(name, test.reason or f"p >= {level:g}")
-            )
+        def judge(name: str) -> Comparison:
+            ratio = ratios[name]
+            if name in admitted:
+                return _comparison(name, ratio, "qualified", admitted[name])
+            return _comparison(name, ratio, "rejected", ratio.reason or words.short)
 
-        self.record("screen", level, (judge(name, test) for name, test in tests.items()))
+        self.record("screen", test, level, map(judge, ratios))
 
     def add(self) -> bool:
-        model, level = self.current.model, self.rules.enter
         names = self.entrants()
         if self.stuck or not names:
             return False
+        test = self.test
+        level = self.rules.enter
         predicted = self.source.predictions(self.current, names) if self.rules.shortcut else {}
-        tests: dict[str, Test] = {}
-        while batch := contenders(names, predicted, tests, level):
-            fits = self.source.fits([model | {name} for name in batch], self.current)
-            tests |= {
-                name: self._step_test(self.current, fit, name) for name, fit in zip(batch, fits)
-            }
-        self._confirm(tests, level, adding=True)
-        qualified = [name for name in names if name in tests and tests[name].passes(level)]
-        winner = min(qualified, key=lambda name: tests[name].weakness, default=None)
-
-        met, short = self._words(level)
+        ratios = test.settle(self._additions(names, predicted), level, "forward", self.source)
+        qualified = [name for name in names if name in ratios and test.passes(ratios[name], level)]
+        winner = min(qualified, key=lambda name: test.weakness(ratios[name]), default=None)
+        words = test.words(level)
 
         def judge(name: str) -> Comparison:
             guess = predicted.get(name)
-            if name not in tests:
-                place = f"behind {winner}" if winner else f"short of p < {level:g}"
-                return Comparison(
-                    name, model, "skipped", f"predicted to be well {place}", None, guess
-                )
-            test = tests[name]
+            if name not in ratios:
+                place = f"behind {winner}" if winner else f"short of {words.met}"
+                reason = f"predicted to be well {place}"
+                return Comparison(name, self.model, "skipped", reason, None, guess)
+            ratio = ratios[name]
             if name == winner:
-                return _comparison(name, test, "added", f"the strongest with {met}", guess)
+                return _comparison(name, ratio, "added", f"the strongest with {words.met}", guess)
             if name in qualified:
-                reason = f"{met}, but {winner} ranks first"
-                return _comparison(name, test, "qualified", reason, guess)
-            return _comparison(name, test, "rejected", test.reason or short, guess)
+                reason = f"{words.met}, but {winner} ranks first"
+                return _comparison(name, ratio, "qualified", reason, guess)
+            return _comparison(name, ratio, "rejected", ratio.reason or words.short, guess)
 
-        self.record("forward", level, map(judge, names))
+        self.record("forward", test, level, map(judge, names))
         if winner is not None:
-            self._move(f"+{winner}", tests[winner].larger)
+            self._move(f"+{winner}", ratios[winner].larger)
         return winner is not None
 
     def remove(self) -> bool:
-        model, level = self.current.model, self.rules.stay
         names = self.leavers()
         if self.stuck or not names:
             return False
-        fits = self.source.fits([model - {name} for name in names], self.current)
-        tests = {name: self._step_test(fit, self.current, name) for name, fit in zip(names, fits)}
-        self._confirm(tests, level, adding=False)
-        failing = [name for name, test in tests.items() if test.decided and not test.passes(level)]
-        self.stuck = any(test.inverted for test in tests.values())
+        test = self.test
+        level = self.rules.stay
+        ratios = test.settle(self._removals(names), level, "backward", self.source)
+        failing = [n for n in names if ratios[n].decided and not test.passes(ratios[n], level)]
+        self.stuck = any(ratio.inverted for ratio in ratios.values())
         if self.stuck:
             # A short fit understates every D: an effect that passes is safe, one that fails is not.
             reason = "the current model is short of its maximum, so this D is too small"
-            tests |= {
-                name: Test(tests[name].smaller, self.current, reason=reason) for name in failing
-            }
+            for name in failing:
+                ratios[name] = LikelihoodRatio(ratios[name].smaller, self.current, reason=reason)
             failing = []
-        loser = max(reversed(failing), key=lambda name: tests[name].weakness, default=None)
+        loser = max(reversed(failing), key=lambda name: test.weakness(ratios[name]), default=None)
+        words = test.words(level)
 
-        met, short = self._words(level)
-
-        def judge(name: str, test: Test) -> Comparison:
+        def judge(name: str) -> Comparison:
+            ratio = ratios[name]
             if name == loser:
-                reason = test.reason or f"the weakest with {short}"
-                return _comparison(name, test, "removed", reason)
+                reason = ratio.reason or f"the weakest with {words.short}"
+                return _comparison(name, ratio, "removed", reason)
             if name in failing:
-                reason = f"{test.reason or short}, but {loser} leaves first"
-                return _comparison(name, test, "qualified", reason)
-            return _comparison(name, test, "retained", met)
+                reason = f"{ratio.reason or words.short}, but {loser} leaves first"
+                return _comparison(name, ratio, "qualified", reason)
+            return _comparison(name, ratio, "retained", words.met)
 
-        self.record("backward", level, (judge(name, test) for name, test in tests.items()))
+        self.record("backward", test, level, map(judge, names))
         if loser is not None:
-            self._move(f"-{loser}", tests[loser].smaller)
+            self._move(f"-{loser}", ratios[loser].smaller)
         return loser is not None
 
-    def _test(self, smaller: Fit, larger: Fit, name: str) -> Test:
-        if self.rules.test == "chisq":
-            return compare(smaller, larger)
-        known = larger if name in larger.strata else self.source.with_strata(larger)
-        return compare(smaller, known, name)
-
-    def _step_test(self, smaller: Fit, larger: Fit, name: str) -> Test:
-        test = self._test(smaller, larger, name)
-        each = cost(self.space.effects[name], self.rules, self.base)
-        return test if each is None else test._replace(penalty=each)
-
-    def _words(self, level: float) -> tuple[str, str]:
-        """For an effect that passes, and for one that does not."""
-        if self.rules.steered:
-            name = CRITERIA[self.rules.criterion]
-            return f"a gain in {name}", f"no gain in {name}"
-        return f"p < {level:g}", f"p >= {level:g}"
-
-    def _confirm(self, tests: dict[str, Test], level: float, adding: bool) -> None:
-        """Simulate the test that leads the step, and the next ones while the move is in doubt."""
-        if self.rules.test != "simulated":
-            return
-        names = sorted((n for n in tests if tests[n].decided), key=lambda n: tests[n].weakness)
-        for place, name in enumerate(names if adding else reversed(names)):
-            beyond = (tests[name].log_p - math.log(level)) * (1 if adding else -1)
-            if place and beyond > DOUBT:
-                return
-            test = tests[name] = self._simulated(tests[name], level)
-            if test.decided and test.passes(level) == adding:
-                return
-
-    def _simulated(self, test: Test, level: float) -> Test:
-        if test.statistic is None or not test.df or level >= 1:
-            return test
-        drops, tried = list[float](), 0
-        while not drops or not is_settled(drops, test.statistic, level):
-            numbers, tried = range(tried, tried + ROUND), tried + ROUND
-            found = self.source.null_drops(test.smaller, test.larger, self.rules.seed, numbers)
-            drops += [drop for drop in found if drop is not None]
-            if len(drops) < 0.9 * tried:
-                reason = f"{tried - len(drops)} of {tried} simulated data sets could not be fitted"
-                return Test(test.smaller, test.larger, reason=reason)
-        return test.against(Simulated(tuple(drops)))
-
-    def record(self, direction: Direction, level: float | None, rows: Iterable[Comparison]) -> None:
+    def record(
+        self, direction: Direction, test: Test, level: float | None, rows: Iterable[Comparison]
+    ) -> None:
+        """Keep a step, and tell whoever listens."""
         if self._on_step:
-            level = None if self.rules.steered and direction != "screen" else level
-            self.steps.append(Step(len(self.steps) + 1, direction, level, tuple(rows), self.stage))
-            self._on_step(self.steps[-1])
+            level = level if test.has_level else None
+            step = Step(len(self.steps) + 1, direction, test, level, tuple(rows), self.stage)
+            self.steps.append(step)
+            self._on_step(step)
+
+    def _each_alone(self) -> Ratios:
+        """Each effect of the pool, given just those that it requires."""
+        names = self.space.ordered(self.pool)
+        larger = [self.space.closure([name]) for name in names]
+        smaller = [model - {name} for model, name in zip(larger, names)]
+        fits = self.source.fits(smaller + larger, self.base)
+        return {
+            name: self._compare(self.screen_test, without, with_it, name)
+            for name, without, with_it in zip(names, fits, fits[len(names) :])
+        }
+
+    def _additions(self, names: list[str], predicted: Mapping[str, Prediction]) -> Ratios:
+        """Each effect added to the current model, but for those that the shortcut skips."""
+        ratios: Ratios = {}
+        while batch := contenders(names, predicted, ratios, self.test, self.rules.enter):
+            fits = self.source.fits([self.model | {name} for name in batch], self.current)
+            for name, fit in zip(batch, fits):
+                ratios[name] = self._compare(self.test, self.current, fit, name)
+        return ratios
+
+    def _removals(self, names: list[str]) -> Ratios:
+        """Each effect removed from the current model."""
+        fits = self.source.fits([self.model - {name} for name in names], self.current)
+        return {
+            name: self._compare(self.test, fit, self.current, name)
+            for name, fit in zip(names, fits)
+        }
+
+    def _compare(self, test: Test, smaller: Fit, larger: Fit, name: str) -> LikelihoodRatio:
+        if test.needs_strata and name not in larger.strata:
+            larger = self.source.with_strata(larger)
+        return test.compare(smaller, larger, self.space.effects[name], self.base)
+
+    def _admitted(self, passed: Mapping[str, str]) -> dict[str, str]:
+        """The effects that get through a screen, each with its reason."""
+        reasons = {}
+        for name in self.space.ordered(self.pool):
+            if name in passed:
+                reasons[name] = passed[name]
+            elif self.is_exempt(name):
+                role = "a start effect" if name in self.space.start else "justified"
+                reasons[name] = f"{role}, so it passes whatever its p"
+        for name in list(reasons):
+            for needed in self.space.closure([name]):
+                reasons.setdefault(needed, f"required by {name}")
+        return reasons
 
     def _move(self, change: str, fit: Fit) -> None:
         self.path.append(change)
@@ -329,8 +246,14 @@ class Walk(Stepper):
 
 
 def _comparison(
-    name: str, test: Test, decision: Decision, reason: str, prediction: Prediction | None = None
+    name: str,
+    ratio: LikelihoodRatio,
+    decision: Decision,
+    reason: str,
+    prediction: Prediction | None = None,
 ) -> Comparison:
-    if not test.decided:
-        decision, reason = "undecided", reason if reason.startswith(test.reason) else test.reason
-    return Comparison(name, test.smaller.model, decision, reason, test, prediction)
+    """With the decision and its reason, unless the ratio is undecided."""
+    if not ratio.decided:
+        decision = "undecided"
+        reason = reason if reason.startswith(ratio.reason) else ratio.reason
+    return Comparison(name, ratio.smaller.model, decision, reason, ratio, prediction)

@@ -16,8 +16,8 @@ from covstep.data.plan_files import checksums
 from covstep.errors import InputError, suggestion
 from covstep.plan import Plan, band_scale
 from covstep.rules.effects import Effect, Space
-from covstep.rules.methods import check_rules
-from covstep.rules.walk import Rules
+from covstep.rules.methods import METHODS, check_rules
+from covstep.rules.settings import Rules
 from covstep.running.workers import one_thread
 
 _NO_STRATA = (
@@ -134,6 +134,6 @@ def checked(
         _check_report(plan, problem)
         if rules.test == "auto" and not problem.knows_strata:
             rules = replace(rules, test="chisq")
-            if rules.method != "best_subset" or rules.screen:
+            if METHODS[rules.method].takes_steps or rules.screen:
                 problem = replace(problem, notes=(*problem.notes, _NO_STRATA))
         yield Checked(plan, problem, space, rules, checksums(plan, folder))

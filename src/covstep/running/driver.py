@@ -11,12 +11,13 @@ from pydantic import TypeAdapter
 from covstep.adapter.fitter import Confirmer, Fitter, Predictor, Request, Simulator, Stratifier
 from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError
-from covstep.rules.comparison import Step, compare
+from covstep.rules.comparison import compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Confirmation, Fit, Prediction
-from covstep.rules.methods import Trace, run_method
+from covstep.rules.methods import run_method
 from covstep.rules.reference import Stratum
-from covstep.rules.walk import Rules
+from covstep.rules.settings import Rules
+from covstep.rules.steps import Step, Trace
 from covstep.running.journal import Journal
 from covstep.running.workers import Lost, Task, Workers
 

@@ -12,8 +12,8 @@ from covstep.adapter.fitter import Fitter, Restarter, Summariser
 from covstep.adapter.summary import Contrast, Estimate, Summary
 from covstep.data.digest import digest
 from covstep.rules.fit import Fit
-from covstep.rules.methods import Trace
 from covstep.rules.quadratic import Quadratic
+from covstep.rules.steps import Trace
 from covstep.running.driver import Keeping, dump_fit, load_fit
 from covstep.running.job import Job
 from covstep.running.workers import Lost, Task

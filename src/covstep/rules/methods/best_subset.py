@@ -1,4 +1,4 @@
-"""The best model of each size, exactly, by branch and bound.
+"""The best model of each size, exactly, by branch and bound (Furnival and Wilson, 1974).
 
 A node stands for every legal model M with must <= M <= top. No such M fits better than top, and
 each has at least top's parameters less the df of the effects it leaves out. Together these bound
@@ -11,19 +11,54 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, combinations
 
 from covstep.errors import InputError
-from covstep.rules.comparison import DIGITS, Comparison, Test, compare
-from covstep.rules.effects import BASE, Model
+from covstep.rules.comparison import DIGITS, LikelihoodRatio, compare
+from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit
-from covstep.rules.walk import Criterion, Walk, penalty
+from covstep.rules.methods.method import Ending, Method
+from covstep.rules.settings import Rules
+from covstep.rules.steps import Comparison
+from covstep.rules.tests.criterion import criterion, penalty
+from covstep.rules.walk import Walk
 
 MAX_POOL = 35
 
 
-def criterion(fit: Fit, name: Criterion, base: Fit) -> float:
-    return fit.deviance + penalty(name, base) * (fit.parameters or 0)
+class BestSubset(Method):
+    """Finds the best model of each size, and selects the one with the lowest criterion."""
+
+    def check(self, space: Space, rules: Rules) -> None:
+        if rules.criterion == "bic_subjects":
+            raise InputError('Best subset needs one penalty for all effects. Use "bic" or "aic".')
+        if rules.screen is None:
+            _limit(space.reachable())
+
+    def search(self, walk: Walk) -> Ending:
+        _limit(walk.pool)
+        tree = _Tree(walk)
+        tree.explore(BASE, walk.pool, walk.base)
+        rows = []
+        for model, ratio in tree.undecided.items():
+            given = ratio.smaller.model
+            added = walk.space.label(model - given)
+            rows.append(Comparison(added, given, "undecided", ratio.reason, ratio))
+        if rows:
+            walk.record("backward", walk.test, None, rows)
+        name = walk.rules.criterion
+        subsets = tuple(tree.best[size] for size in sorted(tree.best))
+        walk.current = min(subsets, key=lambda fit: criterion(fit, name, walk.base))
+        return Ending(f"every subset was fitted or ruled out by a bound on {name.upper()}", subsets)
+
+    def describe(self, rules: Rules) -> str:
+        return (
+            "The best model of each size was found exactly, by branch and bound, and the one with "
+            f"the lowest {rules.criterion.upper()} was selected."
+        )
+
+    def first_step(self, space: Space, rules: Rules) -> str:
+        return f"{len(space.reachable())} fits, of each candidate alone"
 
 
-def limit_subsets(pool: Model) -> None:
+def _limit(pool: Model) -> None:
     if len(pool) > MAX_POOL:
         raise InputError(
             f"Best subset has {len(pool)} candidates; the limit is {MAX_POOL}, since its fits can "
@@ -31,28 +66,15 @@ def limit_subsets(pool: Model) -> None:
         )
 
 
-def best_subsets(walk: Walk) -> list[Fit]:
-    limit_subsets(walk.pool)
-    tree = _Tree(walk)
-    tree.explore(BASE, walk.pool, walk.base)
-    if tree.undecided:
-        rows = [
-            Comparison(walk.space.label(model - given), given, "undecided", test.reason, test)
-            for model, test in tree.undecided.items()
-            for given in [test.smaller.model]
-        ]
-        walk.record("backward", None, rows)
-    return [tree.best[size] for size in sorted(tree.best)]
-
-
 class _Tree:
     def __init__(self, walk: Walk) -> None:
-        self.walk, self.space = walk, walk.space
+        self.walk = walk
+        self.space = walk.space
         self.penalty = penalty(walk.rules.criterion, walk.base)
         self.best = {0: walk.base}
         self.usable: dict[Model, Fit | None] = {BASE: walk.base}
-        self.undecided: dict[Model, Test] = {}
-        self._failed: dict[Model, Test] = {}
+        self.undecided: dict[Model, LikelihoodRatio] = {}
+        self._failed: dict[Model, LikelihoodRatio] = {}
         self.most_df = self._most_df()
 
     def _most_df(self) -> dict[str, float]:
@@ -61,9 +83,10 @@ class _Tree:
         self.fit([*(m - {name} for name, m in models.items()), *models.values()], self.walk.base)
         most_df = {}
         for name, model in models.items():
-            smaller, larger = self.usable[model - {name}], self.usable[model]
-            test = compare(smaller, larger) if smaller and larger else None
-            most_df[name] = test.df if test and test.decided else math.inf
+            smaller = self.usable[model - {name}]
+            larger = self.usable[model]
+            ratio = compare(smaller, larger) if smaller and larger else None
+            most_df[name] = ratio.df if ratio and ratio.decided else math.inf
         return most_df
 
     def fit(self, models: Sequence[Model], parent: Fit) -> None:
@@ -74,17 +97,17 @@ class _Tree:
     def _try(self, models: Sequence[Model], parent: Fit) -> None:
         new = [model for model in dict.fromkeys(models) if model not in self.usable]
         for fit in self.walk.source.fits(new, parent) if new else ():
-            test = compare(self.walk.base, fit)
-            self.usable[fit.model] = fit if test.decided else None
-            if not test.decided:
-                self._failed[fit.model] = test
+            ratio = compare(self.walk.base, fit)
+            self.usable[fit.model] = fit if ratio.decided else None
+            if not ratio.decided:
+                self._failed[fit.model] = ratio
                 continue
             best = self.best.setdefault(len(fit.model), fit)
             if self._score(fit) <= self._score(best):
                 self.best[len(fit.model)] = min(best, fit, key=self._rank)
-            if fit.model < parent.model and (test := compare(fit, parent)).inverted:
+            if fit.model < parent.model and (ratio := compare(fit, parent)).inverted:
                 self.usable[parent.model] = None
-                self.undecided[parent.model] = test
+                self.undecided[parent.model] = ratio
 
     def _score(self, fit: Fit) -> float:
         return round(fit.deviance + self.penalty * (fit.parameters or 0), DIGITS)
