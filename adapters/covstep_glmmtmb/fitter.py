@@ -9,15 +9,23 @@ import numpy as np
 
 from covstep.adapter import (
     Basis,
+    Examiner,
     Fit,
     Fitter,
     Floats,
     Ints,
     Prediction,
+    Predictor,
     Request,
+    Resampler,
+    Restarter,
     SearchError,
+    Simulator,
+    Stratifier,
     Stratum,
+    Summariser,
     Summary,
+    Validator,
     digest,
 )
 from covstep_glmmtmb.judging import is_separated, overdispersion
@@ -37,6 +45,16 @@ _FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
 _SEPARATED = (
     "the effects separate the outcomes (some level or range has only one of them), so a "
     "coefficient has no finite estimate; its interval means nothing"
+)
+ABILITIES = (
+    Summariser,
+    Stratifier,
+    Restarter,
+    Predictor,
+    Resampler,
+    Validator,
+    Simulator,
+    Examiner,
 )
 
 

@@ -24,7 +24,7 @@ from covstep.adapter import (
     suggestion,
 )
 from covstep_glmmtmb.families import FAMILIES
-from covstep_glmmtmb.fitter import REVISION
+from covstep_glmmtmb.fitter import ABILITIES, REVISION
 from covstep_glmmtmb.given import check
 from covstep_glmmtmb.spec import Model, Side, build
 from covstep_shared.formula import study as shared
@@ -177,6 +177,7 @@ def prepare(study: Study) -> Problem:
         shares_process=True,
         batch=8,
         knows_strata=True,
+        abilities=ABILITIES,
         report_keys=("values", "ratio" if model.link in ("log", "logit") else "difference"),
         provenance={"R": session.call("r_version")},
         exports=("final_fit.rds",),

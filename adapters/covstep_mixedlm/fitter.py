@@ -8,16 +8,24 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import (
+    Examiner,
     Fit,
     Fitter,
     Floats,
     Ints,
     Prediction,
+    Predictor,
     Quadratic,
     Request,
+    Resampler,
+    Restarter,
     SearchError,
+    Simulator,
+    Stratifier,
     Stratum,
+    Summariser,
     Summary,
+    Validator,
 )
 from covstep_mixedlm.fits import Fits
 from covstep_mixedlm.groupings import build
@@ -31,6 +39,16 @@ from covstep_shared.formula.study import variables
 
 VERSIONS = {"covstep mixedlm fitter": "3"}
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
+ABILITIES = (
+    Summariser,
+    Stratifier,
+    Restarter,
+    Predictor,
+    Resampler,
+    Validator,
+    Simulator,
+    Examiner,
+)
 
 
 class MixedFitter:

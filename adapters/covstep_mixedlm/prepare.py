@@ -13,7 +13,7 @@ from covstep.adapter import (
     Table,
 )
 from covstep_mixedlm import from_statsmodels
-from covstep_mixedlm.fitter import VERSIONS
+from covstep_mixedlm.fitter import ABILITIES, VERSIONS
 from covstep_mixedlm.given import check
 from covstep_mixedlm.groupings import build
 from covstep_mixedlm.spec import Lme4
@@ -118,6 +118,7 @@ def prepare(study: Study) -> Problem:
         notes=(*notes, *shared.idle_notes(spec)),
         exports=("final_fit.rds",) if lme4 else (),
         knows_strata=True,
+        abilities=ABILITIES,
         report_keys=("values", "difference"),
         slow=outside > SLOW_OUTSIDE or spec.groupings[0].levels > SLOW_INSIDE,
         units=shared.resampling_units(records),

@@ -10,13 +10,21 @@ import numpy as np
 from covstep.adapter import (
     Column,
     Confirmation,
+    Confirmer,
+    Examiner,
     Fit,
     Fitter,
     Floats,
     Ints,
     Prediction,
+    Predictor,
     Request,
+    Resampler,
+    Restarter,
+    Simulator,
+    Summariser,
     Summary,
+    Validator,
     progress,
 )
 from covstep_nlmixr2 import variances
@@ -42,6 +50,7 @@ from covstep_shared.r.frames import r_columns
 REVISION = "3"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TRUSTED_DROP = 15.0
+ABILITIES = (Summariser, Confirmer, Restarter, Predictor, Resampler, Validator, Simulator, Examiner)
 
 
 class Nlmixr2Fitter:

@@ -30,7 +30,7 @@ from covstep_nlmixr2.effects import wishes
 from covstep_nlmixr2.effects.parameter import Parameter
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term
-from covstep_nlmixr2.fitter import REVISION
+from covstep_nlmixr2.fitter import ABILITIES, REVISION
 from covstep_nlmixr2.model import dataset, events, times
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, Endpoint
@@ -212,6 +212,7 @@ def prepare(study: Study) -> Problem:
             np.where(data["EVID"].values == 0, endpoint_of, np.nan),
             tuple(e.name for e in endpoints),
         ),
+        abilities=ABILITIES,
         report_keys=("values", "quantities", "regimen", "ratio", "difference"),
         provenance={
             "R": session.call("r_version"),

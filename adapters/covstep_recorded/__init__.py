@@ -15,9 +15,11 @@ from covstep.adapter import (
     Fitter,
     InputError,
     Prediction,
+    Predictor,
     Problem,
     Request,
     Section,
+    Simulator,
     Study,
     Table,
     digest,
@@ -99,7 +101,6 @@ def covstep_accepts(model: object) -> Mapping[str, Any] | None:
 @hookimpl
 def covstep_prepare(study: Study) -> Problem:
     settings = Settings.parse(study.model, "[model]")
-    study.report.refuse("recorded", "intervals")
     study.data.refuse(
         "recorded",
         "path",
@@ -143,6 +144,8 @@ def covstep_prepare(study: Study) -> Problem:
         identity={"table": digest([(sorted(m), f.loglik, f.parameters) for m, f in fits.items()])},
         journalled=False,
         splits=False,
+        # A replay whose search simulated nothing has no table of simulations, and must still run.
+        abilities=(Simulator, Predictor) if settings.predictions else (Simulator,),
     )
 
 

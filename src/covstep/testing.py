@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,10 @@ import pandas as pd
 import pytest
 
 from covstep.adapter import (
+    Confirmer,
+    Examiner,
     Fitter,
+    Ints,
     Predictor,
     Problem,
     Request,
@@ -25,6 +29,7 @@ from covstep.adapter import (
     Validator,
     plugins,
 )
+from covstep.adapter.fitter import ABILITIES, Ability, abilities_of
 from covstep.plan import Plan
 from covstep.rules.fit import Fit
 from covstep.running.checked import checked
@@ -48,6 +53,19 @@ class _Opened:
     fitter: Fitter
     base: Fit
 
+    def able(self, ability: Ability) -> Any:
+        """The fitter, for a test of one ability. The test is skipped if the backend lacks it."""
+        declared = self.problem.abilities
+        if ability not in (abilities_of(self.fitter) if declared is None else declared):
+            pytest.skip(f"it is no {ability.__name__}")
+        assert isinstance(self.fitter, ability), f"a method of {ability.__name__} is missing"
+        return self.fitter
+
+    def units(self) -> Ints:
+        if isinstance(units := self.problem.units, str):
+            pytest.skip(units)
+        return units
+
 
 @contextmanager
 def _opened(case: Case) -> Iterator[_Opened]:
@@ -68,7 +86,6 @@ class AdapterContract:
 
     base_parameters: int
     added_parameters: Mapping[str, int]
-    predicts = False
 
     @classmethod
     def case(cls) -> Case:
@@ -152,12 +169,19 @@ class AdapterContract:
     def test_versions_are_those_of_the_problem(self, opened: _Opened) -> None:
         assert dict(opened.fitter.versions()) == dict(opened.problem.versions)
 
+    def test_no_ability_is_lost_to_a_slip(self, opened: _Opened) -> None:
+        methods = {name for ability in ABILITIES for name in dir(ability) if name[0] != "_"}
+        others = [name for name in dir(opened.fitter) if name not in methods]
+        for name in sorted(methods.difference(dir(opened.fitter))):
+            alike = get_close_matches(name, [n for n in others if len(n) == len(name)], cutoff=0.85)
+            assert not alike, f"{alike[0]} is never called. Did you mean {name}?"
+        has_units = not isinstance(opened.problem.units, str)
+        assert isinstance(opened.fitter, Resampler) or not has_units, "`units` needs `resample`"
+
     def test_predictions_are_sound(self, opened: _Opened, singles: list[Fit]) -> None:
-        fitter, names = opened.fitter, list(self.added_parameters)
-        guesses = fitter.predict((), opened.base, names) if isinstance(fitter, Predictor) else {}
-        assert bool(guesses) == self.predicts, "set `predicts` to say whether the fitter predicts"
-        if not isinstance(fitter, Predictor) or not guesses:
-            return
+        fitter: Predictor = opened.able(Predictor)
+        names = list(self.added_parameters)
+        guesses = fitter.predict((), opened.base, names)
         assert {name: guess.df for name, guess in guesses.items()} == dict(self.added_parameters)
         assert max(guesses, key=lambda name: guesses[name].statistic) == names[0]
         for name, fit in zip(names, singles):
@@ -165,37 +189,68 @@ class AdapterContract:
             assert max(0, real / 2 - 2) <= guesses[name].statistic <= 2 * real + 2, name
             assert fitter.predict((), opened.base, [name]) == {name: guesses[name]}, name
 
-    def test_optional_abilities_agree_with_the_fit(
+    def test_a_scattered_start_is_seeded(self, opened: _Opened, singles: list[Fit]) -> None:
+        fitter: Restarter = opened.able(Restarter)
+        fit = singles[0]
+        refit = fitter.fit_scattered(self._first(), fit, 1)
+        assert refit.fault or (refit.basis, refit.parameters) == (fit.basis, fit.parameters)
+        assert refit.loglik == fitter.fit_scattered(self._first(), fit, 1).loglik
+
+    def test_a_summary_is_of_its_own_model(self, opened: _Opened, singles: list[Fit]) -> None:
+        fitter: Summariser = opened.able(Summariser)
+        summary = fitter.summarise(self._first(), singles[0], True)
+        assert not summary.failure, summary.failure
+        assert set(summary.files) <= set(opened.problem.exports)
+        assert {estimate.effect for estimate in summary.estimates} <= {None, *self._first()}
+        assert {contrast.effect for contrast in summary.contrasts} <= set(self._first())
+        if summary.quadratic:
+            assert set(summary.quadratic.columns) == {e.name for e in opened.problem.effects}
+
+    def test_a_second_engine_bears_the_fits_out(self, opened: _Opened, singles: list[Fit]) -> None:
+        fitter: Confirmer = opened.able(Confirmer)
+        found = fitter.confirm([((), opened.base), (self._first(), singles[0])])
+        assert [(bool(one.engine), one.failure) for one in found] == [(True, "")] * 2
+
+    def test_faults_of_the_variances_are_sentences(self, opened: _Opened) -> None:
+        fitter: Examiner = opened.able(Examiner)
+        faults = fitter.examine((), opened.base)
+        assert not isinstance(faults, str), "give a list, even of one sentence"
+        assert all(isinstance(fault, str) and fault for fault in faults)
+        assert list(fitter.examine((), opened.base)) == list(faults)
+
+    def test_null_drops_are_small_and_seeded(self, opened: _Opened) -> None:
+        fitter: Simulator = opened.able(Simulator)
+        if not opened.problem.journalled:
+            pytest.skip("it looks its drops up")
+        (added,) = self._first()
+        drops = fitter.null_drops((), opened.base, added, 1, range(3))
+        assert all(drop is not None and -0.1 < drop < 25 for drop in drops), drops
+        assert fitter.null_drops((), opened.base, added, 1, [2]) == drops[2:]
+
+    def test_each_unit_twice_doubles_the_deviance(
         self, opened: _Opened, singles: list[Fit]
     ) -> None:
-        fitter, units = opened.fitter, opened.problem.units
-        effects, fit = (next(iter(self.added_parameters)),), singles[0]
-        assert isinstance(units, str) or isinstance(fitter, Resampler), "`units` needs `resample`"
-        if isinstance(fitter, Restarter):
-            refit = fitter.fit_scattered(effects, fit, 1)
-            assert refit.fault or (refit.basis, refit.parameters) == (fit.basis, fit.parameters)
-            assert refit.loglik == fitter.fit_scattered(effects, fit, 1).loglik, "it must be seeded"
-        if isinstance(fitter, Summariser):
-            summary = fitter.summarise(effects, fit, True)
-            assert not summary.failure, summary.failure
-            assert set(summary.files) <= set(opened.problem.exports)
-            assert {estimate.effect for estimate in summary.estimates} <= {None, *effects}
-            assert {contrast.effect for contrast in summary.contrasts} <= set(effects)
-            if summary.quadratic:
-                assert set(summary.quadratic.columns) == {e.name for e in opened.problem.effects}
-        if isinstance(fitter, Validator) and not isinstance(units, str):
-            everyone = Sample.of(units, np.arange(units.max() + 1))
-            same = everyone.fitter(fitter.learnt_from(everyone.rows))
-            each = fitter.held_out(effects, fit, same, everyone.units)
-            assert -2 * each.sum() == pytest.approx(fit.deviance, abs=2 * fit.tolerance + 1e-6)
-        if isinstance(fitter, Simulator) and opened.problem.journalled:
-            drops = fitter.null_drops((), opened.base, effects[0], 1, range(3))
-            assert all(drop is not None and -0.1 < drop < 25 for drop in drops), drops
-            assert fitter.null_drops((), opened.base, effects[0], 1, [2]) == drops[2:]
-        if not isinstance(units, str):
-            twice = Sample.of(units, np.arange(units.max() + 1).repeat(2))
-            (doubled,) = twice.fitter(fitter).fit([Request(effects)])
-            assert doubled.deviance == pytest.approx(2 * fit.deviance, abs=6 * fit.tolerance + 1e-6)
+        fitter: Fitter = opened.able(Resampler)
+        units = opened.units()
+        fit = singles[0]
+        twice = Sample.of(units, np.arange(units.max() + 1).repeat(2))
+        (doubled,) = twice.fitter(fitter).fit([Request(self._first())])
+        assert doubled.deviance == pytest.approx(2 * fit.deviance, abs=6 * fit.tolerance + 1e-6)
+
+    def test_held_out_likelihoods_add_up_to_the_fit(
+        self, opened: _Opened, singles: list[Fit]
+    ) -> None:
+        fitter: Validator = opened.able(Validator)
+        units = opened.units()
+        fit = singles[0]
+        everyone = Sample.of(units, np.arange(units.max() + 1))
+        same = everyone.fitter(fitter.learnt_from(everyone.rows))
+        each = fitter.held_out(self._first(), fit, same, everyone.units)
+        assert -2 * each.sum() == pytest.approx(fit.deviance, abs=2 * fit.tolerance + 1e-6)
+
+    def _first(self) -> tuple[str]:
+        """The model of the strongest effect alone."""
+        return (next(iter(self.added_parameters)),)
 
     def _in_order(self, opened: _Opened) -> tuple[str, ...]:
         names = dict.fromkeys(effect.name for effect in opened.problem.effects)

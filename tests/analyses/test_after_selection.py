@@ -154,7 +154,7 @@ def test_plain_intervals_come_first_when_the_plan_asks_and_both_are_kept(tmp_pat
 
 def test_recorded_likelihoods_have_no_intervals_to_put_first():
     table = likelihoods({"": (0.0, 1), "a": (9.0, 2)})
-    with pytest.raises(covstep.InputError, match="recorded has no use for `intervals`"):
+    with pytest.raises(covstep.InputError, match="needs estimates"):
         covstep.search(table, candidates=["a"], report={"intervals": "plain"})
 
 

@@ -125,3 +125,24 @@ class Examiner(Protocol):
 
     def examine(self, effects: tuple[str, ...], fit: Fit) -> Sequence[str]:
         """A sentence on each fault that would break the tests' level, with what to add."""
+
+
+Ability = type
+"""One of the protocols above."""
+ABILITIES: dict[Ability, str] = {
+    Summariser: "estimates",
+    Stratifier: "degrees of freedom on request",
+    Confirmer: "checks by a second engine",
+    Restarter: "fits from scattered starts",
+    Predictor: "predicted drops",
+    Resampler: "fits of other records",
+    Validator: "likelihoods of held-out subjects",
+    Simulator: "simulations",
+    Examiner: "checks of the variances",
+}
+"""Each with what it gives, for messages."""
+
+
+def abilities_of(fitter: Fitter) -> tuple[Ability, ...]:
+    """Those whose methods it has."""
+    return tuple(ability for ability in ABILITIES if isinstance(fitter, ability))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from covstep.adapter.fitter import Ability
 from covstep.data.columns import Column, Ints
 from covstep.data.files import refuse_absent
 from covstep.data.records import Records
@@ -103,6 +104,8 @@ class Problem:
     """For the report alone: the controls really used, and further versions."""
     ofv_offset: float | None = None
     """What the engine's own objective leaves out of -2 loglik."""
+    abilities: tuple[Ability, ...] | None = None
+    """The protocols that its fitter follows, such as `Summariser`. If None, the fitter is asked."""
 
     @property
     def observations(self) -> int:

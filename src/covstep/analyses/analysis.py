@@ -12,6 +12,7 @@ from covstep.reporting.chapter import Chapter
 from covstep.results.record import Diagnostic
 from covstep.results.searching import Search
 from covstep.results.tables import Schema, Source
+from covstep.running.abilities import Needs
 from covstep.running.checked import Checked
 from covstep.running.job import Job
 
@@ -32,6 +33,8 @@ class Analysis(Section):
     tables: ClassVar[Mapping[str, Schema]] = {}
     chapter: ClassVar[Chapter] = Chapter()
     """Its part of the terminal's summary and of the report."""
+    needs: ClassVar[Needs] = {}
+    """What it asks of the backend."""
     runs_other_methods: ClassVar[bool] = False
 
     def strata(self) -> str | None:

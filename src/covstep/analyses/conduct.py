@@ -18,6 +18,7 @@ from covstep.results.formats import REPLAY, as_files, has_answer, table_sources
 from covstep.results.observers import observers
 from covstep.results.searching import Search
 from covstep.results.tables import SCHEMAS, Tables
+from covstep.running.abilities import needs_of
 from covstep.running.checked import checked
 from covstep.running.job import Job, Options, job
 
@@ -47,6 +48,7 @@ def conduct(
             folder.claim(study.identity if problem.journalled else {"backend": study.backend})
         journal, width = folder.journal if folder else None, analyses[-1].width(study)
         with job(study, journal, watchers, options, width) as work:
+            work.require({**needs_of(plan), **analyses[-1].needs})
             result = _result(work, *_settled(work, analyses), folder)
         if folder:
             files = as_files(result)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, ClassVar
 
+from covstep.adapter.fitter import Summariser
 from covstep.analyses.analysis import Analysis, Findings
 from covstep.errors import InputError, SearchError, listing
 from covstep.reporting.chapter import Chapter, Grid, Line
@@ -14,6 +15,7 @@ from covstep.results.tables import Schema
 from covstep.rules.comparison import compare
 from covstep.rules.effects import BASE, Model, Space, join_names
 from covstep.rules.fit import Fit
+from covstep.running.abilities import Needs
 from covstep.running.finishing import summary_of
 from covstep.running.job import Job
 
@@ -95,6 +97,7 @@ class Full(Analysis):
             "selected_low": "float64", "selected_high": "float64",
         },
     }  # fmt: skip
+    needs: ClassVar[Needs] = {Summariser: "`full`"}
     chapter = Chapter("full_model", _lines, "full.html", [full])
 
     def _fit(self, job: Job, search: Search) -> Fit:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from pydantic import Field
 
-from covstep.adapter.fitter import Fitter
+from covstep.adapter.fitter import Fitter, Resampler
 from covstep.adapter.summary import Z95, Summary
 from covstep.analyses.analysis import Analysis, Findings
 from covstep.data.columns import Ints
@@ -22,6 +22,7 @@ from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Model, Space, join_names
 from covstep.rules.settings import Rules
+from covstep.running.abilities import Needs
 from covstep.running.checked import Checked
 from covstep.running.driver import Keeping
 from covstep.running.job import Job
@@ -189,6 +190,7 @@ class Stability(Analysis):
             "neither": "float64", "correlation": "float64",
         },
     }  # fmt: skip
+    needs: ClassVar[Needs] = {Resampler: "`stability`"}
     chapter = Chapter("stability_replicates", _lines, "stability.html", [stability])
 
     def strata(self) -> str | None:

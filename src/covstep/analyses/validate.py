@@ -21,6 +21,7 @@ from covstep.rules.effects import Space
 from covstep.rules.fit import Fit
 from covstep.rules.settings import Rules
 from covstep.rules.walk import Walk
+from covstep.running.abilities import Needs
 from covstep.running.checked import Checked
 from covstep.running.driver import Driver, Keeping
 from covstep.running.job import Job
@@ -60,8 +61,7 @@ def _by_size(driver: Driver, rules: Rules, largest: int) -> tuple[Fit, ...]:
 
 
 def _fold(fitter: Fitter, space: Space, rules: Rules, folds: Folds, fold: int, largest: int) -> Row:
-    if not isinstance(fitter, Validator):
-        raise InputError("This backend cannot judge a fit on other records.")
+    assert isinstance(fitter, Validator)
     training, rest = folds.split(fold)
     try:
         whole = fitter.learnt_from(training.rows)
@@ -162,6 +162,7 @@ class Validate(Analysis):
             "fold": "int64", "model": "str", "effects": "str", "loglik": "float64",
         },
     }  # fmt: skip
+    needs: ClassVar[Needs] = {Validator: "`validate`"}
     chapter = Chapter("validation", _lines, "validate.html", [validation])
 
     def check(self, study: Checked) -> None:

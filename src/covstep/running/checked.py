@@ -18,6 +18,7 @@ from covstep.plan import Plan, band_scale
 from covstep.rules.effects import Effect, Space
 from covstep.rules.methods import METHODS, check_rules
 from covstep.rules.settings import Rules
+from covstep.running.abilities import needs_of, refuse_missing
 from covstep.running.workers import one_thread
 
 _NO_STRATA = (
@@ -132,6 +133,8 @@ def checked(
         space = Space(_counted(problem, rules), plan.search.exclusive, plan.search.start)
         check_rules(space, rules)
         _check_report(plan, problem)
+        if problem.abilities is not None:
+            refuse_missing(plan.model["backend"], needs_of(plan), problem.abilities)
         if rules.test == "auto" and not problem.knows_strata:
             rules = replace(rules, test="chisq")
             if METHODS[rules.method].takes_steps or rules.screen:

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from covstep.adapter.fitter import Confirmer, Fitter, Predictor, Request, Simulator, Stratifier
 from covstep.data.digest import digest
-from covstep.errors import InputError, SearchError
+from covstep.errors import SearchError
 from covstep.rules.comparison import compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Confirmation, Fit, Prediction
@@ -37,7 +37,8 @@ def load_fit(stored: object) -> Fit:
 def _predict(
     fitter: Fitter, effects: tuple[str, ...], fit: Fit, names: Sequence[str]
 ) -> Mapping[str, Prediction]:
-    return fitter.predict(effects, fit, names) if isinstance(fitter, Predictor) else {}
+    assert isinstance(fitter, Predictor)
+    return fitter.predict(effects, fit, names)
 
 
 def _strata(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Mapping[str, Stratum]:
@@ -51,8 +52,7 @@ def _confirm(
 
 
 def _null_drops(fitter: Fitter, *arguments: Any) -> list[float | None]:
-    if not isinstance(fitter, Simulator):
-        raise InputError('This backend cannot simulate. Use test = "auto" or "chisq".')
+    assert isinstance(fitter, Simulator)
     return fitter.null_drops(*arguments)
 
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import pluggy
 
+from covstep.adapter.fitter import abilities_of
 from covstep.adapter.progress import listening
-from covstep.errors import InputError
+from covstep.errors import InputError, SearchError
+from covstep.running.abilities import Needs, refuse_missing
 from covstep.running.checked import Checked
 from covstep.running.driver import Driver
 from covstep.running.journal import Journal
-from covstep.running.workers import Host, Workers
+from covstep.running.workers import Host, Lost, Workers
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,16 @@ class Job:
     driver: Driver
     observers: pluggy.HookRelay
     options: Options
+
+    def require(self, needs: Needs) -> None:
+        """Refuse what the backend cannot do. One that declares no abilities is asked for them."""
+        abilities = self.study.problem.abilities
+        if abilities is None and needs:
+            ((_, found),) = self.driver.workers.run([(abilities_of, ())])
+            if isinstance(found, Lost):
+                raise SearchError(f"Cannot open the backend: {found.reason}.")
+            abilities = found
+        refuse_missing(self.study.backend, needs, abilities or ())
 
 
 @contextmanager

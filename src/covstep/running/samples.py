@@ -30,8 +30,7 @@ class Sample:
         return cls(np.argsort(units, kind="stable")[starts[copies] + within], copies)
 
     def fitter(self, whole: Fitter) -> Fitter:
-        if not isinstance(whole, Resampler):
-            raise InputError("This backend cannot fit other records.")
+        assert isinstance(whole, Resampler)
         return whole.resample(self.rows, self.units)
 
     def driver(self, whole: Fitter, space: Space) -> Driver:

@@ -15,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 from covstep.adapter.fitter import Fitter, Request
 from covstep.adapter.plugins import adapter
 from covstep.adapter.problem import Problem
-from covstep.errors import InputError
+from covstep.errors import InputError, listing
 from covstep.rules.fit import Fit
 from covstep.version import __version__
 
@@ -91,6 +91,7 @@ class Host:
         fitter: Fitter = adapter(self._backend).covstep_open(problem=self.problem)
         self._opened.append(fitter)
         _refuse_other_versions(self.problem.versions, fitter.versions())
+        _refuse_empty_promises(self._backend, self.problem, fitter)
         return fitter
 
     def close(self) -> None:
@@ -113,6 +114,19 @@ def _refuse_other_versions(wanted: Mapping[str, str], found: Mapping[str, str]) 
             raise InputError(
                 f"A worker on {socket.gethostname()} has {name} {found.get(name)}, but the search "
                 f"uses {version}. Their fits cannot be compared. Install the same version on both."
+            )
+
+
+def _refuse_empty_promises(backend: str, problem: Problem, fitter: Fitter) -> None:
+    """A misspelt method would otherwise never be called."""
+    for ability in problem.abilities or ():
+        if not isinstance(fitter, ability):
+            lacking = [
+                name for name in dir(ability) if name[0] != "_" and not hasattr(fitter, name)
+            ]
+            raise InputError(
+                f"The backend {backend} declares {ability.__name__}, but its fitter has no method "
+                f"{listing(lacking)}. Correct the adapter."
             )
 
 

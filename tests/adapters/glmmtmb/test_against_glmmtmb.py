@@ -205,7 +205,6 @@ def case(frame, random="(1 | id)", family="poisson"):
 class TestContract(AdapterContract):
     base_parameters = 3
     added_parameters = {"x": 1, "arm": 2, "site": 1}  # noqa: RUF012
-    predicts = True
 
     @classmethod
     def case(cls):

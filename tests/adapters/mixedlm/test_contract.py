@@ -10,7 +10,6 @@ def case(frame, random="(1 | subject)"):
 class TestContract(AdapterContract):
     base_parameters = 4
     added_parameters = {"weight": 1, "arm": 2, "age": 1}  # noqa: RUF012
-    predicts = True
 
     @classmethod
     def case(cls):

@@ -19,7 +19,6 @@ def case(frame, **model):
 class TestContract(AdapterContract):
     base_parameters = 5
     added_parameters = {"v~power(WT)": 1, "cl~factor(band)": 2}  # noqa: RUF012
-    predicts = True
 
     @classmethod
     def case(cls):

@@ -106,7 +106,11 @@ def test_a_new_plan_is_not_taken_for_format_1_by_its_tables_name(tmp_path):
     assert covstep.run(plan).selected == ["x"]
 
 
-def test_a_shortcut_that_skipped_nothing_is_not_claimed():
-    result = covstep.search(likelihoods({"": (-100, 3), "x": (-90, 4)}), None, "x", shortcut=True)
+def test_a_shortcut_that_skipped_nothing_is_not_claimed(tmp_path):
+    table = likelihoods({"": (-100, 3), "x": (-90, 4)})
+    with pytest.raises(covstep.InputError, match="`shortcut = true` needs predicted drops"):
+        covstep.search(table, None, "x", shortcut=True)
+    (file := tmp_path / "predictions.csv").write_text("given,effect,statistic,df\n,x,19,1\n")
+    result = covstep.search(table, None, "x", shortcut=True, predictions=file)
     assert "skipped no candidate" in result.html()
     assert "predicted to be near the best" not in result.html()
