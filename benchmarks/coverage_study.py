@@ -21,10 +21,10 @@ import pandas as pd
 from covstep.plan import Plan
 from covstep.results.adjusted import Adjuster
 from covstep.rules.replay import Finished
-from covstep.running.checked import checked
 from covstep.running.driver import Driver
+from covstep.running.preparing import prepare_search
 from covstep.running.samples import Sample
-from covstep.running.workers import Borrowed, Host
+from covstep.running.workers import Host, InlineWorker
 from covstep_nlmixr2.export.summary import own_summary
 from level_study import pharmacokinetics
 
@@ -117,7 +117,7 @@ def judged(rows, frame, shifts, kinds):
 
 def estimates(case, fitter):
     """The rows of the selected coefficients."""
-    driver = Driver(case.space, Borrowed(fitter))
+    driver = Driver(case.space, InlineWorker(fitter))
     trace = driver.run(case.rules)
     final = driver.with_strata(trace.final)
     effects = case.space.whole(final.model)
@@ -142,7 +142,7 @@ def intervals(backend, candidates, count, correlation, settings, size=None):
     data, shifts, plan = simulated(backend, rng, subjects)
     plan["search"] = plan.get("search", {}) | settings
     with (
-        checked(Plan.parse(plan, ""), Path(__file__).parent, data) as case,
+        prepare_search(Plan.parse(plan, ""), Path(__file__).parent, data) as case,
         closing(Host(case.backend, case.problem)) as host,
         host.fitter() as whole,
     ):

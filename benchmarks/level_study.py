@@ -19,10 +19,10 @@ import pandas as pd
 from covstep.plan import Plan
 from covstep.rules.comparison import compare
 from covstep.rules.effects import BASE
-from covstep.running.checked import checked
 from covstep.running.driver import Driver
+from covstep.running.preparing import prepare_search
 from covstep.running.samples import Sample
-from covstep.running.workers import Borrowed, Host
+from covstep.running.workers import Host, InlineWorker
 
 HERE = Path(__file__).parent
 DESIGNS = {
@@ -69,7 +69,7 @@ def first_step(space, workers):
 def p_values(data, formula):
     names = [name for name in data if name[0] == "x"]
     plan = {"model": {"backend": "mixedlm", "formula": formula}, "candidates": [{"effects": names}]}
-    with checked(Plan.parse(plan, ""), HERE, data) as case:
+    with prepare_search(Plan.parse(plan, ""), HERE, data) as case:
         return list(first_step(case.space, Host(case.backend, case.problem)))
 
 
@@ -131,13 +131,13 @@ def by_sample(plan, data, count):
     """The first step's tests in each of `count` parts of the data's units."""
     found = []
     with (
-        checked(plan, HERE, data) as case,
+        prepare_search(plan, HERE, data) as case,
         closing(Host(case.backend, case.problem)) as host,
         host.fitter() as whole,
     ):
         for chosen in np.arange(case.problem.units.max() + 1).reshape(count, -1):
             fitter = Sample.of(case.problem.units, chosen).fitter(whole)
-            found += first_step(case.space, Borrowed(fitter))
+            found += first_step(case.space, InlineWorker(fitter))
     return found
 
 

@@ -17,8 +17,8 @@ import pandas as pd
 from covstep.adapter import Request
 from covstep.data.plan_files import read_plan
 from covstep.plan import Plan
-from covstep.running.checked import checked
 from covstep.running.driver import Driver
+from covstep.running.preparing import prepare_search
 from covstep.running.workers import Host
 from nlmixr2_speed import reference_logliks
 
@@ -28,7 +28,10 @@ _INITIAL = re.compile(r"(log\(|~ |sd <- )(\d+\.?\d*)")
 
 @contextmanager
 def opened(plan, folder, frame=None):
-    with checked(plan, folder, frame) as case, closing(Host(case.backend, case.problem)) as host:
+    with (
+        prepare_search(plan, folder, frame) as case,
+        closing(Host(case.backend, case.problem)) as host,
+    ):
         yield case, host
 
 

@@ -28,9 +28,9 @@ import tomli_w
 import covstep
 from covstep.data.plan_files import read_plan
 from covstep.rules.effects import split_names
-from covstep.running.checked import checked
 from covstep.running.driver import Driver
 from covstep.running.journal import Journal
+from covstep.running.preparing import prepare_search
 from covstep_nlmixr2.export.names import Export
 
 SHORT = 0.1
@@ -116,7 +116,7 @@ def write_models(plan, out, scratch):
         smaller = as_model(row.given)
         pair = (smaller | {row.effect}, smaller)
         parents.setdefault(*(pair[::-1] if row.direction == "backward" else pair))
-    with checked(read_plan(plan), plan.parent) as study:
+    with prepare_search(read_plan(plan), plan.parent) as study:
         spec, journal = study.problem.spec, Journal(out / "journal.sqlite")
         models = [as_model(label) for label in result.fits["effects"]]
         fits = dict(zip(models, Driver(study.space, None, journal).fits(models, None)))

@@ -16,8 +16,8 @@ import pandas as pd
 from loky import ProcessPoolExecutor
 
 from covstep.plan import Plan
-from covstep.running.checked import checked
 from covstep.running.driver import Driver
+from covstep.running.preparing import prepare_search
 from covstep.running.workers import Host
 
 
@@ -87,7 +87,7 @@ def study(design, seed, path):
     data, plan, true = design(np.random.default_rng(seed), sparse=seed % 2)
     row, traces = {"seed": seed, "sampling": "sparse" if seed % 2 else "rich"}, []
     with (
-        checked(Plan.parse(plan, ""), Path(__file__).parent, data) as case,
+        prepare_search(Plan.parse(plan, ""), Path(__file__).parent, data) as case,
         closing(Host(case.backend, case.problem)) as host,
     ):
         # A model that both searches need is fitted once, and counted for each.

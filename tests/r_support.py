@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from covstep.plan import Plan
-from covstep.running.checked import checked
+from covstep.running.preparing import prepare_search
 
 
 def write_model(folder, ini, code):
@@ -20,5 +20,5 @@ def problem_of(file, frame, effects, block=(), **model):
         "model": {"backend": "nlmixr2", "file": file, **model},
         "candidates": [{"effects": list(effects), **dict(block)}],
     }
-    with checked(Plan.parse(plan, ""), Path(), frame) as study:
+    with prepare_search(Plan.parse(plan, ""), Path(), frame) as study:
         yield study.problem

@@ -170,7 +170,9 @@ class GlmmFitter:
             if x[own[: block.sds]].min() < COLLAPSED
         ]
         flags += [_SEPARATED] * is_separated(spec, columns, tape.natural(x)[columns])
-        raw = np.linalg.solve(spec.turn(self._gram, columns), tape.natural(x)[columns])
+        raw = np.linalg.solve(
+            spec.raw_to_orthonormal(self._gram, columns), tape.natural(x)[columns]
+        )
         names = [spec.names[column] for column in columns]
         return Fit(
             -deviance / 2,
@@ -233,7 +235,7 @@ class GlmmFitter:
         assert isinstance(other, GlmmFitter)
         spec, columns, tape = self._spec, self._columns(effects), self._tape
         natural = tape.natural(self._warm(fit, columns))
-        raw = np.linalg.solve(spec.turn(self._gram, columns), natural[columns])
+        raw = np.linalg.solve(spec.raw_to_orthonormal(self._gram, columns), natural[columns])
         natural[tape.mean] = spec.a[:-1, columns] @ raw
         members = (np.flatnonzero(units == unit) for unit in range(units.max() + 1))
         other._alone = other._alone or [Tape(other._spec.take(rows, 0 * rows)) for rows in members]

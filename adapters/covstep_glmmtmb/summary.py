@@ -145,7 +145,7 @@ class Optimum:
         free = np.append(columns, np.arange(len(self.tape.mean), self.tape.size))
         found = self._covariance(free)
         covariance = np.zeros((len(free),) * 2) if found is None else found
-        back = np.linalg.inv(spec.turn(self.gram, columns))
+        back = np.linalg.inv(spec.raw_to_orthonormal(self.gram, columns))
         values, own = back @ self.par[columns], back @ covariance[:count, :count] @ back.T
         names = [spec.names[column] for column in columns]
         owners = {index: name for name in self.effects for index in spec.columns[name]}

@@ -175,7 +175,7 @@ class Fits:
         a = self._a.take(rows[:, :, None] * len(self._a) + rows[:, None])
         np.einsum("mii->mi", a)[blank := rows == self._blank] = 1
         for own, row, used in zip(a, rows, ~blank) if self._aliased else ():
-            own[np.ix_(used, used)] = self._spec.turn(self.gram, row[used])
+            own[np.ix_(used, used)] = self._spec.raw_to_orthonormal(self.gram, row[used])
         wanted = self._a[rows, self.response] - contrasts[:, :-1]
         return np.asarray(np.linalg.solve(a, wanted[..., None])[..., 0])
 

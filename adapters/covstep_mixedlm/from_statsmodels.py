@@ -53,15 +53,15 @@ def translate(given: Any, study: Study) -> tuple[str, Table, GivenFit]:
     named = f"{model.formula} {model.data.exog_re_names}"
     was_cut = study.frame is None and sum(str(name) not in named for name in frame.columns) <= 1
 
-    def column(values: Any, wish: str) -> str:
+    def column(values: Any, preferred: str) -> str:
         """statsmodels keeps the random part only as arrays. Find each in the data, or add it."""
-        for name in sorted(frame.columns, key=lambda name: name != wish):
+        for name in sorted(frame.columns, key=lambda name: name != preferred):
             if isinstance(name, str) and np.array_equal(frame[name].to_numpy(), values):
                 return deparse(Name(name))
-        while wish in frame.columns:
-            wish += "_"
-        frame[wish] = values
-        return deparse(Name(wish))
+        while preferred in frame.columns:
+            preferred += "_"
+        frame[preferred] = values
+        return deparse(Name(preferred))
 
     def terms(matrix: Any, names: Any) -> str:
         slopes = [column(x, name) for x, name in zip(matrix.T, names) if (x != 1).any()]

@@ -53,7 +53,7 @@ def summarise(
 ) -> Summary:
     """`fitted` is by REML, and `values` are its fixed effects."""
     assert isinstance(fitted.profile, RestrictedProfile)
-    satterthwaite, a = Satterthwaite(fitted.profile), spec.turn(gram, columns)
+    satterthwaite, a = Satterthwaite(fitted.profile), spec.raw_to_orthonormal(gram, columns)
     # The coefficients' covariance is spread @ spread'.
     spread = math.sqrt(fitted.sigma2) * np.linalg.solve(a, fitted.inverse[:-1, :-1])
     owners = {index: name for name in effects for index in spec.columns[name]}

@@ -8,7 +8,7 @@ from covstep.adapter import Floats, Ints, listing
 from covstep_mixedlm.numerics.deviance import Fitted
 from covstep_mixedlm.spec import Grouping, Spec
 from covstep_shared.formula.study import resampling_units
-from covstep_shared.variance_checks import MANY_CLUSTERS, Within, robust_p_values
+from covstep_shared.variance_checks import MANY_CLUSTERS, WithinResiduals, robust_p_values
 
 MOST_RECORDS = 20_000
 """More would find only faults too small to matter."""
@@ -48,7 +48,7 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
             random += list(grouping.z[rows].T)
         else:
             residuals = residuals - np.vecdot(grouping.z, effects.T[grouping.codes])
-    within = Within(subjects[rows], residuals[rows], random)
+    within = WithinResiduals(subjects[rows], residuals[rows], random)
     found, y = [], spec.response
     if 0 <= y.min() < 5 and not (y % 1).any() and ((y - y.mean()) ** 3).mean() > y.std() ** 3:
         found.append(
@@ -61,7 +61,9 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
             f"The slope of {listing(slopes)} differs between subjects, and the base model does not "
             f"allow for that, so null effects enter too often. Add ({slopes[0]} | {subject})."
         )
-        within = Within(subjects[rows], residuals[rows], [*random, varying[slopes[0]][rows]])
+        within = WithinResiduals(
+            subjects[rows], residuals[rows], [*random, varying[slopes[0]][rows]]
+        )
     if correlation := within.serial():
         found.append(
             f"A subject's neighbouring residuals are correlated (by about {correlation:.2f}), so "

@@ -32,7 +32,7 @@ from covstep_nlmixr2.confirming import confirmations
 from covstep_nlmixr2.export.summary import summarise
 from covstep_nlmixr2.judging import FAILURES, Attempts, fit_of, tolerance_at
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.fitting import Point, Surface, leap, minimise
+from covstep_nlmixr2.optimise.fitting import Point, Surface, minimise, step_from_parent
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.optimise.starts import (
@@ -182,7 +182,7 @@ class Nlmixr2Fitter:
             ):
                 surface = self._surface((*effects, name))
                 df = len(surface.layout.names) - (fit.parameters or 0)
-                before, found = leap(surface, *surface.layout.resume(fit.warm))
+                before, found = step_from_parent(surface, *surface.layout.resume(fit.warm))
                 drop = max(0.0, before - found.value.total) if df else 0.0
                 # The error is of third order in how far the modes move, and so grows with the drop.
                 trusted = fit.route == "expansion" and drop < TRUSTED_DROP

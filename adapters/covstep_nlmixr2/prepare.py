@@ -26,7 +26,7 @@ from covstep.adapter import (
     suggestion,
 )
 from covstep_nlmixr2 import estimation, given, starting
-from covstep_nlmixr2.effects import wishes
+from covstep_nlmixr2.effects import requests
 from covstep_nlmixr2.effects.parameter import Parameter
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term
@@ -99,21 +99,21 @@ def prepare(study: Study) -> Problem:
     blocks = study.candidates
     limit_candidates(sum(len(b.parameters) * len(b.covariates) + len(b.effects) for b in blocks))
     settings, session, model, table = _describe(study)
-    wanted = wishes.read(blocks, study.forms)
+    wanted = requests.read(blocks, study.forms)
     method = estimation.choose(settings.estimation, settings.control, model, session)
-    targets = dict.fromkeys(name for wish in wanted for name in wish.parameters)
+    targets = dict.fromkeys(name for request in wanted for name in request.parameters)
     for name in (name for name in targets if name not in model["parameters"]):
         raise InputError(
             f"The model has no parameter {name!r}. {suggestion(name, model['parameters'])}"
         )
     records, data = dataset.read_records(study, table, model, wanted, session)
-    estimation.check_interpolation(method, records, [wish.covariate for wish in wanted])
+    estimation.check_interpolation(method, records, [request.covariate for request in wanted])
 
     if Regimen.read(data, records.subjects.codes, model["states"]).adds_steady_infusion:
         model["source"] = session.call("with_zero_lags", source=model["source"])
     source, for_r = model["source"], r_columns(data)
     parameters = {name: _parameter(session, source, name, for_r, wanted) for name in targets}
-    resolved = wishes.resolve(wanted, records, parameters)
+    resolved = requests.resolve(wanted, records, parameters)
     terms = {one.name: one.terms for one in resolved}
     # In a fixed order, so that the compiled model does not depend on how the plan is arranged.
     slots = sorted(
@@ -264,13 +264,13 @@ def _quantities(
 
 
 def _parameter(
-    session: Session, source: str, name: str, data: Any, wanted: Sequence[wishes.Wish]
+    session: Session, source: str, name: str, data: Any, wanted: Sequence[requests.EffectRequest]
 ) -> Parameter:
     try:
         found = session.call("describe_parameter", source=source, name=name, data=data)
     except RError as error:
         raise InputError(f"The parameter {name} cannot carry an effect: {error}.") from None
-    blocks = (wish.block for wish in wanted if name in wish.parameters)
+    blocks = (request.block for request in wanted if name in request.parameters)
     return Parameter(name, found, any(b.fixed is not None and not b.scale for b in blocks))
 
 

@@ -10,7 +10,7 @@ from covstep_nlmixr2.effects.terms import Term
 from covstep_nlmixr2.optimise.fitting import Point
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
-from covstep_shared.variance_checks import MANY_CLUSTERS, Within, robust_p_values
+from covstep_shared.variance_checks import MANY_CLUSTERS, WithinResiduals, robust_p_values
 
 
 def strata(spec: Spec, layout: Layout) -> dict[str, Stratum]:
@@ -66,7 +66,7 @@ def examine(layout: Layout, point: Point) -> list[str]:
         for index, direction in enumerate(layout.directions[at.q :], at.q)
         if direction.thetas and slopes[index].any()
     }
-    within, found = Within(seen.subjects[rows], residuals, list(slopes[: at.q])), []
+    within, found = WithinResiduals(seen.subjects[rows], residuals, list(slopes[: at.q])), []
     if names := within.omitted(without_eta):
         found.append(
             f"Subjects differ in {listing(names)}, for which the base model has no eta, so null "

@@ -13,7 +13,7 @@ LEVEL = 0.005
 FEWEST_CLUSTERS, MANY_CLUSTERS = 6, 200
 
 
-class Within:
+class WithinResiduals:
     """Residuals, less all that each subject's own random effects could explain.
 
     If the model is right they are independent noise, whatever the variances between subjects.

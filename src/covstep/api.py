@@ -10,8 +10,8 @@ from pydantic import BeforeValidator
 
 from covstep.adapter import plugins
 from covstep.analyses.analysis import Analysis, named
-from covstep.analyses.conduct import conduct
 from covstep.analyses.result import REPORT, Result, load
+from covstep.analyses.run_plan import run_plan
 from covstep.data.json_columns import frame_of
 from covstep.data.plan_files import read_plan, read_text
 from covstep.errors import InputError, suggestion
@@ -72,7 +72,7 @@ def search(
     unless `out` is given.
     """
     plan, frame, options = _as_plan(model, data, candidates, forced, justified, backend, **settings)
-    return conduct(plan, Path(), frame, out, Options(**options))
+    return run_plan(plan, Path(), frame, out, Options(**options))
 
 
 def _as_plan(
@@ -120,7 +120,7 @@ def _from_file(
 ) -> Result:
     """A JSON file holds the arguments of `search`, with any data frame as its columns."""
     if path.suffix.lower() != ".json":
-        return conduct(read_plan(path), path.parent, None, out, Options(**options), analysis)
+        return run_plan(read_plan(path), path.parent, None, out, Options(**options), analysis)
     try:
         call = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -136,7 +136,7 @@ def _from_file(
     if call["model"].lower().endswith(".rds"):
         call["model"] = (path.parent / call["model"]).resolve()
     plan, frame, own = _as_plan(**call)
-    return conduct(plan, path.parent, frame, out, Options(**{**options, **own}), analysis)
+    return run_plan(plan, path.parent, frame, out, Options(**{**options, **own}), analysis)
 
 
 def _refuse_unknown(command: str, keys: Iterable[str], known: Collection[str]) -> None:

@@ -32,8 +32,8 @@ from covstep.adapter import (
 from covstep.adapter.fitter import ABILITIES, Ability, abilities_of
 from covstep.plan import Plan
 from covstep.rules.fit import Fit
-from covstep.running.checked import checked
 from covstep.running.driver import dump_fit, load_fit
+from covstep.running.preparing import prepare_search
 from covstep.running.samples import Sample
 
 __all__ = ["AdapterContract", "Case"]
@@ -69,10 +69,10 @@ class _Opened:
 
 @contextmanager
 def _opened(case: Case) -> Iterator[_Opened]:
-    with checked(Plan.parse(case.plan, "the case"), Path(), case.frame) as study:
+    with prepare_search(Plan.parse(case.plan, "the case"), Path(), case.frame) as prepared:
         # As a worker gets it.
-        problem = pickle.loads(pickle.dumps(study.problem))
-        with closing(plugins.adapter(study.backend).covstep_open(problem=problem)) as fitter:
+        problem = pickle.loads(pickle.dumps(prepared.problem))
+        with closing(plugins.adapter(prepared.backend).covstep_open(problem=problem)) as fitter:
             (base,) = fitter.fit([Request(())])
             yield _Opened(problem, fitter, base)
 

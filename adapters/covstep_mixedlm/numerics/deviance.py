@@ -95,7 +95,7 @@ class Profile:
                 self.deviance[member] = records * (1 + math.log(math.tau * r2 / records))
         self.deviance += variance.log_det
 
-    def pulled(self, weights: Floats) -> Parts:
+    def zt_vinv(self, weights: Floats) -> Parts:
         """Z' inv(V) [X y] w, for each row w of `weights`. They may end with the shared columns."""
         variance, shared = self.variance, len(self.models.shared)
         rows = weights[..., :shared] @ self._shared if shared else weights @ self._own
@@ -111,7 +111,7 @@ class Profile:
     def derivatives(self) -> Local:
         variance, records, rows = self.variance, self.variance.products.records, self._own
         solution = self.inverse[:, :, -1].copy()
-        left, right = variance.pushed(variance.moved(self.pulled(solution[:, None])))
+        left, right = variance.pushed(variance.moved(self.zt_vinv(solution[:, None])))
         if isinstance(variance, JointVariance):
             rows = np.concatenate([rows, self._met], axis=2)
         a = left[:, :, : rows.shape[2]] @ rows.mT
@@ -140,7 +140,7 @@ class Profile:
         psi, used = (roots @ roots.mT)[:, entries.i, entries.j], self.used[:, :-1]
         alone = self.variance.products.records - np.vecdot(self.variance.traces[0], psi)
         left = alone - used.sum(axis=1)
-        pulls = self.pulled(self.inverse.mT[:, :-1] * used[:, :, None])
+        pulls = self.zt_vinv(self.inverse.mT[:, :-1] * used[:, :, None])
         for root, pull in zip(entries.split(roots), pulls):
             left += ((root.mT[:, None] @ pull) ** 2).sum(axis=(1, 2, 3))
         return np.asarray(vast & (alone > 0.95) & (left < entries.count - entries.size + 0.5))
@@ -175,5 +175,5 @@ class Fitted:
 
     def predicted(self, weights: Floats) -> list[Floats]:
         """The random effects of [X y] w, for each grouping factor by (w, effect, level)."""
-        pulls = self.profile.pulled(weights.reshape(1, -1, len(self.s)))
+        pulls = self.profile.zt_vinv(weights.reshape(1, -1, len(self.s)))
         return [root @ root.T @ pull[0] for root, pull in zip(self.roots, pulls)]

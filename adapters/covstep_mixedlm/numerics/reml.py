@@ -35,7 +35,7 @@ class RestrictedProfile(Profile):
 
     @cached_property
     def _b(self) -> Parts:
-        return self.pulled(self.inverse.mT[:, :-1])
+        return self.zt_vinv(self.inverse.mT[:, :-1])
 
     @cached_property
     def changes(self) -> Floats:

@@ -56,8 +56,8 @@ class Stepper:
         halves *= roots.reshape(len(axes), -1).take(self._of_roots, 1)
         jacobian, gradient = halves[:, 0] + halves[:, 1], local.gradient[:, None]
         slope = axes.mT @ (gradient @ self._halves).reshape(axes.shape) @ axes
-        bend = slope.reshape(len(axes), -1).take(self._rows, 1) * self._same_column
-        return gradient @ jacobian.mT, jacobian @ local.hessian @ jacobian.mT + bend
+        curvature = slope.reshape(len(axes), -1).take(self._rows, 1) * self._same_column
+        return gradient @ jacobian.mT, jacobian @ local.hessian @ jacobian.mT + curvature
 
     def steps(self, points: Floats, local: Local) -> Steps:
         entries = self._entries

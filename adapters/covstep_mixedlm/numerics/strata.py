@@ -31,12 +31,12 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
     variance, shared = profile.variance, len(profile.models.shared)
     products, inverse = variance.products, profile.inverse[:, shared:-1, shared:-1]
     models, width, _ = inverse.shape
-    b = profile.pulled(profile.inverse.mT[:, shared:-1])
+    b = profile.zt_vinv(profile.inverse.mT[:, shared:-1])
     q = covariance_changes(products, b, b, profile.used[:, shared:-1])
     squares, sandwich = q @ q.mT, variance.sandwich(b)
     if shared:
         usable = [np.isfinite(profile.deviance).argmax()] if len(variance.f) == 1 else slice(None)
-        first = profile.pulled(np.ascontiguousarray(profile.inverse[usable, :shared, :shared].mT))
+        first = profile.zt_vinv(np.ascontiguousarray(profile.inverse[usable, :shared, :shared].mT))
         among, across = (
             covariance_changes(products, first, first, True),
             covariance_changes(products, first, b),

@@ -199,7 +199,7 @@ class JointVariance(Variance):
         first = len(through)
         double[:, :first, :first] += _product_traces(through, through)
         double[:, first:, first:] = _product_traces(own, own)
-        double[:, first:, :first] = _product_traces(turned, through, turn=False)
+        double[:, first:, :first] = _product_traces(turned, through, transpose=False)
         double[:, :first, first:] = double[:, first:, :first].mT
         return single, (double + double.mT) / 2
 
@@ -208,8 +208,8 @@ def _diagonal(matrices: Floats) -> Floats:
     return np.einsum("mii->mi", matrices)  # type: ignore[no-any-return]
 
 
-def _product_traces(firsts: Parts, seconds: Parts, turn: bool = True) -> Floats:
+def _product_traces(firsts: Parts, seconds: Parts, transpose: bool = True) -> Floats:
     """tr(A B) for each pair, or else tr(A' B)."""
     left = [a.reshape(len(a), -1) for a in firsts]
-    right = ((b.mT if turn else b).reshape(len(b), -1) for b in seconds)
+    right = ((b.mT if transpose else b).reshape(len(b), -1) for b in seconds)
     return np.array([[np.vecdot(a, b) for a in left] for b in right]).T

@@ -57,8 +57,8 @@ class Export:
                 given = own.given.coefficients[term.coefficient or ""]
                 entry |= {"factor": own.in_r(thetas), "lower": given.lower, "upper": given.upper}
 
-    def _fresh(self, wish: str) -> str:
-        plain = unicodedata.normalize("NFKD", wish).encode("ascii", "ignore").decode()
+    def _fresh(self, preferred: str) -> str:
+        plain = unicodedata.normalize("NFKD", preferred).encode("ascii", "ignore").decode()
         name = re.sub(r"[^A-Za-z0-9]+", "_", plain).strip("_")[:40]
         if not re.match(r"(?!rx|nlmixr|M_)[A-Za-z]", name) or name.lower() in self._taken:
             name = f"cov_{name}"
@@ -67,9 +67,9 @@ class Export:
         self._taken.add(name.lower())
         return name
 
-    def _column(self, meaning: str, wish: str, column: Column) -> str:
+    def _column(self, meaning: str, preferred: str, column: Column) -> str:
         if meaning not in self._aliases:
-            name = self._aliases[meaning] = self._fresh(wish)
+            name = self._aliases[meaning] = self._fresh(preferred)
             self.columns[name] = column
             if name != meaning:
                 self.meanings[name] = meaning
@@ -80,9 +80,9 @@ class Export:
         numbers = self._spec.records.columns[covariate].numbers()
         level = None
         if numbers is None:
-            wish = f"{covariate}_{term.level}"
+            preferred = f"{covariate}_{term.level}"
             column = self._column(
-                f"1 where {covariate} is {term.level}", wish, Column(term.column())
+                f"1 where {covariate} is {term.level}", preferred, Column(term.column())
             )
         else:
             in_base = covariate in self._spec.engine.data

@@ -111,13 +111,15 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
     if not np.isfinite(value.total):
         return None
     # In the coefficients themselves: a hinge's coordinate also moves its line's slope.
-    free, turn = [layout.keys.index(key) for key in layout.free], np.eye(len(x))
+    free, jacobian = [layout.keys.index(key) for key in layout.free], np.eye(len(x))
     own = slice(layout.size, None)
-    slopes = np.array([layout.coefficients(x + row) - layout.coefficients(x) for row in turn[own]])
-    turn[own, own] = np.linalg.inv(slopes.reshape(len(free), len(layout.keys))[:, free])
-    information = turn @ value.expected_hessian() @ turn.T / 2
+    slopes = np.array(
+        [layout.coefficients(x + row) - layout.coefficients(x) for row in jacobian[own]]
+    )
+    jacobian[own, own] = np.linalg.inv(slopes.reshape(len(free), len(layout.keys))[:, free])
+    information = jacobian @ value.expected_hessian() @ jacobian.T / 2
     slope = (
-        -turn
+        -jacobian
         @ np.where((x > layout.lower + 1e-6) & (x < layout.upper - 1e-6), value.gradient, 0)
         / 2
     )

@@ -19,7 +19,7 @@ from covstep.adapter import (
     select_records,
     suggestion,
 )
-from covstep_nlmixr2.effects import wishes
+from covstep_nlmixr2.effects import requests
 from covstep_nlmixr2.model import events
 from covstep_nlmixr2.optimise.population import Eta
 from covstep_nlmixr2.optimise.residuals import Endpoint
@@ -45,11 +45,11 @@ def read_records(
     study: Study,
     table: Table,
     model: Mapping[str, Any],
-    wanted: Sequence[wishes.Wish],
+    wanted: Sequence[requests.EffectRequest],
     session: Session,
 ) -> tuple[Records, dict[str, Column]]:
     """The analysis set, and those of its columns that the model reads."""
-    in_base, candidates = _in_base(model), [wish.covariate for wish in wanted]
+    in_base, candidates = _in_base(model), [request.covariate for request in wanted]
     given = events.read_events(table, [*in_base, *candidates], study.data)
     records = select_records(
         table,

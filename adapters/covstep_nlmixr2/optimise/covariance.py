@@ -26,7 +26,7 @@ def hessian(surface: Surface, point: Point, free: Floats) -> Floats:
     found = (found + found.T) / 2
     # A new expansion may lie across a jump, which is no curvature.
     if not surface.layout.population.has_jumps:
-        found += free @ surface.bend(point) @ free.T
+        found += free @ surface.hessian_correction(point) @ free.T
     return np.asarray(found)
 
 

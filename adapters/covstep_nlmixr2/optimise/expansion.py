@@ -132,12 +132,12 @@ class Predictor:
         )
 
         plain, logged = stencil.fit(mean), stencil.fit(np.log(np.abs(mean)))
-        bend = [np.abs(np.einsum("aan->an", fit[2])).sum(axis=0) for fit in (plain, logged)]
+        nonlinearity = [np.abs(np.einsum("aan->an", fit[2])).sum(axis=0) for fit in (plain, logged)]
         floor = (
             1e-9 * np.maximum.reduceat(np.abs(mean[0]), observations.starts)[observations.subjects]
         )
         in_logs = (mean * np.sign(mean[0]) > floor).all(axis=0) & (
-            3 * bend[0] > bend[1] * np.abs(mean[0])
+            3 * nonlinearity[0] > nonlinearity[1] * np.abs(mean[0])
         )
         of_mean = (np.where(in_logs, a, b) for a, b in zip(logged, plain))
         value, slopes, curvatures = map(np.array, zip(of_mean, stencil.fit(log_variance)))

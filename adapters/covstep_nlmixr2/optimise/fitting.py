@@ -92,7 +92,7 @@ class Surface:
             del self._memory[next(iter(self._memory))]
         return self._point(x, prior, expansion, np.full(len(self.everyone), REACH))
 
-    def bend(self, point: Point) -> Floats:
+    def hessian_correction(self, point: Point) -> Floats:
         """What the expansion misses of the OFV's Hessian, which rests on third derivatives."""
         point, missed = replace(point, tilt=None), []
         steps = np.where(self.layout.upper - point.x > _NUDGE, _NUDGE, -_NUDGE)
@@ -176,15 +176,15 @@ class Surface:
         point: Point,
         radius: Floats | float,
         hessian: Floats | None = None,
-        bend: Floats | None = None,
+        hessian_correction: Floats | None = None,
     ) -> Descent[Value]:
         """The best x within `radius`, by this point's expansion alone."""
 
         def function(x: Floats, near: Value) -> Value:
             value = self.on(point, x, near)
-            if bend is None:
+            if hessian_correction is None:
                 return value
-            slope = bend @ (x - point.x) / len(value.each)
+            slope = hessian_correction @ (x - point.x) / len(value.each)
             each = value.each + slope @ (x - point.x) / 2
             return replace(value, each=each, scores=value.scores + slope[:, None])
 
@@ -201,7 +201,7 @@ def _height(expansion: Expansion, prior: Prior) -> Floats:
     return np.where(np.isfinite(at.g + at.rows.sum(axis=(1, 2))), at.g, np.inf)
 
 
-def leap(surface: Surface, x: Floats, modes: Floats) -> tuple[float, Descent[Value]]:
+def step_from_parent(surface: Surface, x: Floats, modes: Floats) -> tuple[float, Descent[Value]]:
     """From a nearby model's optimum: the OFV at `x`, and the best that its expansion shows."""
     point = surface.around(x, modes)
     if not math.isfinite(point.value.total):
@@ -219,7 +219,7 @@ def minimise(
     """From `x`, with `modes` if they are those of a nearby optimum."""
     here, hessian, change = None, None, math.inf
     if modes is not None:
-        before, found = leap(surface, x, modes)
+        before, found = step_from_parent(surface, x, modes)
         change, hessian = before - found.value.total, found.hessian
         here = _trial(surface, found, change)
         if here and here.value.total > before + 1:
@@ -267,17 +267,20 @@ def _descend_freshly(
     report: Callable[[float], None],
 ) -> tuple[Point, float]:
     """The best point, and the gain that its expansion promises but no step can find."""
-    radius, bend, poor = 1.0, None, 0
+    radius, hessian_correction, poor = 1.0, None, 0
     for _ in range(MAX_ROUNDS):
         if not math.isfinite(here.value.total):
             raise Unsolved("its likelihood is not finite")
         report(here.value.total)
-        found = surface.step(here, radius * free, hessian, bend)
+        found = surface.step(here, radius * free, hessian, hessian_correction)
         gain, length = here.value.total - found.value.total, np.abs(found.x - here.x).max()
         drift = np.abs(here.value.modes - here.expansion.centre[: len(here.value.modes)]).max()
         if gain < GAIN and drift <= 2 * SETTLED:
             if radius < 1 and length > 0.99 * radius:
-                gain = here.value.total - surface.step(here, free, None, bend).value.total
+                gain = (
+                    here.value.total
+                    - surface.step(here, free, None, hessian_correction).value.total
+                )
             return here, gain
         there = _trial(surface, found, gain) if gain >= GAIN else None
         share = (here.value.total - there.value.total) / gain if there else -math.inf
@@ -289,7 +292,7 @@ def _descend_freshly(
         poor += (astray := share < 0.25 and gain < 10)
         if astray and poor % 3 == 2 and not surface.layout.population.has_kinks:
             # On a flat ridge what the expansion misses decides where the floor lies.
-            bend, hessian = np.nan_to_num(surface.bend(here)), None
+            hessian_correction, hessian = np.nan_to_num(surface.hessian_correction(here)), None
         radius = length / 3 if share < 0.25 else max(radius, 2 * length) if share > 0.6 else radius
     raise Unsolved(f"the OFV was still falling after {MAX_ROUNDS} expansions")
 

@@ -71,8 +71,8 @@ class Conditional:
         self.loss = observations.loss(self.m, self.s)
         self.eta = modes - prior.mean[: self.q]
         self.pull = weights @ self.eta
-        constant, (slope, bend) = expansion.extra[0], np.split(expansion.extra[1:], 2)
-        self._extra_slope = slope + bend * self.shift
+        constant, (slope, second_derivative) = expansion.extra[0], np.split(expansion.extra[1:], 2)
+        self._extra_slope = slope + second_derivative * self.shift
         extra = constant + ((slope + self._extra_slope) * self.shift).sum(axis=0) / 2
         self.g: Floats = self.total(self.loss[0]) + extra + (self.eta * self.pull).sum(axis=0)
 

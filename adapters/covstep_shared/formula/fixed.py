@@ -103,7 +103,7 @@ class Fixed:
         place = {column: index for index, column in enumerate(columns.tolist())}
         return {name: [place[c] for c in self.columns[name] if c in place] for name in effects}
 
-    def turn(self, gram: Floats, columns: Ints) -> Floats:
+    def raw_to_orthonormal(self, gram: Floats, columns: Ints) -> Floats:
         """The matrix that turns a model's coefficients on the raw columns into ones on W."""
         a = self.a[columns][:, columns]
         leans_on = np.flatnonzero(self.a[:, columns].any(axis=1))
@@ -116,7 +116,7 @@ class Fixed:
     def weights(self, gram: Floats, columns: Ints, width: int) -> dict[str, Floats]:
         """By raw coefficient, how it changes with those of all of W."""
         weights = np.zeros((len(columns), width))
-        weights[:, columns] = np.linalg.inv(self.turn(gram, columns))
+        weights[:, columns] = np.linalg.inv(self.raw_to_orthonormal(gram, columns))
         return {self.names[column]: row for column, row in zip(columns, weights)}
 
     def equation(self, effects: Sequence[str]) -> str:

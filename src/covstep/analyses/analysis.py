@@ -9,19 +9,19 @@ from typing import ClassVar
 from covstep.analyses import COMMANDS
 from covstep.plan import Section
 from covstep.reporting.chapter import Chapter
-from covstep.results.record import Diagnostic
+from covstep.results.search_result import Diagnostic
 from covstep.results.searching import Search
-from covstep.results.tables import Schema, Source
+from covstep.results.tables import Schema, TableBuilder
 from covstep.running.abilities import Needs
-from covstep.running.checked import Checked
 from covstep.running.job import Job
+from covstep.running.preparing import PreparedSearch
 
 
 @dataclass(frozen=True)
 class Findings:
     """What an analysis adds to the record."""
 
-    tables: Mapping[str, Source] = field(default_factory=dict)
+    tables: Mapping[str, TableBuilder] = field(default_factory=dict)
     diagnostics: Sequence[Diagnostic] = ()
     complete: bool = True
     """False if it shows that the search is not."""
@@ -41,10 +41,10 @@ class Analysis(Section):
         """A column that it needs beside those of the plan."""
         return None
 
-    def check(self, study: Checked) -> None:
+    def check(self, prepared: PreparedSearch) -> None:
         """Refuse, before any fit, what it cannot do."""
 
-    def width(self, study: Checked) -> int:
+    def width(self, prepared: PreparedSearch) -> int:
         """How many workers it can keep busy."""
         return 1
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 from covstep.analyses.analysis import Analysis, Findings
 from covstep.errors import InputError, SearchError
 from covstep.reporting.chapter import Chapter, Grid, Line
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Model
@@ -20,12 +20,12 @@ COMPARED = ("forward", "backward", "stepwise", "best_subset")
 AFFORDABLE_SLOW, AFFORDABLE_FAST = 6, 20
 
 
-def _lines(record: Record) -> Iterator[Line | Grid]:
+def _lines(result: SearchResult) -> Iterator[Line | Grid]:
     yield Line("\nEffects by method", "bold")
-    wide = record.table("method_effects")
+    wide = result.table("method_effects")
     marks = wide.assign(disagree=wide["disagree"].map({True: "<- disagree", False: ""}))
     yield Grid([*wide.columns[:-1], ""], marks.to_numpy().tolist())
-    for row in record.table("methods").query("complete != 'yes'").to_dict("records"):
+    for row in result.table("methods").query("complete != 'yes'").to_dict("records"):
         state = f"not run. {row['not_run']}" if row["not_run"] else "NOT complete."
         yield Line(f"{row['method']}: {state}")
 
@@ -44,8 +44,8 @@ class Compare(Analysis):
     runs_other_methods = True
 
     def run(self, job: Job, search: Search) -> Findings:
-        space, methods, models = job.study.space, list[Row](), dict[str, Model]()
-        for method in dict.fromkeys([*COMPARED, job.study.rules.method]):
+        space, methods, models = job.prepared.space, list[Row](), dict[str, Model]()
+        for method in dict.fromkeys([*COMPARED, job.prepared.rules.method]):
             try:
                 trace = _trace(job, method)
             except (InputError, SearchError) as error:
@@ -65,20 +65,20 @@ class Compare(Analysis):
 
 def _trace(job: Job, name: str) -> Trace:
     """A pass of another method, under as much of the plan's rules as it takes."""
-    study = job.study
+    prepared = job.prepared
     method = METHODS[name]
     rules = replace(
-        study.rules,
+        prepared.rules,
         method=name,
-        shortcut=study.rules.shortcut and method.takes_shortcut,
-        steered=study.rules.steered and method.takes_steps,
+        shortcut=prepared.rules.shortcut and method.takes_shortcut,
+        steered=prepared.rules.steered and method.takes_steps,
     )
-    count = len(study.space.candidates)
-    limit = AFFORDABLE_SLOW if study.problem.slow else AFFORDABLE_FAST
-    if not method.takes_steps and name != study.rules.method and count > limit:
+    count = len(prepared.space.candidates)
+    limit = AFFORDABLE_SLOW if prepared.problem.slow else AFFORDABLE_FAST
+    if not method.takes_steps and name != prepared.rules.method and count > limit:
         raise InputError(
             f"With {count} candidates best subset may need too many fits (the limit here is "
             f'{limit}). To run it anyway, set method = "best_subset" in the plan.'
         )
-    check_rules(study.space, rules)
+    check_rules(prepared.space, rules)
     return job.driver.run(rules)

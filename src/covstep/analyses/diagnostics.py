@@ -12,7 +12,7 @@ from covstep.data.findings import few_subjects, products
 from covstep.data.records import Records
 from covstep.errors import listing
 from covstep.reporting.chapter import Chapter, Line
-from covstep.results.record import LEADING, Diagnostic, Record
+from covstep.results.search_result import LEADING, Diagnostic, SearchResult
 from covstep.results.searching import Search
 from covstep.rules.comparison import CHI_SQUARE, LikelihoodRatio
 from covstep.rules.effects import Effect, Space
@@ -38,8 +38,8 @@ def _better_optimum(trace: Trace, finish: Finish) -> float:
     return max((gain for gain in gains if gain > max(final.tolerance, 1e-8)), default=0.0)
 
 
-def _lines(record: Record) -> Iterator[Line]:
-    for found in (found for found in record.diagnostics if found.kind not in LEADING):
+def _lines(result: SearchResult) -> Iterator[Line]:
+    for found in (found for found in result.diagnostics if found.kind not in LEADING):
         style = "yellow" if found.severity == "attention" else None
         yield Line(f"{found.severity}: {found.message}", style)
 
@@ -50,15 +50,15 @@ class Diagnostics(Analysis):
     chapter = Chapter(lines=_lines)
 
     def run(self, job: Job, search: Search) -> Findings:
-        study, trace, finish = search.study, search.trace, search.finish
-        space, records = study.space, study.problem.records
+        prepared, trace, finish = search.prepared, search.trace, search.finish
+        space, records = prepared.space, prepared.problem.records
         in_model = [space.effects[name] for name in space.whole(trace.final.model)]
         found = [
             *(Diagnostic("variance structure", "attention", fault) for fault in search.faults),
             *_decisions(space, trace),
-            *_close_calls(trace, study.rules),
+            *_close_calls(trace, prepared.rules),
             *_against_chi_square(trace),
-            *_not_robust(space.removable(trace.final.model), study.rules, finish.final),
+            *_not_robust(space.removable(trace.final.model), prepared.rules, finish.final),
             *_optimum(trace, finish),
             *_jumps(space, trace),
             *_confirmations(space, search.fits, trace.final),

@@ -9,7 +9,7 @@ from covstep.errors import InputError, SearchError, listing
 from covstep.reporting.chapter import Chapter, Grid, Line
 from covstep.reporting.numbers import format_interval
 from covstep.results.intervals import judged, plain_contrast, plain_estimate
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 from covstep.results.searching import Search
 from covstep.results.tables import Schema
 from covstep.rules.comparison import compare
@@ -41,7 +41,7 @@ def _fault(job: Job, smaller: Fit, model: Model) -> tuple[Fit, str]:
 
 
 def _causes(job: Job, base: Fit) -> Iterator[str]:
-    space, good, earlier = job.study.space, base, BASE
+    space, good, earlier = job.prepared.space, base, BASE
     for model in _growing(space):
         added, earlier = space.without(model, earlier - good.model) - good.model, model
         fit, fault = _fault(job, good, good.model | added)
@@ -51,19 +51,19 @@ def _causes(job: Job, base: Fit) -> Iterator[str]:
             good = fit
 
 
-def full(record: Record) -> "list[Figure]":
+def full(result: SearchResult) -> "list[Figure]":
     from covstep.reporting.forest import draw
 
-    rows = record.table("full_contrasts")
+    rows = result.table("full_contrasts")
     beside = rows[["selected_value", "selected_low", "selected_high"]].to_numpy()
-    return draw(record, rows, beside, ("the full model", "the selected model"))
+    return draw(result, rows, beside, ("the full model", "the selected model"))
 
 
-def _lines(record: Record) -> Iterator[Line | Grid]:
-    (model,) = record.table("full_model").to_dict("records")
+def _lines(result: SearchResult) -> Iterator[Line | Grid]:
+    (model,) = result.table("full_model").to_dict("records")
     yield Line(f"\nThe full model: -2 loglik {-2 * model['loglik']:.3f}", "bold")
     yield Grid(
-        ["contrast", "full model (95%)", "selected model (95%)", "verdict" if record.band else ""],
+        ["contrast", "full model (95%)", "selected model (95%)", "verdict" if result.band else ""],
         (
             [
                 row["label"],
@@ -71,7 +71,7 @@ def _lines(record: Record) -> Iterator[Line | Grid]:
                 format_interval(row["selected_value"], row["selected_low"], row["selected_high"]),
                 row["verdict"],
             ]
-            for row in record.table("full_contrasts").to_dict("records")
+            for row in result.table("full_contrasts").to_dict("records")
         ),
     )
     if model["left_out"]:
@@ -101,7 +101,7 @@ class Full(Analysis):
     chapter = Chapter("full_model", _lines, "full.html", [full])
 
     def _fit(self, job: Job, search: Search) -> Fit:
-        space, trace, quadratic = job.study.space, search.trace, search.finish.final.quadratic
+        space, trace, quadratic = job.prepared.space, search.trace, search.finish.final.quadratic
         *_, model = BASE, *_growing(space)
         if quadratic and (aliased := space.ordered(quadratic.given(space.forced).aliased(model))):
             raise InputError(
@@ -119,10 +119,10 @@ class Full(Analysis):
         return fit
 
     def run(self, job: Job, search: Search) -> Findings:
-        space, fit = job.study.space, self._fit(job, search)
+        space, fit = job.prepared.space, self._fit(job, search)
         summary = summary_of(job, fit)
         if not summary.estimates:
-            cause = summary.failure or f"the backend {job.study.backend} gives none"
+            cause = summary.failure or f"the backend {job.prepared.backend} gives none"
             raise SearchError(f"The full model has no estimates: {cause}.")
         model = {
             "effects": space.label(fit.model),
@@ -145,7 +145,7 @@ class Full(Analysis):
                 for e in summary.estimates
             ],
             "full_contrasts": [
-                judged(plain_contrast(c, fit), job.study.plan.report.band)
+                judged(plain_contrast(c, fit), job.prepared.plan.report.band)
                 | chosen.get((c.effect, c.label), {})
                 for c in summary.contrasts
             ],

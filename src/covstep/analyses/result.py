@@ -8,7 +8,7 @@ from covstep.analyses.analysis import every
 from covstep.reporting.chapter import Chapter
 from covstep.reporting.explain import explain
 from covstep.results.formats import read_record
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 from covstep.results.tables import SCHEMAS, Schema
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def schemas() -> dict[str, Schema]:
 
 # Matplotlib and Jinja are imported on first use: they take longer than most searches.
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Result(Record):
+class Result(SearchResult):
     """What a search returns. See docs/outputs.md."""
 
     def explain(self, effect: str) -> str:

@@ -17,15 +17,15 @@ from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError, listing
 from covstep.reporting.chapter import Chapter, Grid, Line
 from covstep.reporting.numbers import format_number
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Model, Space, join_names
 from covstep.rules.settings import Rules
 from covstep.running.abilities import Needs
-from covstep.running.checked import Checked
-from covstep.running.driver import Keeping
+from covstep.running.driver import JournalCodec
 from covstep.running.job import Job
+from covstep.running.preparing import PreparedSearch
 from covstep.running.samples import Sample, units_of
 from covstep.running.workers import Lost
 
@@ -130,10 +130,10 @@ def stand_ins(models: Sequence[Sequence[str]], names: Sequence[str]) -> Iterator
         yield {"first": first, "second": second, **frequencies, "correlation": correlation}
 
 
-def stability(record: Record) -> "Figure | None":
+def stability(result: SearchResult) -> "Figure | None":
     from covstep.reporting.style import BLUE, GREY, MOST_ROWS, key, listed
 
-    table = record.table("stability_effects").dropna(subset="frequency").head(MOST_ROWS)
+    table = result.table("stability_effects").dropna(subset="frequency").head(MOST_ROWS)
     if table.empty:
         return None
     (figure, axes), dots = listed(list(table["effect"]), 0.22, right=0.25, top=0.35), []
@@ -147,17 +147,17 @@ def stability(record: Record) -> "Figure | None":
     return figure
 
 
-def _lines(record: Record) -> Iterator[Line | Grid]:
-    counts = record.table("stability_replicates")["status"].value_counts().items()
+def _lines(result: SearchResult) -> Iterator[Line | Grid]:
+    counts = result.table("stability_replicates")["status"].value_counts().items()
     yield Line(f"\nReplicates: {', '.join(f'{n} {status}' for status, n in counts)}", "bold")
-    shares = record.table("stability_effects")[["effect", "frequency", "low", "high"]].to_numpy()
+    shares = result.table("stability_effects")[["effect", "frequency", "low", "high"]].to_numpy()
     yield Grid(
         ["effect", "selected in", "95% from", "to"],
         ([effect, *(format_number(share, ".0%") for share in rest)] for effect, *rest in shares),
     )
-    for row in record.table("stability_models").head(3).to_dict("records"):
+    for row in result.table("stability_models").head(3).to_dict("records"):
         yield Line(f"{row['frequency']:.0%} chose: {row['effects'] or 'no effect'}")
-    for row in record.table("stability_pairs").to_dict("records"):
+    for row in result.table("stability_pairs").to_dict("records"):
         pair = f"{row['first']} and {row['second']}"
         yield Line(f"{pair} stand in for each other: just one is in {row['only_one']:.0%}.")
 
@@ -196,20 +196,20 @@ class Stability(Analysis):
     def strata(self) -> str | None:
         return self.stratify
 
-    def check(self, study: Checked) -> None:
-        self._bootstrap(study)
+    def check(self, prepared: PreparedSearch) -> None:
+        self._bootstrap(prepared)
 
-    def width(self, study: Checked) -> int:
+    def width(self, prepared: PreparedSearch) -> int:
         # Starting a worker costs about as much as twenty searches of a quick backend.
-        return self.replicates if study.problem.slow else self.replicates // 20
+        return self.replicates if prepared.problem.slow else self.replicates // 20
 
-    def _bootstrap(self, study: Checked) -> Bootstrap:
-        units, records = units_of(study), study.problem.records
+    def _bootstrap(self, prepared: PreparedSearch) -> Bootstrap:
+        units, records = units_of(prepared), prepared.problem.records
         strata = np.zeros(units.max() + 1, dtype=np.intp)
         if not self.stratify:
             return Bootstrap(units, strata, self.seed)
         if not (records and records.strata):
-            raise InputError(f"The backend {study.backend} cannot draw within strata.")
+            raise InputError(f"The backend {prepared.backend} cannot draw within strata.")
         strata[units] = np.nan_to_num(records.strata.values, nan=-1)
         if len(rows := records.row_numbers[strata[units] != records.strata.values]):
             raise InputError(
@@ -224,23 +224,23 @@ class Stability(Analysis):
         return Bootstrap(units, strata, self.seed)
 
     def run(self, job: Job, search: Search) -> Findings:
-        study, draws = job.study, self._bootstrap(job.study)
+        prepared, draws = job.prepared, self._bootstrap(job.prepared)
         # Each replicate also refits the final model, which a repaired fit can change.
-        final = study.space.ordered(search.trace.final.model)
-        stem = digest(study.fingerprint, final, draws.seed, draws.strata)
+        final = prepared.space.ordered(search.trace.final.model)
+        stem = digest(prepared.fingerprint, final, draws.seed, draws.strata)
         tasks = {
             f"{stem}/{number}": (
                 _replicate,
-                (study.space, study.rules, draws, number, search.trace.final.model),
+                (prepared.space, prepared.rules, draws, number, search.trace.final.model),
             )
             for number in range(1, self.replicates + 1)
         }
-        keeping = Keeping[Row](
+        codec = JournalCodec[Row](
             "replicate",
             lambda row: None if row["transient"] else row,
             lambda row: None if row["status"] != "complete" and job.options.retry_failed else row,
         )
-        done = job.driver.map("resampling", tasks, keeping)
+        done = job.driver.map("resampling", tasks, codec)
         refits = [found.get("estimates", {}) for found in done if not isinstance(found, Lost)]
         rows: list[Row] = [
             {"status": "failed", "selected": [], "fits": 0, "reason": found.reason}
@@ -259,7 +259,7 @@ class Stability(Analysis):
             for number, row in enumerate(rows, 1)
         ]
         models = [row["selected"] for row in rows if row["status"] == "complete"]
-        names = study.space.candidates
+        names = prepared.space.candidates
         return Findings(
             {
                 "stability_replicates": lambda: listed,

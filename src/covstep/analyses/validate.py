@@ -14,7 +14,7 @@ from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError
 from covstep.reporting.chapter import Chapter, Grid, Line
 from covstep.reporting.numbers import format_number
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 from covstep.results.searching import Search
 from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Space
@@ -22,11 +22,11 @@ from covstep.rules.fit import Fit
 from covstep.rules.settings import Rules
 from covstep.rules.walk import Walk
 from covstep.running.abilities import Needs
-from covstep.running.checked import Checked
-from covstep.running.driver import Driver, Keeping
+from covstep.running.driver import Driver, JournalCodec
 from covstep.running.job import Job
+from covstep.running.preparing import PreparedSearch
 from covstep.running.samples import Sample, units_of
-from covstep.running.workers import Borrowed, Lost
+from covstep.running.workers import InlineWorker, Lost
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,7 +67,7 @@ def _fold(fitter: Fitter, space: Space, rules: Rules, folds: Folds, fold: int, l
         whole = fitter.learnt_from(training.rows)
         trained, held = training.fitter(whole), rest.fitter(whole)
         assert isinstance(trained, Validator)
-        driver = Driver(space, Borrowed(trained))
+        driver = Driver(space, InlineWorker(trained))
         trace = driver.run(rules)
         sizes = trace.subsets or driver.settled(lambda: _by_size(driver, rules, largest))
         fits = {str(len(fit.model)): fit for fit in sizes if len(fit.model) <= largest}
@@ -114,12 +114,12 @@ def _pooled(folds: Sequence[Row]) -> Iterator[Row]:
         }
 
 
-def validation(record: Record) -> "Figure":
+def validation(result: SearchResult) -> "Figure":
     from matplotlib.ticker import MaxNLocator
 
     from covstep.reporting.style import BLUE, GREY, ORANGE, canvas
 
-    table, (figure, axes) = record.table("validation"), canvas(2.4)
+    table, (figure, axes) = result.table("validation"), canvas(2.4)
     sizes, chosen = table[table["model"] != "selected"], table[table["model"] == "selected"]
     axes.plot(sizes["size"], sizes["training_drop"], "--", color=GREY, label="training subjects")
     for rows, colour, name in ((sizes, BLUE, "held out"), (chosen, ORANGE, "selected, held out")):
@@ -130,10 +130,10 @@ def validation(record: Record) -> "Figure":
     return figure
 
 
-def _lines(record: Record) -> Iterator[Line | Grid]:
-    folds = record.table("validation_folds")
+def _lines(result: SearchResult) -> Iterator[Line | Grid]:
+    folds = result.table("validation_folds")
     yield Line(f"\nCross-validation in {len(folds)} folds", "bold")
-    table = record.table("validation")[["model", "loglik", "drop", "se", "training_drop"]]
+    table = result.table("validation")[["model", "loglik", "drop", "se", "training_drop"]]
     yield Grid(
         ["model", "held-out loglik", "drop in -2 loglik", "SE", "drop in training"],
         ([name, *(format_number(x, ".2f") for x in rest)] for name, *rest in table.to_numpy()),
@@ -165,37 +165,38 @@ class Validate(Analysis):
     needs: ClassVar[Needs] = {Validator: "`validate`"}
     chapter = Chapter("validation", _lines, "validate.html", [validation])
 
-    def check(self, study: Checked) -> None:
-        count = int(units_of(study).max()) + 1
+    def check(self, prepared: PreparedSearch) -> None:
+        count = int(units_of(prepared).max()) + 1
         if self.folds > count:
             raise InputError(
                 f"There are {count} units to hold out, too few for {self.folds} folds."
             )
 
-    def width(self, study: Checked) -> int:
-        return self.folds if study.problem.slow else self.folds // 20
+    def width(self, prepared: PreparedSearch) -> int:
+        return self.folds if prepared.problem.slow else self.folds // 20
 
     def run(self, job: Job, search: Search) -> Findings:
-        study, numbers = job.study, range(1, self.folds + 1)
-        folds = Folds(units_of(study), self.folds, self.seed)
+        prepared, numbers = job.prepared, range(1, self.folds + 1)
+        folds = Folds(units_of(prepared), self.folds, self.seed)
         largest = len(search.trace.final.model) + BEYOND
-        stem = digest(study.fingerprint, self.folds, self.seed, largest)
+        stem = digest(prepared.fingerprint, self.folds, self.seed, largest)
         tasks = {
-            f"{stem}/{n}": (_fold, (study.space, study.rules, folds, n, largest)) for n in numbers
+            f"{stem}/{n}": (_fold, (prepared.space, prepared.rules, folds, n, largest))
+            for n in numbers
         }
-        keeping = Keeping[Row](
+        codec = JournalCodec[Row](
             "fold",
             lambda row: None if row.get("transient", True) else row,
             lambda row: None if row["status"] != "complete" and job.options.retry_failed else row,
         )
         rows: list[Row] = [
             {"status": "failed", "reason": found.reason} if isinstance(found, Lost) else found
-            for found in job.driver.map("cross-validating", tasks, keeping)
+            for found in job.driver.map("cross-validating", tasks, codec)
         ]
         done = {number: row["models"] for number, row in zip(numbers, rows) if "models" in row}
         if not done:
             raise SearchError(f"No fold could be searched. The first: {rows[0]['reason']}")
-        records = study.problem.records
+        records = prepared.problem.records
         labels = np.array(records.subjects.labels()) if records else folds.units.astype(str)
         listed = [
             {

@@ -9,33 +9,33 @@ from covstep.reporting.numbers import format_number
 from covstep.reporting.terminal import Terminal
 from covstep.results.searching import declared
 from covstep.rules.methods import METHODS
-from covstep.running.checked import Checked, checked
+from covstep.running.preparing import PreparedSearch, prepare_search
 
 
 def preview(path: Path) -> None:
     terminal, plan = Terminal(), read_plan(path)
     plan.refuse_idle_keys()
-    with checked(plan, path.parent) as study:
+    with prepare_search(plan, path.parent) as prepared:
         terminal.say(
-            f"{study.backend}, {study.rules.method}:\n{study.problem.base_model}\n", "bold"
+            f"{prepared.backend}, {prepared.rules.method}:\n{prepared.problem.base_model}\n", "bold"
         )
-        if records := study.problem.records:
+        if records := prepared.problem.records:
             subjects = len(records.subjects.levels or ())
-            count = study.problem.observations
+            count = prepared.problem.observations
             rest = f" {len(records) - count:,} other rows are doses or events." * (
                 count < len(records)
             )
             terminal.say(f"{count:,} records of {subjects:,} subjects ({records.subject}).{rest}")
             if not any("missing value" in note for note in records.notes):
                 terminal.say("No missing values in the covariates.")
-        for note in study.notes:
+        for note in prepared.notes:
             terminal.say(note)
         terminal.say("")
         terminal.table(
             ["effect", "df", "reference", "role"],
             (
-                [e.name, format_number(e.df, "d"), e.reference, _role(study, e.name)]
-                for e in declared(study)
+                [e.name, format_number(e.df, "d"), e.reference, _role(prepared, e.name)]
+                for e in declared(prepared)
             ),
         )
         terminal.say("")
@@ -43,11 +43,11 @@ def preview(path: Path) -> None:
             ranges = ([name, _values(records, name)] for name in records.covariates)
             terminal.table(["covariate", "values"], ranges)
             terminal.say("")
-        for finding in study.findings:
+        for finding in prepared.findings:
             terminal.say(finding.text, "yellow" if finding.matters else None)
-        terminal.say(f"After the base model, the first step needs {_first_step(study)}.")
-        if not METHODS[study.rules.method].takes_steps:
-            most = 2 ** len(study.space.reachable())
+        terminal.say(f"After the base model, the first step needs {_first_step(prepared)}.")
+        if not METHODS[prepared.rules.method].takes_steps:
+            most = 2 ** len(prepared.space.reachable())
             terminal.say(f"Best subset then skips what it can, of up to {most:,} models.")
 
 
@@ -59,8 +59,8 @@ def _values(records: Records, name: str) -> str:
     return f"{low:.6g} to {high:.6g}, median {records.typical(name):.6g}"
 
 
-def _role(study: Checked, name: str) -> str:
-    space = study.space
+def _role(prepared: PreparedSearch, name: str) -> str:
+    space = prepared.space
     effect = space.effects[name]
     roles = {
         "forced": name in space.forced,
@@ -74,7 +74,7 @@ def _role(study: Checked, name: str) -> str:
     return "; ".join(role for role, holds in roles.items() if holds)
 
 
-def _first_step(study: Checked) -> str:
-    if study.rules.screen is not None:
-        return f"{len(study.space.reachable())} fits, of each candidate alone"
-    return METHODS[study.rules.method].first_step(study.space, study.rules)
+def _first_step(prepared: PreparedSearch) -> str:
+    if prepared.rules.screen is not None:
+        return f"{len(prepared.space.reachable())} fits, of each candidate alone"
+    return METHODS[prepared.rules.method].first_step(prepared.space, prepared.rules)

@@ -9,8 +9,8 @@ from typing import Any
 from covstep.adapter.hooks import hookimpl
 from covstep.reporting.chapter import Chapter
 from covstep.reporting.terminal import Terminal, print_line
-from covstep.results.record import Record
 from covstep.results.rows import StepTable
+from covstep.results.search_result import SearchResult
 from covstep.rules.fit import Fit
 
 _LOCK = threading.Lock()
@@ -53,7 +53,7 @@ class Events(Terminal):
         super().covstep_step_finished(step)
 
     @hookimpl
-    def covstep_search_finished(self, result: Record) -> None:
+    def covstep_search_finished(self, result: SearchResult) -> None:
         emit("finished", selected=result.selected, complete=result.complete)
         super().covstep_search_finished(result)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +26,7 @@ class Grid:
     rows: Iterable[Sequence[str]]
 
 
-Drawer = Callable[[Record], "Figure | list[Figure] | None"]
+Drawer = Callable[[SearchResult], "Figure | list[Figure] | None"]
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Chapter:
 
     needs: str | None = None
     """It is left out where the record lacks this table."""
-    lines: Callable[[Record], Iterable[Line | Grid]] = lambda record: ()
+    lines: Callable[[SearchResult], Iterable[Line | Grid]] = lambda result: ()
     template: str | None = None
     """In reporting/templates. It gets `r`, and `rows(name)` for any table."""
     figures: Sequence[Drawer] = ()
     """Each is named after its function; where it draws several, the second gets "_2"."""
 
 
-def present(chapters: Iterable[Chapter], record: Record) -> list[Chapter]:
-    return [chapter for chapter in chapters if not chapter.needs or chapter.needs in record.tables]
+def present(chapters: Iterable[Chapter], result: SearchResult) -> list[Chapter]:
+    return [chapter for chapter in chapters if not chapter.needs or chapter.needs in result.tables]

@@ -5,13 +5,13 @@ from typing import Any
 
 from covstep.errors import InputError, listing, suggestion
 from covstep.reporting.numbers import format_number, format_p, format_test
-from covstep.results.record import Declared, Record
+from covstep.results.search_result import Declared, SearchResult
 from covstep.rules.effects import split_names
 
 Row = Mapping[Hashable, Any]
 
 
-def explain(result: Record, name: str) -> str:
+def explain(result: SearchResult, name: str) -> str:
     effects = {effect.name: effect for effect in result.effects}
     if name not in effects:
         raise InputError(f"{name!r} is not an effect of this run. {suggestion(name, effects)}")
@@ -38,7 +38,7 @@ def _evidence(row: Row) -> str:
     return f"drop in -2 loglik {row['statistic']:.2f} on {row['df']} df, p = {p} by {test}; "
 
 
-def _why(result: Record, effect: Declared, rows: Sequence[Row]) -> str:
+def _why(result: SearchResult, effect: Declared, rows: Sequence[Row]) -> str:
     present = {*result.selected, *result.forced}
     if effect.forced:
         return "it is forced into every model, and never tested"
@@ -67,7 +67,7 @@ def _why(result: Record, effect: Declared, rows: Sequence[Row]) -> str:
     return outcome or f"the search ended before it was tested ({result.stopped})"
 
 
-def _in_subsets(result: Record, name: str) -> Iterator[str]:
+def _in_subsets(result: SearchResult, name: str) -> Iterator[str]:
     if len(subsets := result.subsets):
         pairs = zip(subsets["size"], subsets["effects"])
         sizes = [size for size, effects in pairs if name in split_names(effects)]

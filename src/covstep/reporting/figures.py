@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from covstep.reporting import forest, model_figures, search_figures
 from covstep.reporting.chapter import Chapter, Drawer, present
 from covstep.reporting.style import SETTINGS
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 
 _DRAWERS: tuple[Drawer, ...] = (
     search_figures.path,
@@ -33,7 +33,7 @@ def _settings() -> Iterator[None]:
         yield
 
 
-def figures(result: Record, chapters: Iterable[Chapter]) -> dict[str, Figure]:
+def figures(result: SearchResult, chapters: Iterable[Chapter]) -> dict[str, Figure]:
     more = (draw for chapter in present(chapters, result) for draw in chapter.figures)
     with _settings():
         drawn = {draw.__name__: draw(result) for draw in (*_DRAWERS, *more)}

@@ -14,13 +14,13 @@ from covstep.plan import band_scale
 from covstep.reporting.abridging import extremes, records
 from covstep.reporting.numbers import format_interval
 from covstep.reporting.style import BLUE, GREY, beside, key, listed, room
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 
 PER_FIGURE = 24
 Rows = Sequence[Mapping[str, Any]]
 
 
-def forest(result: Record) -> list[Figure]:
+def forest(result: SearchResult) -> list[Figure]:
     rows = result.table("contrasts")
     if result.intervals == "plain":
         known = rows["adjusted_low"].notna()
@@ -36,7 +36,7 @@ def forest(result: Record) -> list[Figure]:
 
 
 def draw(
-    result: Record, table: pd.DataFrame, second: np.ndarray, names: tuple[str, str]
+    result: SearchResult, table: pd.DataFrame, second: np.ndarray, names: tuple[str, str]
 ) -> list[Figure]:
     """`second` holds a value, low and high for each row, or NaN. Each scale has its own figures."""
     shown, _ = extremes([row | {"second": own} for row, own in zip(records(table), second)], "")

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 from covstep.errors import listing
 from covstep.reporting.numbers import format_df
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 from covstep.rules.methods import METHODS
 from covstep.rules.tests import level_test
 
 
-def methods_paragraph(result: Record) -> str:
+def methods_paragraph(result: SearchResult) -> str:
     return " ".join(_sentences(result))
 
 
-def intervals_text(result: Record) -> str:
+def intervals_text(result: SearchResult) -> str:
     """Which intervals allow for the search, and which do not."""
     own = result.estimates[result.estimates["effect"].isin(result.selected)].dropna(subset="se")
     sentences = []
@@ -42,7 +42,7 @@ def intervals_text(result: Record) -> str:
     return " ".join(sentences)
 
 
-def _sentences(result: Record) -> Iterator[str]:
+def _sentences(result: SearchResult) -> Iterator[str]:
     rules = result.rules
     method = METHODS[rules.method]
     tested = [effect for effect in result.effects if not effect.forced]

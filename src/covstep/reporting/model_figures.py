@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from covstep.reporting.lattice import Lattice, Scale
 from covstep.reporting.style import WIDTH, label
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 
 MOST_POINTS = 4000
 MOST_PANELS = 20
@@ -19,7 +19,7 @@ def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.sample(MOST_POINTS, random_state=0) if len(frame) > MOST_POINTS else frame
 
 
-def random_effects(result: Record) -> list[Figure]:
+def random_effects(result: SearchResult) -> list[Figure]:
     """For each random effect, a panel for each covariate: selected ones first, then the rest."""
     effects, subjects = result.table("random_effects"), result.table("subjects")
     effects = effects[(effects["group"] == result.subject_column) & effects["value"].notna()]
@@ -93,7 +93,7 @@ def _trend(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.bincount(groups, x) / sizes, np.bincount(groups, y) / sizes
 
 
-def residuals(result: Record) -> list[Figure]:
+def residuals(result: SearchResult) -> list[Figure]:
     """Pooled, endpoints of different sizes would line up and flatter the fit."""
     drawn = result.residuals[["population", "individual", "standardised"]].to_numpy()
     table = result.residuals.iloc[np.flatnonzero(np.isfinite(drawn).all(axis=1))]

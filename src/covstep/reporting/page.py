@@ -19,7 +19,7 @@ from covstep.reporting.numbers import (
     format_test,
 )
 from covstep.reporting.parameters import condition_number, in_natural_units
-from covstep.results.record import LEADING, Record
+from covstep.results.search_result import LEADING, SearchResult
 
 MOST_PAIRS, MOST_TESTS = 15, 1000
 """Past so many tests, long steps are abridged."""
@@ -40,7 +40,7 @@ def _templates() -> Environment:
     return environment
 
 
-def _estimates(result: Record) -> list[dict[Any, Any]]:
+def _estimates(result: SearchResult) -> list[dict[Any, Any]]:
     """The final model's rows, each beside the base model's row of the same name."""
     table = result.table("estimates")
     base = {row["name"]: row for row in records(table[table["model"] == "base"])}
@@ -60,11 +60,11 @@ def _estimates(result: Record) -> list[dict[Any, Any]]:
     return rows
 
 
-def notebook(result: Record) -> str:
+def notebook(result: SearchResult) -> str:
     return _templates().get_template("answer.html").render(r=result, estimates=_estimates(result))
 
 
-def page(result: Record, chapters: Sequence[Chapter]) -> str:
+def page(result: SearchResult, chapters: Sequence[Chapter]) -> str:
     from covstep.reporting.figures import as_data_url, figures
     from covstep.reporting.model_figures import MOST_PANELS, MOST_POINTS
     from covstep.reporting.style import MOST_ROWS

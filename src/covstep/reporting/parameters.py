@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 
 Row = dict[Any, Any]
 _BACK = {"log": np.exp, "logit": expit}
@@ -34,7 +34,7 @@ def _cv(variance: float) -> float:
     return 100 * math.sqrt(np.expm1(variance))
 
 
-def condition_number(result: Record) -> float | None:
+def condition_number(result: SearchResult) -> float | None:
     """The largest eigenvalue of the estimates' correlation matrix over the smallest."""
     matrix = result.table("covariance").iloc[:, 1:].to_numpy(dtype=float)
     if not matrix.size or not (matrix.diagonal() > 0).all():

@@ -10,7 +10,7 @@ from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from covstep.reporting.style import BLUE, GREY, MOST_ROWS, ORANGE, WIDTH, canvas, key, listed
-from covstep.results.record import Record
+from covstep.results.search_result import SearchResult
 from covstep.rules.tests import step_test
 
 _SHADES = {"fails": "#dcdcdc", "passes": "#b5d2ec", "p < 0.001": "#5fa3d5", "p < 1e-10": "#154f8f"}
@@ -22,7 +22,7 @@ _MARKS = {
 }
 
 
-def path(result: Record) -> Figure | None:
+def path(result: SearchResult) -> Figure | None:
     if not result.path:
         return None
     tests, deviances = result.comparisons, -2 * np.array(result.path_logliks)
@@ -40,7 +40,7 @@ def path(result: Record) -> Figure | None:
     return figure
 
 
-def support(result: Record) -> Figure | None:
+def support(result: SearchResult) -> Figure | None:
     needed = "level" if step_test(result.rules).has_level else "statistic"
     tests = result.comparisons.dropna(subset=needed)
     if tests.empty:
@@ -72,7 +72,7 @@ def support(result: Record) -> Figure | None:
     return figure
 
 
-def criterion(result: Record) -> Figure | None:
+def criterion(result: SearchResult) -> Figure | None:
     if result.subsets.empty:
         return None
     figure, axes = canvas(2.4)
@@ -86,7 +86,7 @@ def criterion(result: Record) -> Figure | None:
     return figure
 
 
-def predictions(result: Record) -> Figure | None:
+def predictions(result: SearchResult) -> Figure | None:
     tests = result.comparisons.dropna(subset=["predicted", "statistic"])
     if tests.empty:
         return None

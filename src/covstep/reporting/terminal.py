@@ -12,8 +12,8 @@ from covstep.adapter.hooks import hookimpl
 from covstep.reporting.abridging import extremes, nearest, records
 from covstep.reporting.chapter import Chapter, Grid, present
 from covstep.reporting.numbers import format_ends, format_number, format_p, format_test
-from covstep.results.record import LEADING, Record
 from covstep.results.rows import StepTable
+from covstep.results.search_result import LEADING, SearchResult
 from covstep.rules.fit import Fit
 
 QUIET_SECONDS = 10
@@ -148,7 +148,7 @@ class Terminal:
             self.say(f"  {hidden} more are in comparisons.csv.", "dim")
 
     @hookimpl
-    def covstep_search_finished(self, result: Record) -> None:
+    def covstep_search_finished(self, result: SearchResult) -> None:
         self._subsets(result)
         for found in result.diagnostics:
             if found.kind in LEADING:
@@ -189,7 +189,7 @@ class Terminal:
                 else:
                     self.say(block.text, block.style)
 
-    def _subsets(self, result: Record) -> None:
+    def _subsets(self, result: SearchResult) -> None:
         if len(result.subsets):
             self.say("\nBest model of each size", "bold")
             self.table(

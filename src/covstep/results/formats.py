@@ -18,8 +18,8 @@ from covstep.data.safe_csv import to_csv
 from covstep.errors import InputError
 from covstep.plan import used_keys
 from covstep.results.folder import JOURNAL, RESULT
-from covstep.results.record import FORMAT, Outcome, Record
-from covstep.results.tables import Schema, Source, Tables, read_csv
+from covstep.results.search_result import FORMAT, Outcome, SearchResult
+from covstep.results.tables import Schema, TableBuilder, Tables, read_csv
 from covstep.rules.methods import METHODS
 from covstep.running.journal import peek
 
@@ -27,24 +27,24 @@ REPLAY = "replay.toml"
 _OUTCOME = TypeAdapter(Outcome)
 
 
-def as_files(record: Record) -> dict[str, bytes]:
+def as_files(result: SearchResult) -> dict[str, bytes]:
     files = {
-        f"{name}.csv": record.files.get(f"{name}.csv") or to_csv(record.tables[name])
-        for name in record.tables
+        f"{name}.csv": result.files.get(f"{name}.csv") or to_csv(result.tables[name])
+        for name in result.tables
     }
-    files |= record.files
-    summary = _OUTCOME.dump_python(record, mode="json")
-    summary["fits"] = {"new": record.new_fits, "reused": record.reused_fits}
-    summary["tables"] = sorted(record.tables)
+    files |= result.files
+    summary = _OUTCOME.dump_python(result, mode="json")
+    summary["fits"] = {"new": result.new_fits, "reused": result.reused_fits}
+    summary["tables"] = sorted(result.tables)
     summary["text_columns"] = {
         name: [
-            column for column, kind in record.tables.schemas.get(name, {}).items() if kind == "str"
+            column for column, kind in result.tables.schemas.get(name, {}).items() if kind == "str"
         ]
         for name in summary["tables"]
     }
     summary["files"] = {name: digest(_as_written(name, files[name])) for name in sorted(files)}
     text = json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
-    return {**files, REPLAY: _replay_plan(record), RESULT: text.encode()}
+    return {**files, REPLAY: _replay_plan(result), RESULT: text.encode()}
 
 
 def _as_written(name: str, content: bytes) -> bytes:
@@ -52,21 +52,21 @@ def _as_written(name: str, content: bytes) -> bytes:
     return content.replace(b"\r\n", b"\n") if name.endswith((".csv", ".R")) else content
 
 
-def _replay_plan(record: Record) -> bytes:
+def _replay_plan(result: SearchResult) -> bytes:
     """The plan, resolved, for the `recorded` backend over the run's own tables."""
 
     def given(table: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in table.items() if value}
 
     model = {"backend": "recorded", "file": "fits.csv"}
-    if record.rules.shortcut:
+    if result.rules.shortcut:
         model["predictions"] = "predictions.csv"
-    if "simulations" in record.tables:
+    if "simulations" in result.tables:
         model["simulations"] = "simulations.csv"
-    search = asdict(record.rules) | {"start": record.start, "exclusive": record.exclusive}
-    if not search.pop("steered") and METHODS[record.rules.method].takes_steps:
+    search = asdict(result.rules) | {"start": result.start, "exclusive": result.exclusive}
+    if not search.pop("steered") and METHODS[result.rules.method].takes_steps:
         del search["criterion"]
-    screened = record.rules.screen is not None
+    screened = result.rules.screen is not None
     blocks = [
         {
             "effects": [e.name],
@@ -76,7 +76,7 @@ def _replay_plan(record: Record) -> bytes:
             "stage": e.stage > 1 and not e.forced and e.stage,
             "subjects": e.subjects,
         }
-        for e in record.effects
+        for e in result.effects
     ]
     search = {key: value for key, value in used_keys(search).items() if value or key == "seed"}
     plan = {
@@ -89,7 +89,7 @@ def _replay_plan(record: Record) -> bytes:
 
 def table_sources(
     files: Mapping[str, bytes], schemas: Mapping[str, Schema], folder: Path = Path()
-) -> dict[str, Source]:
+) -> dict[str, TableBuilder]:
     names = {name.removesuffix(".csv"): name for name in files if name.endswith(".csv")}
     return {
         table: partial(read_csv, files[name], schemas.get(table, {}), folder / name)
@@ -97,7 +97,7 @@ def table_sources(
     }
 
 
-def read_record(folder: Path, schemas: Mapping[str, Schema]) -> Record:
+def read_record(folder: Path, schemas: Mapping[str, Schema]) -> SearchResult:
     """Every file is read now, so that a later run in the folder cannot get mixed in."""
     path = folder / RESULT
     if not path.is_file():
@@ -130,7 +130,7 @@ def read_record(folder: Path, schemas: Mapping[str, Schema]) -> Record:
     for name in (name for name in damaged if name.endswith(".csv")):
         sources[name.removesuffix(".csv")] = partial(_refuse, folder / name, damaged[name])
     exports = {name: content for name, content in files.items() if name[:-4] not in schemas}
-    return Record(**vars(outcome), **counts, tables=Tables(sources, schemas), files=exports)
+    return SearchResult(**vars(outcome), **counts, tables=Tables(sources, schemas), files=exports)
 
 
 def has_answer(folder: Path, outcome: Outcome) -> bool:

@@ -6,8 +6,8 @@ import pluggy
 
 from covstep.adapter import plugins
 from covstep.adapter.hooks import hookspec
-from covstep.results.record import Record
 from covstep.results.rows import StepTable
+from covstep.results.search_result import SearchResult
 from covstep.rules.fit import Fit
 
 
@@ -47,7 +47,7 @@ class ObserverHooks:
         """A fit already used was revised. The steps so far are void, and will come again."""
 
     @hookspec
-    def covstep_search_finished(self, result: Record) -> None:
+    def covstep_search_finished(self, result: SearchResult) -> None:
         """The outputs are written. `result` is the `covstep.Result` that the call returns."""
 
 

@@ -12,15 +12,15 @@ from covstep.adapter.fitter import Examiner, Fitter
 from covstep.results import describing, rows
 from covstep.results.adjusted import Adjuster
 from covstep.results.intervals import plain_estimate
-from covstep.results.record import Declared, Outcome
-from covstep.results.tables import Source
+from covstep.results.search_result import Declared, Outcome
+from covstep.results.tables import TableBuilder
 from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
 from covstep.rules.replay import Finished
 from covstep.rules.steps import Step, Trace
-from covstep.running.checked import Checked
 from covstep.running.finishing import Finish, finish
 from covstep.running.job import Job
+from covstep.running.preparing import PreparedSearch
 from covstep.running.workers import Lost
 from covstep.version import __version__
 
@@ -29,7 +29,7 @@ from covstep.version import __version__
 class Search:
     """One pass of the plan's method, with its final model finished. Analyses start from it."""
 
-    study: Checked
+    prepared: PreparedSearch
     trace: Trace
     steps: list[rows.StepTable]
     fits: list[Fit]
@@ -44,16 +44,16 @@ class Search:
         steps: list[rows.StepTable] = []
 
         def on_step(step: Step) -> None:
-            steps[step.number - 1 :] = [rows.step_table(step, job.study.space)]
+            steps[step.number - 1 :] = [rows.step_table(step, job.prepared.space)]
             job.observers.covstep_step_finished(step=steps[-1])
 
         driver, faults = job.driver, _examined(job)
-        trace = driver.run(job.study.rules, on_step)
+        trace = driver.run(job.prepared.rules, on_step)
         base, final = map(driver.with_strata, (trace.base, trace.final))
         trace = replace(trace, base=base, final=final)
         fits, simulations = list(driver.used.values()), driver.simulations
         return cls(
-            job.study,
+            job.prepared,
             trace,
             steps[: len(trace.steps)],
             fits,
@@ -65,16 +65,16 @@ class Search:
 
     @cached_property
     def adjuster(self) -> Adjuster:
-        study, final = self.study, self.finish.final
+        prepared, final = self.prepared, self.finish.final
         finished = None
         if final.quadratic:
-            quadratic = final.quadratic.given(study.space.forced)
-            finished = Finished(study.space, study.rules, self.trace, quadratic)
-        return Adjuster(final, self.trace.final, finished, study.plan.report)
+            quadratic = final.quadratic.given(prepared.space.forced)
+            finished = Finished(prepared.space, prepared.rules, self.trace, quadratic)
+        return Adjuster(final, self.trace.final, finished, prepared.plan.report)
 
     def outcome(self) -> Outcome:
-        study, trace = self.study, self.trace
-        space, records = study.space, study.problem.records
+        prepared, trace = self.prepared, self.trace
+        space, records = prepared.space, prepared.problem.records
         return Outcome(
             selected=space.ordered(trace.final.model),
             loglik=-trace.final.deviance / 2,
@@ -89,48 +89,48 @@ class Search:
             path_logliks=[-fit.deviance / 2 for fit in trace.visited],
             equations=list(self.finish.final.equations),
             diagnostics=[],
-            notes=list(study.notes),
-            backend=study.backend,
-            base_model=study.problem.base_model,
-            estimation=study.problem.estimation,
-            rules=study.rules,
+            notes=list(prepared.notes),
+            backend=prepared.backend,
+            base_model=prepared.problem.base_model,
+            estimation=prepared.problem.estimation,
+            rules=prepared.rules,
             start=space.ordered(space.start),
             exclusive=[list(group) for group in space.groups],
-            effects=declared(study),
+            effects=declared(prepared),
             versions={
                 "covstep": __version__,
                 **{library.__name__: library.__version__ for library in (np, scipy, pd)},
-                **study.problem.versions,
+                **prepared.problem.versions,
             },
             digests={
-                k: v for k, v in study.identity.items() if not k.endswith(("version", "backend"))
+                k: v for k, v in prepared.identity.items() if not k.endswith(("version", "backend"))
             },
-            plan_digest=study.plan_digest,
+            plan_digest=prepared.plan_digest,
             base_equations=list(self.finish.base.equations) if space.forced else [],
             earlier=list(self.earlier),
-            band=study.plan.report.band,
-            intervals=study.plan.report.intervals,
-            ofv_offset=study.problem.ofv_offset,
-            plan=describing.plan_text(study.plan),
-            provenance=dict(study.problem.provenance),
-            inputs=study.inputs,
+            band=prepared.plan.report.band,
+            intervals=prepared.plan.report.intervals,
+            ofv_offset=prepared.problem.ofv_offset,
+            plan=describing.plan_text(prepared.plan),
+            provenance=dict(prepared.problem.provenance),
+            inputs=prepared.inputs,
             labels=dict(self.finish.final.labels),
         )
 
-    def tables(self) -> dict[str, Source]:
-        study, trace, final = self.study, self.trace, self.finish.final
+    def tables(self) -> dict[str, TableBuilder]:
+        prepared, trace, final = self.prepared, self.trace, self.finish.final
         models = {"base": self.finish.base, "final": final}
-        sources: dict[str, Source] = {
+        sources: dict[str, TableBuilder] = {
             "comparisons": lambda: [row for step in self.steps for row in step.rows],
-            "fits": lambda: list(rows.fit_rows(self.fits, study.space)),
+            "fits": lambda: list(rows.fit_rows(self.fits, prepared.space)),
         }
         if trace.subsets:
-            sources["subsets"] = lambda: list(rows.subset_rows(trace, study.space))
-        if study.rules.shortcut:
-            sources["predictions"] = lambda: list(rows.prediction_rows(trace, study.space))
+            sources["subsets"] = lambda: list(rows.subset_rows(trace, prepared.space))
+        if prepared.rules.shortcut:
+            sources["predictions"] = lambda: list(rows.prediction_rows(trace, prepared.space))
         if self.simulations:
             sources["simulations"] = lambda: list(
-                rows.simulation_rows(self.simulations, study.space)
+                rows.simulation_rows(self.simulations, prepared.space)
             )
         if final.estimates:
             sources["estimates"] = lambda: [
@@ -146,17 +146,19 @@ class Search:
             sources["covariance"] = lambda: covariance.reset_index(names="of estimate")
         if final.residuals is not None:
             sources["residuals"] = lambda: final.residuals
-        if final.random_effects is not None and study.problem.records:
+        if final.random_effects is not None and prepared.problem.records:
             frames = {
                 n: m.random_effects for n, m in models.items() if m.random_effects is not None
             }
             sources["random_effects"] = lambda: pd.concat(
                 f.assign(model=n) for n, f in frames.items()
             )
-        if records := study.problem.records:
-            names = [*dict.fromkeys(n for e in study.space.effects.values() for n in e.covariates)]
+        if records := prepared.problem.records:
+            names = [
+                *dict.fromkeys(n for e in prepared.space.effects.values() for n in e.covariates)
+            ]
             sources["subjects"] = partial(describing.by_subject, records, names)
-            sources["endpoints"] = lambda: list(describing.endpoints(study.problem))
+            sources["endpoints"] = lambda: list(describing.endpoints(prepared.problem))
             sources["covariates"] = lambda: list(describing.covariates(records, names))
             sources["correlations"] = partial(describing.pairs, records, names)
         return sources
@@ -168,7 +170,7 @@ def _examine(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Sequence[str
 
 def _examined(job: Job) -> Sequence[str]:
     """The model that the user gave is examined, with any candidates that it holds."""
-    space, fit = job.study.space, job.driver.fit_alone(BASE, None)
+    space, fit = job.prepared.space, job.driver.fit_alone(BASE, None)
     if space.given and not fit.fault:
         fit = job.driver.fit_alone(space.given, fit)
     if fit.fault:
@@ -179,8 +181,8 @@ def _examined(job: Job) -> Sequence[str]:
     return faults
 
 
-def declared(study: Checked) -> list[Declared]:
-    space = study.space
+def declared(prepared: PreparedSearch) -> list[Declared]:
+    space = prepared.space
     return [
         Declared(
             name,

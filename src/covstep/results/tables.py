@@ -15,7 +15,7 @@ Row = dict[str, Any]
 Schema = Mapping[str, str]
 """Columns and their types. "Int64" is an integer that may be missing. A column that is added
 later must be of a type that can be missing, since stored runs lack it."""
-Source = Callable[[], Any]
+TableBuilder = Callable[[], Any]
 """Gives a table's rows, or its DataFrame."""
 
 SCHEMAS: dict[str, Schema] = {
@@ -104,7 +104,7 @@ def read_csv(content: bytes, schema: Schema, where: object) -> pd.DataFrame:
 class Tables(Mapping[str, pd.DataFrame]):
     """Tables by name. Most callers of a quick search never ask for most of them."""
 
-    def __init__(self, sources: Mapping[str, Source], schemas: Mapping[str, Schema]) -> None:
+    def __init__(self, sources: Mapping[str, TableBuilder], schemas: Mapping[str, Schema]) -> None:
         self._sources, self.schemas = sources, schemas
         self._built: dict[str, pd.DataFrame] = {}
 

@@ -57,7 +57,7 @@ def _null_drops(fitter: Fitter, *arguments: Any) -> list[float | None]:
 
 
 @dataclass(frozen=True)
-class Keeping(Generic[T]):
+class JournalCodec(Generic[T]):
     """How one kind of result goes into the journal. None, either way, means to do it again."""
 
     kind: str
@@ -70,7 +70,7 @@ class _Revised(Exception):
 
 
 class Driver:
-    """The `Source` that methods get their fits from."""
+    """The `FitSource` that methods get their fits from."""
 
     def __init__(
         self,
@@ -203,32 +203,27 @@ class Driver:
             for key, chunk in chunks.items()
             if key not in self._simulated
         }
-        keeping = Keeping[list[float | None]]("simulation", list, list)
-        for key, found in zip(tasks, self.map(f"simulating {added}", tasks, keeping)):
+        codec = JournalCodec[list[float | None]]("simulation", list, list)
+        for key, found in zip(tasks, self.map(f"simulating {added}", tasks, codec)):
             self._simulated[key] = [None] * _CHUNK if isinstance(found, Lost) else found
         drops = [drop for key in chunks for drop in self._simulated[key]]
         self.simulations.setdefault((smaller.model, larger.model), {}).update(zip(numbers, drops))
         return drops
 
     def map(
-        self, what: str, tasks: Mapping[str, Task[T]], keeping: Keeping[T] | None
+        self, what: str, tasks: Mapping[str, Task[T]], codec: JournalCodec[T] | None
     ) -> list[T | Lost]:
         """Each task's result: from the journal by its key, or else from the workers."""
         journal, done = self.journal, dict[str, T | Lost]()
         for key in tasks:
-            if journal and keeping and (kept := journal.get(keeping.kind, key, keeping.load)):
+            if journal and codec and (kept := journal.get(codec.kind, key, codec.load)):
                 done[key] = kept
         if (waiting := [key for key in tasks if key not in done]) and self._observers:
             self._observers.covstep_work_started(what=what, count=len(waiting))
         for index, found in self.workers.run([tasks[key] for key in waiting]):
             done[waiting[index]] = found
-            if (
-                journal
-                and keeping
-                and not isinstance(found, Lost)
-                and (kept := keeping.dump(found))
-            ):
-                journal.put(keeping.kind, {waiting[index]: kept})
+            if journal and codec and not isinstance(found, Lost) and (kept := codec.dump(found)):
+                journal.put(codec.kind, {waiting[index]: kept})
             if self._observers:
                 self._observers.covstep_work_finished(label=f"{what}: {len(done)} of {len(tasks)}")
         return [done[key] for key in tasks]

@@ -14,7 +14,7 @@ from covstep.data.digest import digest
 from covstep.rules.fit import Fit
 from covstep.rules.quadratic import Quadratic
 from covstep.rules.steps import Trace
-from covstep.running.driver import Keeping, dump_fit, load_fit
+from covstep.running.driver import JournalCodec, dump_fit, load_fit
 from covstep.running.job import Job
 from covstep.running.workers import Lost, Task
 
@@ -48,12 +48,12 @@ def _each(job: Job, what: str, parts: Sequence[tuple[str, Any, Fit, object]]) ->
     tasks: dict[str, Task[Any]] = {
         digest(_REVISION, label, job.driver.key(fit.model), fit.loglik): (
             function,
-            (job.study.space.whole(fit.model), fit, detail),
+            (job.prepared.space.whole(fit.model), fit, detail),
         )
         for label, function, fit, detail in parts
     }
-    keeping = Keeping("finish", _dump, _load) if job.study.problem.slow else None
-    return job.driver.map(what, tasks, keeping)
+    codec = JournalCodec("finish", _dump, _load) if job.prepared.problem.slow else None
+    return job.driver.map(what, tasks, codec)
 
 
 def _or_failure(found: Summary | Lost) -> Summary:
@@ -62,14 +62,16 @@ def _or_failure(found: Summary | Lost) -> Summary:
 
 def summary_of(job: Job, fit: Fit) -> Summary:
     return _or_failure(
-        *_each(job, "estimating", [(f"model of {job.study.plan_digest}", _summarise, fit, False)])
+        *_each(
+            job, "estimating", [(f"model of {job.prepared.plan_digest}", _summarise, fit, False)]
+        )
     )
 
 
 def finish(job: Job, trace: Trace) -> Finish:
     # The longest goes first, so that other workers can do the rest meanwhile. Its quadratic
     # covers every candidate, so it is kept by the plan.
-    label = f"final model of {job.study.plan_digest}"
+    label = f"final model of {job.prepared.plan_digest}"
     parts: list[tuple[str, Any, Fit, object]] = [(label, _summarise, trace.final, True)]
     parts += [(f"scattered start {seed}", _scatter, trace.final, seed) for seed in SEEDS]
     if trace.final.model:

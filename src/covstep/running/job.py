@@ -13,9 +13,9 @@ from covstep.adapter.fitter import abilities_of
 from covstep.adapter.progress import listening
 from covstep.errors import InputError, SearchError
 from covstep.running.abilities import Needs, refuse_missing
-from covstep.running.checked import Checked
 from covstep.running.driver import Driver
 from covstep.running.journal import Journal
+from covstep.running.preparing import PreparedSearch
 from covstep.running.workers import Host, Lost, Workers
 
 
@@ -50,48 +50,48 @@ class Options:
 class Job:
     """What a search or an analysis works with."""
 
-    study: Checked
+    prepared: PreparedSearch
     driver: Driver
     observers: pluggy.HookRelay
     options: Options
 
     def require(self, needs: Needs) -> None:
         """Refuse what the backend cannot do. One that declares no abilities is asked for them."""
-        abilities = self.study.problem.abilities
+        abilities = self.prepared.problem.abilities
         if abilities is None and needs:
             ((_, found),) = self.driver.workers.run([(abilities_of, ())])
             if isinstance(found, Lost):
                 raise SearchError(f"Cannot open the backend: {found.reason}.")
             abilities = found
-        refuse_missing(self.study.backend, needs, abilities or ())
+        refuse_missing(self.prepared.backend, needs, abilities or ())
 
 
 @contextmanager
 def job(
-    study: Checked,
+    prepared: PreparedSearch,
     journal: Journal | None,
     observers: pluggy.HookRelay,
     options: Options,
     width: int,
 ) -> Iterator[Job]:
     """`width` is how many tasks that are slow for any backend could run at once."""
-    problem = study.problem
+    problem = prepared.problem
     with ExitStack() as stack:
         size = f"{problem.observations:,} observations, " if problem.records else ""
         observers.covstep_search_started(
-            title=f"{study.backend}: {size}{len(study.space.candidates)} candidate effects",
-            notes=[*study.notes, *(found.text for found in study.findings if found.matters)],
+            title=f"{prepared.backend}: {size}{len(prepared.space.candidates)} candidate effects",
+            notes=[*prepared.notes, *(found.text for found in prepared.findings if found.matters)],
         )
-        width = max(width, len(study.space.candidates) if problem.slow else 1)
-        host = Host(study.backend, problem)
+        width = max(width, len(prepared.space.candidates) if problem.slow else 1)
+        host = Host(prepared.backend, problem)
         stack.callback(host.close)
         stack.enter_context(listening(lambda text: observers.covstep_fit_progressed(text=text)))
         workers = _workers(stack, host, options, width) if problem.splits else host
         journal = journal if problem.journalled else None
         driver = Driver(
-            study.space, workers, journal, observers, options.retry_failed, confirms=True
+            prepared.space, workers, journal, observers, options.retry_failed, confirms=True
         )
-        yield Job(study, driver, observers, options)
+        yield Job(prepared, driver, observers, options)
 
 
 def _workers(stack: ExitStack, host: Host, options: Options, width: int) -> Workers:

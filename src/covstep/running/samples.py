@@ -8,9 +8,9 @@ from covstep.adapter.fitter import Fitter, Resampler
 from covstep.data.columns import Ints
 from covstep.errors import InputError
 from covstep.rules.effects import Space
-from covstep.running.checked import Checked
 from covstep.running.driver import Driver
-from covstep.running.workers import Borrowed
+from covstep.running.preparing import PreparedSearch
+from covstep.running.workers import InlineWorker
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Sample:
 
     def driver(self, whole: Fitter, space: Space) -> Driver:
         """Runs any method on this sample, in this thread."""
-        return Driver(space, Borrowed(self.fitter(whole)))
+        return Driver(space, InlineWorker(self.fitter(whole)))
 
 
-def units_of(study: Checked) -> Ints:
+def units_of(prepared: PreparedSearch) -> Ints:
     """For each record, the unit that is drawn or held out whole."""
-    if isinstance(units := study.problem.units, str):
+    if isinstance(units := prepared.problem.units, str):
         raise InputError(f"Subjects cannot be resampled: {units}.")
     return units

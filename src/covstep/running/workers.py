@@ -51,7 +51,7 @@ def one_thread() -> AbstractContextManager[Any]:
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class InlineWorker:
     """One open fitter, in this thread."""
 
     fitter: Fitter
@@ -101,11 +101,11 @@ class Host:
     def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
         if tasks:
             with self.fitter() as fitter:
-                yield from Borrowed(fitter).run(tasks)
+                yield from InlineWorker(fitter).run(tasks)
 
     def fit(self, requests: Sequence[Request]) -> Iterator[tuple[int, Fit | Lost]]:
         with self.fitter() as fitter:
-            yield from Borrowed(fitter).fit(requests)
+            yield from InlineWorker(fitter).fit(requests)
 
 
 def _refuse_other_versions(wanted: Mapping[str, str], found: Mapping[str, str]) -> None:

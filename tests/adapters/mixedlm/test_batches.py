@@ -11,7 +11,7 @@ from scipy.stats import multivariate_normal
 import covstep
 from covstep.adapter import Request
 from covstep.plan import Plan
-from covstep.running.checked import checked
+from covstep.running.preparing import prepare_search
 from covstep_mixedlm.fitter import MixedFitter
 from lmm_support import MlEstimates, dense_loglik, simulate
 
@@ -32,7 +32,7 @@ def study(subjects, visits=4):
 def fitter(random, data, names):
     model = {"backend": "mixedlm", "formula": f"y ~ t + {random}"}
     plan = Plan.parse({"model": model, "candidates": [{"effects": names}]}, "")
-    with checked(plan, Path(), data) as found:
+    with prepare_search(plan, Path(), data) as found:
         yield MixedFitter(found.problem.spec)
 
 

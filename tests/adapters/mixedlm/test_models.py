@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 
 import covstep
 from covstep import InputError
-from covstep.results.record import LEADING
+from covstep.results.search_result import LEADING
 from lmm_support import dense_loglik, fit, simulate
 from support import EXAMPLES, overlap
 

@@ -8,7 +8,7 @@ import pytest
 from analytic_support import THETAS, Study, fitted
 from covstep_nlmixr2.optimise.covariance import covariance
 from covstep_nlmixr2.optimise.direct import Direct
-from covstep_nlmixr2.optimise.fitting import leap
+from covstep_nlmixr2.optimise.fitting import step_from_parent
 from covstep_nlmixr2.optimise.population import Eta, Population
 from covstep_nlmixr2.optimise.starts import scattered, surveyed
 
@@ -92,7 +92,7 @@ def test_a_parents_expansion_predicts_small_drops_and_one_more_confirms_them(tim
     ]:
         surface = study.surface(WEIGHT, effect)
         x = np.append(parent.x, 0)
-        before, guess = leap(surface, x, parent.value.modes)
+        before, guess = step_from_parent(surface, x, parent.value.modes)
         drop = parent.value.total - fitted(surface, x, parent.value.modes).value.total
         assert before == pytest.approx(parent.value.total, abs=0.01)
         assert before - guess.value.total == pytest.approx(drop, abs=0.1 + drop / 10)

@@ -26,7 +26,7 @@ _NAME = re.compile(r"\s*([^~]+?)\s*~\s*(\w+)\((.+)\)\s*")
 
 
 @dataclass(frozen=True)
-class Wish:
+class EffectRequest:
     """A covariate from a block, before the data says which forms apply."""
 
     block: Candidates
@@ -40,7 +40,7 @@ class Wish:
         return f"{'+'.join(self.parameters)}~{form}({self.covariate})"
 
 
-def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Wish]:
+def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[EffectRequest]:
     found, known = [], with_own(own)
 
     def forms(names: Sequence[str]) -> tuple[Form, ...]:
@@ -62,13 +62,15 @@ def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Wish]
             else list(zip(block.parameters))
         )
         pairs = product(owners, block.covariates)
-        found += [Wish(block, names, covariate, forms(block.forms)) for names, covariate in pairs]
+        found += [
+            EffectRequest(block, names, covariate, forms(block.forms)) for names, covariate in pairs
+        ]
         for name in block.effects:
             inner = name[5:-1] if name.startswith("free(") and name.endswith(")") else name
             if not (match := _NAME.fullmatch(inner)):
                 raise InputError(f"{name!r} is not an effect. Write it like 'cl~power(WT)'.")
             names = tuple(dict.fromkeys(map(str.strip, match[1].split("+"))))
-            found.append(Wish(block, names, match[3], forms([match[2]]), by_name=True))
+            found.append(EffectRequest(block, names, match[3], forms([match[2]]), by_name=True))
     return found
 
 
@@ -76,7 +78,7 @@ def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Wish]
 class Resolved:
     """One effect."""
 
-    wish: Wish
+    request: EffectRequest
     form: Form
     name: str
     reference: str
@@ -85,7 +87,7 @@ class Resolved:
     doubts: tuple[str, ...] = ()
 
     def declare(self, spanned: Mapping[Slot, Sequence[Floats]]) -> Effect:
-        wish, form, own = self.wish, self.form, self.form.own
+        request, form, own = self.request, self.form, self.form.own
         kept = {term.key for term in estimable(self.terms, spanned, strict=True)}
         if own and (idle := {term.coefficient for term in self.terms if term.key not in kept}):
             raise InputError(
@@ -99,48 +101,48 @@ class Resolved:
         references = [term.reference for term in self.terms]
         ways = [term.slot.way for term in self.terms]
         groups = (
-            f"{'free ' * frees}{name}~{wish.covariate.casefold()}" for name in wish.parameters
+            f"{'free ' * frees}{name}~{request.covariate.casefold()}" for name in request.parameters
         )
-        return wish.block.effect(
+        return request.block.effect(
             self.name,
-            repr((self.name, self.reference, references, wish.block.fixed, ways, *more)),
-            requires=[wish.name(form.extends)] if form.extends else [],
+            repr((self.name, self.reference, references, request.block.fixed, ways, *more)),
+            requires=[request.name(form.extends)] if form.extends else [],
             group=None if form.extends else tuple(groups),
-            covariates=(wish.covariate,),
-            target="+".join(wish.parameters),
-            df=len(kept) if wish.block.fixed is None else 0,
+            covariates=(request.covariate,),
+            target="+".join(request.parameters),
+            df=len(kept) if request.block.fixed is None else 0,
             reference=self.reference,
         )
 
 
 def resolve(
-    wanted: Sequence[Wish], records: Records, parameters: Mapping[str, Parameter]
+    wanted: Sequence[EffectRequest], records: Records, parameters: Mapping[str, Parameter]
 ) -> list[Resolved]:
     found = []
-    for wish in wanted:
-        if not wish.block.forced:
-            records.refuse_copy(wish.covariate, records.columns[wish.covariate])
-        owners = [parameters[name] for name in wish.parameters]
-        for form in _forms(wish, records, owners):
-            name = wish.name(form.name)
-            reference, shown = _reference(wish, form, records, name)
-            slots = [owner.slot(form, wish.block.scale) for owner in owners]
+    for request in wanted:
+        if not request.block.forced:
+            records.refuse_copy(request.covariate, records.columns[request.covariate])
+        owners = [parameters[name] for name in request.parameters]
+        for form in _forms(request, records, owners):
+            name = request.name(form.name)
+            reference, shown = _reference(request, form, records, name)
+            slots = [owner.slot(form, request.block.scale) for owner in owners]
             if len({slot.multiplies for slot in slots}) > 1:
                 raise InputError(
                     f"{name} would multiply one parameter and add to another, so they cannot "
                     "share a coefficient."
                 )
             like = (
-                Term(name, slot, form, wish.covariate, reference, np.empty(0)) for slot in slots
+                Term(name, slot, form, request.covariate, reference, np.empty(0)) for slot in slots
             )
-            terms = tuple(term for one in like for term in _terms(one, wish, records))
-            _check(terms, wish, records)
+            terms = tuple(term for one in like for term in _terms(one, request, records))
+            _check(terms, request, records)
             doubts = tuple(form.own.check(name, terms[0].values, reference)) if form.own else ()
             found.append(
-                Resolved(wish, form, name, shown, terms, () if wish.block.forced else doubts)
+                Resolved(request, form, name, shown, terms, () if request.block.forced else doubts)
             )
     fixed = {t.place: (one, t) for one in found for t in one.terms if t.fixed is not None}
-    return [one if one.wish.block.forced else _freeing(one, fixed) for one in found]
+    return [one if one.request.block.forced else _freeing(one, fixed) for one in found]
 
 
 def _freeing(one: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, Term]]) -> Resolved:
@@ -154,7 +156,7 @@ def _freeing(one: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, T
         raise InputError(
             f"{name} needs all its parameters fixed at one value, with one `reference`."
         )
-    if one.wish.block.reference is not None and one.reference != forced.reference:
+    if one.request.block.reference is not None and one.reference != forced.reference:
         raise InputError(f"{name} needs the `reference` of {forced.name}, {forced.reference}.")
     terms = (
         replace(first, effect=name, slot=term.slot, fixed=None, null=first.fixed or 0.0, frees=True)
@@ -168,26 +170,26 @@ def _is_continuous(records: Records, name: str) -> bool:
     return column.levels is None and not column.two_values()
 
 
-def _forms(wish: Wish, records: Records, owners: Sequence[Parameter]) -> list[Form]:
-    column, block = records.columns[wish.covariate], wish.block
+def _forms(request: EffectRequest, records: Records, owners: Sequence[Parameter]) -> list[Form]:
+    column, block = records.columns[request.covariate], request.block
     # In a block of both kinds of covariate, the forms are meant for the continuous ones.
-    mixed = not wish.by_name and any(_is_continuous(records, name) for name in block.covariates)
-    asked = [form for form in wish.forms if form.has_levels == (column.levels is not None)]
+    mixed = not request.by_name and any(_is_continuous(records, name) for name in block.covariates)
+    asked = [form for form in request.forms if form.has_levels == (column.levels is not None)]
     if column.levels is not None:
         has_numbers = any(records.columns[name].levels is None for name in block.covariates)
-        if wish.forms and not asked and (wish.by_name or not has_numbers):
-            raise InputError(f"{wish.covariate} is categorical, so its only form is factor.")
+        if request.forms and not asked and (request.by_name or not has_numbers):
+            raise InputError(f"{request.covariate} is categorical, so its only form is factor.")
         return [FORMS["factor"]]
 
     is_positive = (column.values > 0).all()
     if column.two_values():
         # Every form is then the same model, unless a factor would add where the others multiply.
         adds = block.scale is not None or all(owner.may_change_sign for owner in owners)
-        if FORMS["factor"] in wish.forms or (adds and (mixed or not asked)):
+        if FORMS["factor"] in request.forms or (adds and (mixed or not asked)):
             return [FORMS["factor"]]
         asked = [form for form in asked if is_positive or not (mixed and form.needs_positive)]
-    elif wish.forms and not asked:
-        raise InputError(f"To use {wish.covariate} as a factor, list it under `categorical`.")
+    elif request.forms and not asked:
+        raise InputError(f"To use {request.covariate} as a factor, list it under `categorical`.")
     if not asked:
         default = "power" if is_positive else "exponential"
         return [FORMS["linear" if block.scale in ("additive", "logit") else default]]
@@ -195,22 +197,24 @@ def _forms(wish: Wish, records: Records, owners: Sequence[Parameter]) -> list[Fo
     return list(needed.values())
 
 
-def _reference(wish: Wish, form: Form, records: Records, name: str) -> tuple[float, str]:
-    given, column = wish.block.reference, records.columns[wish.covariate]
+def _reference(
+    request: EffectRequest, form: Form, records: Records, name: str
+) -> tuple[float, str]:
+    given, column = request.block.reference, records.columns[request.covariate]
     if (levels := column.levels) is None:
         if isinstance(given, str):
             raise InputError(f"{name}: `reference` must be a number, not {given!r}.")
         if (pair := column.two_values()) and given is not None and given not in pair:
-            if any(_is_continuous(records, other) for other in wish.block.covariates):
+            if any(_is_continuous(records, other) for other in request.block.covariates):
                 given = None
             elif form.has_levels:
                 raise InputError(f"{name}: `reference` must be {pair[0]:g} or {pair[1]:g}.")
-        value = records.typical(wish.covariate) if given is None else given
+        value = records.typical(request.covariate) if given is None else given
         return value, f"{value:.10g}"
     # A block that mixes both kinds of covariate means its number for the continuous ones.
-    mixed = any(records.columns[other].levels is None for other in wish.block.covariates)
+    mixed = any(records.columns[other].levels is None for other in request.block.covariates)
     if given is None or (mixed and not isinstance(given, str)):
-        index = int(records.typical(wish.covariate))
+        index = int(records.typical(request.covariate))
         return index, levels[index]
     label = given if isinstance(given, str) else f"{given:.15g}"
     if label not in levels:
@@ -218,10 +222,10 @@ def _reference(wish: Wish, form: Form, records: Records, name: str) -> tuple[flo
     return levels.index(label), label
 
 
-def _terms(like: Term, wish: Wish, records: Records) -> Iterator[Term]:
-    column = records.columns[wish.covariate]
-    term = replace(like, values=column.values, fixed=wish.block.fixed)
-    centred = replace(term, centred=wish.block.reference is None)
+def _terms(like: Term, request: EffectRequest, records: Records) -> Iterator[Term]:
+    column = records.columns[request.covariate]
+    term = replace(like, values=column.values, fixed=request.block.fixed)
+    centred = replace(term, centred=request.block.reference is None)
     if own := term.form.own:
         for name, given in own.given.coefficients.items():
             yield replace(
@@ -237,7 +241,7 @@ def _terms(like: Term, wish: Wish, records: Records) -> Iterator[Term]:
                 yield replace(term, reference=value, level=level, baseline=term.reference)
 
 
-def _check(terms: Sequence[Term], wish: Wish, records: Records) -> None:
+def _check(terms: Sequence[Term], request: EffectRequest, records: Records) -> None:
     if not terms:
         return
     term = terms[0]

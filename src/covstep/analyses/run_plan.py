@@ -19,11 +19,11 @@ from covstep.results.observers import observers
 from covstep.results.searching import Search
 from covstep.results.tables import SCHEMAS, Tables
 from covstep.running.abilities import needs_of
-from covstep.running.checked import checked
 from covstep.running.job import Job, Options, job
+from covstep.running.preparing import prepare_search
 
 
-def conduct(
+def run_plan(
     plan: Plan,
     home: Path,
     frame: pd.DataFrame | None,
@@ -37,17 +37,17 @@ def conduct(
         plan.refuse_idle_keys()
     with ExitStack() as stack:
         watchers = observers(options.observers, plan.model["backend"])
-        study = stack.enter_context(checked(plan, home, frame, analyses[-1].strata()))
-        analyses[-1].check(study)
-        folder, problem = None, study.problem
+        prepared = stack.enter_context(prepare_search(plan, home, frame, analyses[-1].strata()))
+        analyses[-1].check(prepared)
+        folder, problem = None, prepared.problem
         if out is not None:
             tables = [f"{name}.csv" for name in (*SCHEMAS, *analyses[-1].tables)]
             names = [RESULT, REPLAY, REPORT, *tables, *problem.exports]
             folder = stack.enter_context(closing(Folder(Path(out), names, problem.slow)))
             folder.refuse_inputs(inputs(plan, home))
-            folder.claim(study.identity if problem.journalled else {"backend": study.backend})
-        journal, width = folder.journal if folder else None, analyses[-1].width(study)
-        with job(study, journal, watchers, options, width) as work:
+            folder.claim(prepared.identity if problem.journalled else {"backend": prepared.backend})
+        journal, width = folder.journal if folder else None, analyses[-1].width(prepared)
+        with job(prepared, journal, watchers, options, width) as work:
             work.require({**needs_of(plan), **analyses[-1].needs})
             result = _result(work, *_settled(work, analyses), folder)
         if folder:

@@ -28,7 +28,7 @@ _NO_STRATA = (
 
 
 @dataclass(frozen=True)
-class Checked:
+class PreparedSearch:
     """A plan, the problem that its adapter made of it, and the models that may be visited."""
 
     plan: Plan
@@ -111,9 +111,9 @@ def _counted(problem: Problem, rules: Rules) -> Iterator[Effect]:
 
 
 @contextmanager
-def checked(
+def prepare_search(
     plan: Plan, folder: Path, frame: pd.DataFrame | None = None, strata: str | None = None
-) -> Iterator[Checked]:
+) -> Iterator[PreparedSearch]:
     """Everything that can be refused is refused here, before any fit."""
     model = dict(plan.model)
     hooks = plugins.adapter(model.pop("backend"))
@@ -139,4 +139,4 @@ def checked(
             rules = replace(rules, test="chisq")
             if METHODS[rules.method].takes_steps or rules.screen:
                 problem = replace(problem, notes=(*problem.notes, _NO_STRATA))
-        yield Checked(plan, problem, space, rules, checksums(plan, folder))
+        yield PreparedSearch(plan, problem, space, rules, checksums(plan, folder))

@@ -88,7 +88,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Record(Outcome):
+class SearchResult(Outcome):
     """An outcome with its tables and files, in memory or read back from a run folder."""
 
     new_fits: int
