@@ -62,7 +62,9 @@ class GlmmFitter:
     """Fits any model of one `Spec` on one tape."""
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._tape, self._strata = spec, Tape(spec), Strata(spec)
+        self._spec = spec
+        self._tape = Tape(spec)
+        self._strata = Strata(spec)
         self._gram = spec.w.T @ spec.w / len(spec.w)
         self._alone: list[Tape] = []
 
@@ -81,7 +83,8 @@ class GlmmFitter:
 
     def learnt_from(self, rows: Ints) -> "GlmmFitter":
         spec = self._spec
-        candidates, records = list(spec.candidates.values()), spec.records.learnt_from(rows)
+        candidates = list(spec.candidates.values())
+        records = spec.records.learnt_from(rows)
         values = variables(spec.formula, candidates, records, spec.model.others())
         more = {"session": spec.session, "timeout": spec.timeout}
         return GlmmFitter(build(spec.model, candidates, records, values, **more))
@@ -99,7 +102,8 @@ class GlmmFitter:
 
     def _nearest(self, x: Floats, columns: Ints) -> Floats:
         """The nearest linear predictor that these columns give, and the other parameters."""
-        mean, gram = self._tape.mean, self._gram
+        mean = self._tape.mean
+        gram = self._gram
         found = x.copy()
         if x[np.setdiff1d(mean, columns)].any():
             found[mean] = 0
@@ -110,7 +114,9 @@ class GlmmFitter:
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
         for request in requests:
-            columns, parent, starts = self._columns(request.effects), request.parent, {}
+            columns = self._columns(request.effects)
+            parent = request.parent
+            starts = {}
             if parent:
                 near = self._warm(parent, self._tape.mean)
                 starts["the parent's optimum"] = self._warm(parent, columns), near
@@ -125,7 +131,8 @@ class GlmmFitter:
             yield self._fit(request.effects, starts, request.thorough or not parent)
 
     def _scattered(self, x: Floats, columns: Ints, seed: int) -> tuple[Floats, Floats]:
-        x, free = x.copy(), self._free(columns)
+        x = x.copy()
+        free = self._free(columns)
         x[self._tape.sds] = np.maximum(x[self._tape.sds], -1.5)
         x[free] += np.random.default_rng(seed).normal(size=len(free)) * np.where(
             free < len(self._tape.mean), 0.1, 0.5
@@ -141,8 +148,13 @@ class GlmmFitter:
         self, effects: Sequence[str], starts: Mapping[str, tuple[Floats, Floats]], thorough: bool
     ) -> Fit:
         """A variance at zero has no slope to leave by, so such an optimum gets a second start."""
-        spec, tape, columns = self._spec, self._tape, self._columns(effects)
-        found, retries, lost, before = list[tuple[Floats, float]](), [], False, tape.evaluations
+        spec = self._spec
+        tape = self._tape
+        columns = self._columns(effects)
+        found = list[tuple[Floats, float]]()
+        retries = []
+        lost = False
+        before = tape.evaluations
         for name, (start, near) in starts.items():
             try:
                 spec.session.recycle_if_grown()
@@ -203,7 +215,8 @@ class GlmmFitter:
         self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
     ) -> dict[str, Prediction]:
         """A score test, with the variances held where they are."""
-        x, found = self._warm(fit, self._tape.mean), {}
+        x = self._warm(fit, self._tape.mean)
+        found = {}
         with suppress(*_FAILURES):
             gradient = self._tape.value(x, True).gradient
             for name in candidates:
@@ -217,7 +230,8 @@ class GlmmFitter:
         self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
     ) -> list[float | None]:
         """On responses simulated from `fit`."""
-        x, drops = self._warm(fit, self._tape.mean), list[float | None]()
+        x = self._warm(fit, self._tape.mean)
+        drops = list[float | None]()
         for number in numbers:
             own = int(np.random.default_rng([seed, number]).integers(2**31 - 1))
             y = self._tape.call("simulated", x, seed=own)[: len(self._spec.y), 0]
@@ -233,7 +247,9 @@ class GlmmFitter:
     def held_out(self, effects: tuple[str, ...], fit: Fit, other: Fitter, units: Ints) -> Floats:
         """glmmTMB gives only a total, so each unit gets a tape."""
         assert isinstance(other, GlmmFitter)
-        spec, columns, tape = self._spec, self._columns(effects), self._tape
+        spec = self._spec
+        columns = self._columns(effects)
+        tape = self._tape
         natural = tape.natural(self._warm(fit, columns))
         raw = np.linalg.solve(spec.raw_to_orthonormal(self._gram, columns), natural[columns])
         natural[tape.mean] = spec.a[:-1, columns] @ raw

@@ -10,7 +10,8 @@ from covstep_glmmtmb.spec import Spec
 
 def is_separated(spec: Spec, columns: Ints, coefficients: Floats) -> bool:
     """Whether some change of the coefficients suits every record, and so has no end."""
-    x, share = spec.w[:, columns], spec.y / spec.trials
+    x = spec.w[:, columns]
+    share = spec.y / spec.trials
     binomial = spec.model.family == "binomial"
     sign = binomial * (share == 1) - 1.0 * (share == 0)
     if not sign.any() or spec.model.family == "gaussian":
@@ -21,7 +22,8 @@ def is_separated(spec: Spec, columns: Ints, coefficients: Floats) -> bool:
     # Imported here: it takes longer than most fits.
     from scipy.optimize import linprog
 
-    ends, inside = x[sign != 0] * sign[sign != 0, None], x[sign == 0]
+    ends = x[sign != 0] * sign[sign != 0, None]
+    inside = x[sign == 0]
     found = linprog(
         -ends.sum(axis=0), -ends, np.zeros(len(ends)), inside, np.zeros(len(inside)), (-1, 1)
     )
@@ -32,7 +34,8 @@ def overdispersion(spec: Spec, pearson: Floats, parameters: int) -> list[str]:
     """Residuals from the subjects' own predictions are small, so this errs towards silence."""
     if spec.model.distribution.dispersion or spec.trials.max() == 1 == spec.y.max():
         return []
-    total, df = float(spec.frequencies @ pearson**2), float(spec.frequencies.sum()) - parameters
+    total = float(spec.frequencies @ pearson**2)
+    df = float(spec.frequencies.sum()) - parameters
     if df < 1 or total < 1.2 * df or chdtrc(df, total) > 0.005:
         return []
     advice = (

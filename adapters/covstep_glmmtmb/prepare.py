@@ -128,10 +128,8 @@ def _notes(model: Model, values: Values) -> Iterator[str]:
 
 def prepare(study: Study) -> Problem:
     settings, session, versions, table, saved = _read(study)
-    model, built = (
-        _model(settings, table),
-        partial(build, session=session, timeout=settings.timeout),
-    )
+    model = _model(settings, table)
+    built = partial(build, session=session, timeout=settings.timeout)
     declared = read_candidates(study, model.formula, table, "glmmtmb")
     records, values = shared.read_records(
         study, table, model.formula, declared, settings.subject, model.others()

@@ -128,7 +128,8 @@ def build(
 ) -> Spec:
     y, trials, frequencies = _outcome(model, records, values)
     # Drawn towards the mean, so that every link is finite. It serves only to start from.
-    mean, link = y.sum() / trials.sum(), LINKS[model.link]
+    mean = y.sum() / trials.sum()
+    link = LINKS[model.link]
     with np.errstate(all="ignore"):
         near = link.forward(
             y if model.link == "identity" else (np.maximum(y / trials, 0) + mean) / 2
@@ -152,8 +153,11 @@ def build(
 
 
 def _outcome(model: Model, records: Records, values: Values) -> tuple[Floats, Floats, Floats]:
-    formula, family, ones = model.formula, model.distribution, np.ones(len(records))
-    found, is_binomial = values[formula.response], model.family == "binomial"
+    formula = model.formula
+    family = model.distribution
+    ones = np.ones(len(records))
+    found = values[formula.response]
+    is_binomial = model.family == "binomial"
     if is_binomial and isinstance(found, Column) and len(found.levels or ()) == 2:
         y = found.values
     else:
@@ -167,7 +171,9 @@ def _outcome(model: Model, records: Records, values: Values) -> tuple[Floats, Fl
     if formula.failures:
         trials = y + one_column(formula.failures, records, "the failures")
     elif is_binomial:
-        y, trials, weights = y * weights, weights, ones
+        y = y * weights
+        trials = weights
+        weights = ones
     allowed = family.allows(y) | ((y == 0) & bool(model.inflation.terms))
     if is_binomial:
         allowed &= family.allows(trials - y) & (trials > 0)
@@ -180,7 +186,8 @@ def _outcome(model: Model, records: Records, values: Values) -> tuple[Floats, Fl
 
 
 def _block(block: RandomBlock, records: Records, values: Values) -> Block:
-    group, found = ":".join(block.group), Matrix.of(block.terms, values, len(records))
+    group = ":".join(block.group)
+    found = Matrix.of(block.terms, values, len(records))
     text = f"{block.structure}({' + '.join(map(term_text, block.terms))} | {group})"
     if len(records.groups[group].levels or ()) < 2 or not found.names:
         raise InputError(f"{text} has only one level, or no column, so its variance is unknowable.")
@@ -190,7 +197,8 @@ def _block(block: RandomBlock, records: Records, values: Values) -> Block:
         return Block(found.w, found.a, found.names, "us", group)
     raw = (found.w @ found.a).round(10) if block.structure == "ar1" else found.w @ found.a
     if block.structure == "ar1":
-        (first, *others), size = block.terms, np.ones(len(found.names))
+        (first, *others) = block.terms
+        size = np.ones(len(found.names))
         if others or len(first) != 1 or not isinstance(values[first[0]], Column):
             raise InputError(
                 f"{text} needs one factor and no intercept: ar1(0 + factor(visit) | {group})."

@@ -71,7 +71,8 @@ class Strata:
     @cached_property
     def levels(self) -> list[_Level]:
         """The coarsest first."""
-        found, ones = [], np.ones((len(self.spec.w), 1))
+        found = []
+        ones = np.ones((len(self.spec.w), 1))
         for block in self.spec.blocks:
             intercepts = self._level(block, ones, 1, None) if _has_intercept(block) else None
             found += [intercepts] if intercepts else []
@@ -89,7 +90,8 @@ class Strata:
         self, columns: Ints, places: Mapping[str, Sequence[int]], working: Callable[[], Working]
     ) -> dict[str, Stratum]:
         """`places` are those of each effect among a model's `columns`."""
-        found, shares = {}, None
+        found = {}
+        shares = None
         for name, own in ((name, list(own)) for name, own in places.items() if own):
             raw = self.spec.a[:-1, columns[own]]
             if home := next((x for x in self.levels if x.spans(raw, self.spec.names)), None):
@@ -107,16 +109,19 @@ class Shares:
     """How the variance of one model's coefficients divides among the levels."""
 
     def __init__(self, strata: Strata, columns: Ints, working: Working) -> None:
-        spec, (weights, covariances) = strata.spec, working
+        spec = strata.spec
+        (weights, covariances) = working
         self._levels = strata.levels
         # With the records weighted, their covariance is V = I + Z Z'.
-        root, parts = np.sqrt(weights)[:, None], []
+        root = np.sqrt(weights)[:, None]
+        parts = []
         for block, covariance in zip(spec.blocks, covariances):
             sizes, axes = np.linalg.eigh(covariance)
             own = block.w @ (axes * np.sqrt(np.maximum(sizes, 0)))
             codes = spec.records.groups[block.group].codes
             parts.append(by_group(codes, int(codes.max()) + 1, root * own))
-        z, x = sparse.hstack(parts, format="csc"), root * spec.w[:, columns]
+        z = sparse.hstack(parts, format="csc")
+        x = root * spec.w[:, columns]
         inner = sparse.csc_array(z.T @ z + sparse.eye_array(z.shape[1]))
         effects = splu(inner, "MMD_AT_PLUS_A", 0.0).solve(z.T @ x)
         rest = x - z @ effects
@@ -125,7 +130,8 @@ class Shares:
         self._whiten = axes / np.sqrt(np.maximum(sizes, 1e-14 * sizes.max(initial=0)))
 
         # The whitened coefficients are estimated by rest' y. Each level takes its part of that.
-        rest, pieces = rest @ self._whiten, []
+        rest = rest @ self._whiten
+        pieces = []
         for level in self._levels:
             left = _left_within(level.codes, root * level.z, rest)
             pieces.append(rest - left)
@@ -151,7 +157,8 @@ class Shares:
         # One grouping factor's intercepts and slopes are estimated from the same units.
         groups = np.array([*(level.group for level in self._levels), ""])
         weights = shares * ((groups == groups[:, None]) @ shares)
-        by_units, by_df = weights @ (1 / self._units), weights @ (1 / self._df)
+        by_units = weights @ (1 / self._units)
+        by_df = weights @ (1 / self._df)
         if by_df < 1 / _ENDLESS:
             return Stratum(math.inf, math.inf)
         return Stratum(round(1 / by_units, 3), round(1 / by_df, 3))

@@ -38,10 +38,16 @@ class Optimum:
     def __init__(
         self, tape: Tape, gram: Floats, effects: Sequence[str], columns: Ints, x: Floats
     ) -> None:
-        self.tape, self.spec, self.gram = tape, tape.spec, gram
-        self.effects, self.columns, self.x, self.par = effects, columns, x, tape.natural(x)
+        self.tape = tape
+        self.spec = tape.spec
+        self.gram = gram
+        self.effects = effects
+        self.columns = columns
+        self.x = x
+        self.par = tape.natural(x)
         found = tape.call("random_parts", x)
-        self.covariances, self.modes = list[Floats](), list[Floats]()
+        self.covariances = list[Floats]()
+        self.modes = list[Floats]()
         for block, own in zip(self.spec.blocks, found["blocks"]):
             self.modes.append(
                 own["modes"][: len(self.spec.records.groups[block.group].levels or ())]
@@ -53,7 +59,8 @@ class Optimum:
 
     def _predictors(self) -> tuple[Floats, Floats]:
         """The linear predictor without the random effects, and with them."""
-        spec, groups = self.spec, self.spec.records.groups
+        spec = self.spec
+        groups = self.spec.records.groups
         fixed = spec.w[:, :-1] @ self.par[self.tape.mean] + spec.offset
         pairs = zip(spec.blocks, self.modes)
         return fixed, fixed + sum(
@@ -67,8 +74,10 @@ class Optimum:
         )
 
     def working(self) -> Working:
-        spec, (_, eta) = self.spec, self._predictors()
-        inverse, step = LINKS[spec.model.link].inverse, 1e-5 * (np.abs(eta) + 1e-3 * self.tape.unit)
+        spec = self.spec
+        (_, eta) = self._predictors()
+        inverse = LINKS[spec.model.link].inverse
+        step = 1e-5 * (np.abs(eta) + 1e-3 * self.tape.unit)
         slope = (inverse(eta + step) - inverse(eta - step)) / (2 * step)
         variance = self._variance(inverse(eta))
         if spec.model.distribution.dispersion and not len(self.tape.dispersion):
@@ -77,12 +86,16 @@ class Optimum:
         return weights + 1e-9 * weights.mean(), self.covariances
 
     def residuals(self) -> pd.DataFrame:
-        spec, tape, records = self.spec, self.tape, self.spec.records
-        inverse, (fixed, eta) = LINKS[spec.model.link].inverse, self._predictors()
+        spec = self.spec
+        tape = self.tape
+        records = self.spec.records
+        inverse = LINKS[spec.model.link].inverse
+        (fixed, eta) = self._predictors()
         mean = inverse(eta)
         zero = expit(self._fitted(spec.inflation, tape.inflation)) * bool(len(tape.inflation))
         variance = self._variance(mean)
-        observed, population = spec.y / spec.trials, (1 - zero) * inverse(fixed)
+        observed = spec.y / spec.trials
+        population = (1 - zero) * inverse(fixed)
         residual = observed - (1 - zero) * mean
         standardised = residual / np.sqrt((1 - zero) * (variance + zero * mean**2))
         if spec.model.distribution.dispersion and not len(tape.dispersion):
@@ -113,7 +126,8 @@ class Optimum:
 
     def _variances(self, block: Block, covariance: Floats, modes: Floats) -> Iterator[Estimate]:
         back = np.linalg.inv(block.a)
-        natural, sds = back @ covariance @ back.T, (modes @ back.T).std(axis=0, ddof=1)
+        natural = back @ covariance @ back.T
+        sds = (modes @ back.T).std(axis=0, ddof=1)
         names = ["ar1"] if block.structure == "ar1" else block.names
         for i, name in enumerate(names):
             shrinkage = 1 - sds[i] / math.sqrt(natural[i, i])
@@ -128,12 +142,14 @@ class Optimum:
                 break
 
     def _others(self, free: Ints, covariance: Floats) -> Iterator[Estimate]:
-        spec, tape = self.spec, self.tape
+        spec = self.spec
+        tape = self.tape
         for title, matrix, own in (
             ("zero inflation", spec.inflation, tape.inflation),
             (f"log {spec.model.distribution.dispersion}", spec.dispersion, tape.dispersion),
         ):
-            back, places = np.linalg.inv(matrix.a), np.flatnonzero(np.isin(free, own))
+            back = np.linalg.inv(matrix.a)
+            places = np.flatnonzero(np.isin(free, own))
             errors = np.sqrt((back @ covariance[np.ix_(places, places)] @ back.T).diagonal())
             for name, value, se in zip(matrix.names, back @ self.par[own], errors):
                 yield Estimate(f"{title}: {name}", value, "residual", se or None)
@@ -141,12 +157,15 @@ class Optimum:
             yield from self._variances(*parts)
 
     def summary(self, fit: Fit, strata: Strata, final: bool) -> Summary:
-        spec, columns, count = self.spec, self.columns, len(self.columns)
+        spec = self.spec
+        columns = self.columns
+        count = len(self.columns)
         free = np.append(columns, np.arange(len(self.tape.mean), self.tape.size))
         found = self._covariance(free)
         covariance = np.zeros((len(free),) * 2) if found is None else found
         back = np.linalg.inv(spec.raw_to_orthonormal(self.gram, columns))
-        values, own = back @ self.par[columns], back @ covariance[:count, :count] @ back.T
+        values = back @ self.par[columns]
+        own = back @ covariance[:count, :count] @ back.T
         names = [spec.names[column] for column in columns]
         owners = {index: name for name in self.effects for index in spec.columns[name]}
         shares = Shares(strata, columns, self.working())
@@ -166,7 +185,8 @@ class Optimum:
         for name in self.effects:
             if (size := spec.candidates[name].block.fixed) is not None:
                 estimates.append(Estimate(name, size, estimated=False, effect=name))
-        link, contrasts = spec.model.link, Contrasts(spec, columns)
+        link = spec.model.link
+        contrasts = Contrasts(spec, columns)
         labels = {
             "ratio": "Odds ratio" if link == "logit" else spec.model.distribution.ratio,
             "difference": "the response" if link == "identity" else f"the {link} of the mean",
@@ -224,7 +244,8 @@ class Optimum:
 
     def _quadratic(self) -> Quadratic:
         """With the variances held where they are."""
-        tape, spec = self.tape, self.spec
+        tape = self.tape
+        spec = self.spec
         information = tape.hessian(self.x, tape.mean) / 2
         # Differences leave an aliased direction with a little curvature of either sign.
         sizes, axes = np.linalg.eigh(self.gram[:-1, :-1])
@@ -250,10 +271,13 @@ class Optimum:
         return pd.DataFrame(rows, columns=["group", "level", "term", "value"])
 
     def _for_plain_fit(self, equation: str) -> dict[str, Any]:
-        spec, tape, model = self.spec, self.tape, self.spec.model
+        spec = self.spec
+        tape = self.tape
+        model = self.spec.model
         blocks = []
         for block, own, covariance in zip(spec.blocks, tape.thetas, self.covariances):
-            theta, back = self.par[own], np.linalg.inv(block.a)
+            theta = self.par[own]
+            back = np.linalg.inv(block.a)
             theta[: block.sds] += np.log(np.abs(back.diagonal()))[: block.sds]
             levels = len(spec.records.groups[block.group].levels or ())
             found = {"structure": block.structure, "levels": levels, "theta": theta}

@@ -19,7 +19,10 @@ from covstep_shared.descent import Descent, descend
 
 GAIN, STALL = 4e-6, 0.004
 """In deviance: stop below the first, and fail if a fresh Hessian still promises the second."""
-COLLAPSED, _STEP, _RADIUS, _ROUNDS = -4.0, 1e-4, 2.0, 30
+COLLAPSED = -4.0
+_STEP = 1e-4
+_RADIUS = 2.0
+_ROUNDS = 30
 
 
 class Unsolved(Exception):
@@ -38,13 +41,15 @@ class Tape:
     """One `Spec` in R."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec, self._data = spec, spec.for_r()
+        self.spec = spec
+        self._data = spec.for_r()
         self._key = digest(*_arrays(self._data))
         self.unit = float(spec.response.std()) or 1.0 if LINKS[spec.model.link].has_units else 1.0
         sizes = [len(spec.names), len(spec.inflation.names), len(spec.dispersion.names)]
         ends = np.cumsum([0, *sizes, *map(_parameters, spec.blocks)])
         self.mean, self.inflation, self.dispersion, *self.thetas = map(np.arange, ends, ends[1:])
-        self.size, self.evaluations = int(ends[-1]), 0
+        self.size = int(ends[-1])
+        self.evaluations = 0
         self.sds = np.concatenate([t[: b.sds] for t, b in zip(self.thetas, spec.blocks)])
         self.scale, self.shift = np.ones(self.size), np.zeros(self.size)
         self.scale[self.mean], self.shift[self.sds] = self.unit, math.log(self.unit)
@@ -66,8 +71,10 @@ class Tape:
 
     @cached_property
     def start(self) -> Floats:
-        x, base = np.zeros(self.size), list(self.spec.base)
-        x[base], x[self.sds] = self.spec.a[base, -1] / self.unit, -0.7
+        x = np.zeros(self.size)
+        base = list(self.spec.base)
+        x[base] = self.spec.a[base, -1] / self.unit
+        x[self.sds] = -0.7
         rare = np.full(len(self.spec.y), -2.0)
         x[self.inflation] = np.linalg.lstsq(self.spec.inflation.w, rare)[0]
         return np.asarray(x)
@@ -93,7 +100,8 @@ class Tape:
 
     def minimise(self, start: Floats, free: Ints, near: Floats) -> tuple[Floats, float]:
         """`near` is a point whose Hessian will do."""
-        x, hessian = start.copy(), positive(self.hessian(near, free))
+        x = start.copy()
+        hessian = positive(self.hessian(near, free))
 
         def function(own: Floats, _: object = None, fresh: bool = False) -> Value:
             x[free] = own
@@ -104,8 +112,10 @@ class Tape:
         if math.isinf(here.value.total):
             raise Unsolved("its likelihood is not finite at the start")
         for _ in range(_ROUNDS):
-            before, here = here, descend(function, here, here.x - _RADIUS, here.x + _RADIUS, GAIN)
-            x[free], slope = here.x, here.value.gradient
+            before = here
+            here = descend(function, here, here.x - _RADIUS, here.x + _RADIUS, GAIN)
+            x[free] = here.x
+            slope = here.value.gradient
             if np.abs(here.x - before.x).max() > 0.99 * _RADIUS:
                 continue
             left = slope @ np.linalg.solve(here.hessian, slope) / 2

@@ -14,7 +14,8 @@ _AGREEMENT = 0.02
 
 def with_final_fit(summary: Summary, spec: Spec, lme4: Lme4, fitted: Fitted) -> Summary:
     """`fitted` has the ML likelihood at the variances that lme4 should find, by either method."""
-    loglik, blocks = -float(fitted.profile.deviance[0]) / 2, []
+    loglik = -float(fitted.profile.deviance[0]) / 2
+    blocks = []
     for grouping, root in zip(spec.groupings, fitted.roots):
         natural = grouping.to_natural @ root
         blocks += [

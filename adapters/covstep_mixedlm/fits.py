@@ -40,8 +40,12 @@ class Fits:
 
     def __init__(self, spec: Spec) -> None:
         products = Products(spec.w, spec.groupings)
-        self._spec, self.batches, self.entries = spec, Batches(products), products.entries
-        self.gram, self.response, self._blank = products.gram, products.blank - 1, products.blank
+        self._spec = spec
+        self.batches = Batches(products)
+        self.entries = products.entries
+        self.gram = products.gram
+        self.response = products.blank - 1
+        self._blank = products.blank
         self._aliased = len(independent(self.gram, np.arange(self.response))) < self.response
         self._granule = min(4, max([1, *map(len, spec.columns.values())]))
         forced = (one for one in spec.candidates.values() if one.block.forced)
@@ -67,10 +71,8 @@ class Fits:
 
     def restricted(self, columns: Ints, fit: Fit) -> tuple[Fitted, tuple[str, ...]]:
         """The same model by REML, and its flags."""
-        batches, row = (
-            Batches(self.batches.products, RestrictedProfile),
-            np.append(columns, self.response),
-        )
+        batches = Batches(self.batches.products, RestrictedProfile)
+        row = np.append(columns, self.response)
         found, sizes = batches.fit(
             Models(row[None]), self.entries.join(fit.warm)[None], batches.rough
         )
@@ -81,15 +83,18 @@ class Fits:
 
     def _lay(self, effects: Sequence[str], before: set[str], theirs: tuple[int, ...]) -> _Laid:
         """A parent has the effects `before`, and the columns `theirs`."""
-        columns, added = self.columns(effects).tolist(), set(effects) - before
+        columns = self.columns(effects).tolist()
+        added = set(effects) - before
         have = set(columns)
         lost = len(theirs) - len(have.intersection(theirs))
         # A model that adds must keep all of its parent's columns to share them, for its strata.
         if self.batches.shares and lost <= (0 if added else len(theirs) / 3):
-            shared, row = theirs, [column if column in have else self._blank for column in theirs]
+            shared = theirs
+            row = [column if column in have else self._blank for column in theirs]
             row += sorted(have.difference(theirs))
         else:
-            shared, row = (), columns
+            shared = ()
+            row = columns
         # Padded so that most of a step's models are alike.
         row += [self._blank] * ((len(theirs) - len(row)) % self._granule)
         # A model that adds one effect is for testing it. In a small study the others matter too.
@@ -129,11 +134,13 @@ class Fits:
         return [fits[index] for index in range(len(models))]
 
     def _fit(self, laid: Sequence[_Laid], start: Floats | None, wide: bool) -> Iterator[Fit]:
-        spec, entries = self._spec, self.entries
+        spec = self._spec
+        entries = self.entries
         models = Models(np.array([one.row for one in laid]), np.array(laid[0].shared, np.intp))
         starts = None if start is None else start[None].repeat(len(laid), axis=0)
         found, sizes = self.batches.fit(models, starts, wide)
-        deviances, last = found.deviance.tolist(), found.solution[:, -1:]
+        deviances = found.deviance.tolist()
+        last = found.solution[:, -1:]
 
         tested = {
             (index, name): places
@@ -190,7 +197,9 @@ class Fits:
         )
 
     def strata(self, effects: Sequence[str], fit: Fit) -> dict[str, Stratum]:
-        columns, root = self.columns(effects), self.entries.join(fit.warm)
-        places, model = self._places(effects, columns.tolist()), np.append(columns, self.response)
+        columns = self.columns(effects)
+        root = self.entries.join(fit.warm)
+        places = self._places(effects, columns.tolist())
+        model = np.append(columns, self.response)
         wanted = [(0, own) for own in places.values()]
         return dict(zip(places, self.batches.strata(Models(model[None]), root[None], wanted)))

@@ -55,8 +55,10 @@ class MixedFitter:
     """For one `Spec`."""
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._fits = spec, Fits(spec)
-        self._columns, self._fitted = self._fits.columns, self._fits.fitted
+        self._spec = spec
+        self._fits = Fits(spec)
+        self._columns = self._fits.columns
+        self._fitted = self._fits.fitted
         self._every = np.arange(self._fits.response)
 
     def versions(self) -> Mapping[str, str]:
@@ -70,7 +72,8 @@ class MixedFitter:
         return MixedFitter(self._spec.take(rows, units))
 
     def learnt_from(self, rows: Ints) -> "MixedFitter":
-        formula, candidates = self._spec.formula, list(self._spec.candidates.values())
+        formula = self._spec.formula
+        candidates = list(self._spec.candidates.values())
         records = self._spec.records.learnt_from(rows)
         values = variables(formula, candidates, records)
         return MixedFitter(build(formula, candidates, records, values))
@@ -80,7 +83,8 @@ class MixedFitter:
         from covstep_mixedlm.numerics.held_out import log_likelihoods
 
         assert isinstance(other, MixedFitter)
-        columns, theirs = self._columns(effects), other._spec
+        columns = self._columns(effects)
+        theirs = other._spec
         fitted = self._fitted(columns, fit)
         values = self._fits.coefficients(columns[None], fitted.contrast[None])[0]
         residuals = theirs.w @ (theirs.a[:, -1] - theirs.a[:, columns] @ values)
@@ -105,7 +109,8 @@ class MixedFitter:
             chosen = np.append(columns, self._fits.response)
             return float(np.linalg.cholesky(s[np.ix_(chosen, chosen)])[-1, -1])
 
-        current, predictions = self._columns(effects), {}
+        current = self._columns(effects)
+        predictions = {}
         before = unexplained(current)
         for name in candidates:
             with suppress(np.linalg.LinAlgError):
@@ -118,12 +123,15 @@ class MixedFitter:
         self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
     ) -> list[float | None]:
         """On responses simulated from `fit`, which are fitted together as further columns."""
-        spec, entries, start = self._spec, self._fits.entries, self._fits.entries.join(fit.warm)
+        spec = self._spec
+        entries = self._fits.entries
+        start = self._fits.entries.join(fit.warm)
         kept = spec.chosen((*effects, added))
         seeds = (np.random.default_rng([seed, number]) for number in numbers)
         responses = [simulate(spec.groupings, entries.split(start), rng) for rng in seeds]
         batches = Batches(Products(np.column_stack([spec.w[:, kept], *responses]), spec.groupings))
-        starts, deviances = start[None].repeat(len(numbers), axis=0), []
+        starts = start[None].repeat(len(numbers), axis=0)
+        deviances = []
         for model in (effects, (*effects, added)):
             shared = np.searchsorted(kept, self._columns(model))
             rows = np.array([[*shared, len(kept) + index] for index in range(len(numbers))])

@@ -29,7 +29,8 @@ def _records(model: Any, study: Study) -> tuple[pd.DataFrame, list[str]]:
     """The rows that the model was made from, in its order."""
     if study.data.path is not None:
         raise InputError("A MixedLM brings its own data. Give no path, or give a DataFrame.")
-    frame, used = model.data.frame if study.frame is None else study.frame, model.data.row_labels
+    frame = model.data.frame if study.frame is None else study.frame
+    used = model.data.row_labels
     if frame.index.equals(used):
         return frame.copy(deep=False), []
     if not frame.index.is_unique or not used.isin(frame.index).all():
@@ -67,8 +68,10 @@ def translate(given: Any, study: Study) -> tuple[str, Table, GivenFit]:
         slopes = [column(x, name) for x, name in zip(matrix.T, names) if (x != 1).any()]
         return " + ".join(["1" if len(slopes) < matrix.shape[1] else "0", *slopes])
 
-    group, bars = column(model.groups, "Group"), []
-    groups, random = np.unique(model.groups, return_inverse=True)[1], list[RandomTerm]()
+    group = column(model.groups, "Group")
+    bars = []
+    groups = np.unique(model.groups, return_inverse=True)[1]
+    random = list[RandomTerm]()
     if model.k_re:
         # A fit with `free` holds some covariances at exactly zero.
         covariance = np.asarray(getattr(given, "cov_re", np.ones((model.k_re, model.k_re))))
@@ -77,14 +80,16 @@ def translate(given: Any, study: Study) -> tuple[str, Table, GivenFit]:
             raise InputError("This MixedLM fixes some covariances at zero. Write it as a formula.")
         bar = "||" if held.any() else "|"
         bars.append(f"({terms(model.exog_re, model.data.exog_re_names)} {bar} {group})")
-        z, every = np.asarray(model.exog_re, dtype=float), np.arange(model.k_re)
+        z = np.asarray(model.exog_re, dtype=float)
+        every = np.arange(model.k_re)
         for own in every[:, None] if held.any() else [every]:
             random.append(
                 RandomTerm(bars[-1], "us", groups, z[:, own], covariance[np.ix_(own, own)])
             )
     components = getattr(given, "vcomp", np.ones(len(model.exog_vc.names)))
     for name, matrices, variance in zip(model.exog_vc.names, model.exog_vc.mats, components):
-        levels, values = np.zeros(len(frame), dtype=int), np.zeros(len(frame))
+        levels = np.zeros(len(frame), dtype=int)
+        values = np.zeros(len(frame))
         for label, matrix in zip(model.group_labels, matrices):
             dense = matrix.toarray() if hasattr(matrix, "toarray") else np.asarray(matrix)
             if ((dense != 0).sum(axis=1) > 1).any():
@@ -93,7 +98,8 @@ def translate(given: Any, study: Study) -> tuple[str, Table, GivenFit]:
                     "which lme4's notation cannot say."
                 )
             rows = model.row_indices[label]
-            levels[rows], values[rows] = np.abs(dense).argmax(axis=1), dense.sum(axis=1)
+            levels[rows] = np.abs(dense).argmax(axis=1)
+            values[rows] = dense.sum(axis=1)
         within = f":{column(levels, name)}" if levels.any() else ""
         bars.append(f"({terms(values[:, None], [f'{name}_value'])} | {group}{within})")
         codes = groups * (levels.max() + 1) + levels

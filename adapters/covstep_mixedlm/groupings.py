@@ -50,7 +50,9 @@ def _grouping(
         raise InputError(
             f"The grouping factor {name} has {problem}, so its variance is unknowable."
         )
-    z, inverses, slices = [], [], []
+    z = []
+    inverses = []
+    slices = []
     names: list[str] = []
     for block in blocks:
         design = Design(block.terms, values, len(records))
@@ -79,7 +81,8 @@ def inseparable(groupings: Sequence[Grouping]) -> list[str]:
     Var(y) is linear in the variances and covariances. Their matrices are dependent just when
     their products with random vectors are.
     """
-    records, owners = len(groupings[0].codes), ["the residual"]
+    records = len(groupings[0].codes)
+    owners = ["the residual"]
     entries = []
     for g in groupings:
         pairs = [
@@ -96,7 +99,8 @@ def inseparable(groupings: Sequence[Grouping]) -> list[str]:
         for rows in np.array_split(np.arange(records), 1 + records // 50_000):
             columns = [probe[rows, None]]
             for g, total, (i, j) in zip(groupings, sums, entries):
-                z, u = g.z[rows], total[g.codes[rows]]
+                z = g.z[rows]
+                u = total[g.codes[rows]]
                 columns.append(z[:, i] * u[:, j] + z[:, j] * u[:, i])
             gram += (whole := np.hstack(columns)).T @ whole
     size = np.sqrt(np.maximum(gram.diagonal(), 1e-12 * gram.max()))

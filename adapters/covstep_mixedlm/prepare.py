@@ -25,7 +25,8 @@ from covstep_shared.formula.refit import data_for_refit
 from covstep_shared.formula.starting import separated
 
 # Past either size a fit takes long enough to be worth a worker process.
-SLOW_OUTSIDE, SLOW_INSIDE = 600, 200_000
+SLOW_OUTSIDE = 600
+SLOW_INSIDE = 200_000
 
 
 class Settings(Section):
@@ -94,7 +95,8 @@ def outline(study: Study) -> Outline:
 
 def prepare(study: Study) -> Problem:
     base = _read(study)
-    settings, table = base.settings, base.table
+    settings = base.settings
+    table = base.table
     declared = read_candidates(study, base.formula, table, "mixedlm")
     records, values = shared.read_records(study, table, base.formula, declared, settings.subject)
     if settings.family is None:

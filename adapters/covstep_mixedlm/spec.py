@@ -63,7 +63,8 @@ class Spec(Fixed):
         return self.w @ weights
 
     def take(self, rows: Ints, units: Ints) -> "Spec":
-        taken, groupings = self.at(rows, units), []
+        taken = self.at(rows, units)
+        groupings = []
         for g in self.groupings:
             group = taken.records.groups[g.name]
             groupings.append(

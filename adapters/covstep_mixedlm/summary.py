@@ -27,7 +27,8 @@ def variances(spec: Spec, roots: Sequence[Floats], sigma2: Floats) -> list[dict[
     """For a stack of models, each one's variances and correlations by name."""
     columns = {}
     for grouping, root in zip(spec.groupings, roots):
-        natural, terms = grouping.to_natural @ root, grouping.terms
+        natural = grouping.to_natural @ root
+        terms = grouping.terms
         covariance = sigma2[:, None, None] * natural @ natural.mT
         for i, term in enumerate(terms):
             columns[f"var({term} | {grouping.name})"] = covariance[:, i, i].tolist()
@@ -53,7 +54,8 @@ def summarise(
 ) -> Summary:
     """`fitted` is by REML, and `values` are its fixed effects."""
     assert isinstance(fitted.profile, RestrictedProfile)
-    satterthwaite, a = Satterthwaite(fitted.profile), spec.raw_to_orthonormal(gram, columns)
+    satterthwaite = Satterthwaite(fitted.profile)
+    a = spec.raw_to_orthonormal(gram, columns)
     # The coefficients' covariance is spread @ spread'.
     spread = math.sqrt(fitted.sigma2) * np.linalg.solve(a, fitted.inverse[:-1, :-1])
     owners = {index: name for name in effects for index in spec.columns[name]}
@@ -78,7 +80,8 @@ def summarise(
         shrinkage = 1 - sd / math.sqrt(value) if sd and value else None
         estimates.append(Estimate(name, value, kind, shrinkage=shrinkage))
 
-    names, flags = [spec.names[index] for index in columns], []
+    names = [spec.names[index] for index in columns]
+    flags = []
     if final and (tangled := inseparable(spec.groupings)):
         flags.append(
             f"the design cannot separate the variances of {listing(tangled)}: other values fit "
@@ -113,7 +116,8 @@ def _contrasts(
     ):
         change = float(weights @ values)
         slopes = {name: weight for name, weight in zip(names, weights.tolist()) if weight}
-        low, high = change - margin, change + margin
+        low = change - margin
+        high = change + margin
         yield Contrast(effect, label, change, low, high, "difference", slopes, Stratum(df, df))
 
 
@@ -132,7 +136,8 @@ def _residuals(
 ) -> pd.DataFrame:
     marginal = spec.residuals(columns, fitted.contrast)
     random = sum((g.z * b.T[g.codes]).sum(axis=1) for g, b in zip(spec.groupings, predicted))
-    residual, subjects = marginal - random, spec.records.subjects
+    residual = marginal - random
+    subjects = spec.records.subjects
     return pd.DataFrame(
         {
             "row": spec.records.row_numbers,

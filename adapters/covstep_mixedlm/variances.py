@@ -26,7 +26,8 @@ def simulate(
 
 
 def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
-    records, subject = spec.records, spec.records.subject
+    records = spec.records
+    subject = spec.records.subject
     subjects = records.subjects.codes
     in_base = [
         name for term in spec.formula.fixed for variable in term for name in variable.columns
@@ -40,7 +41,8 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
     rows = np.flatnonzero(subjects <= subjects.max() * MOST_RECORDS / len(subjects))
     rows = rows[np.lexsort((varying[time][rows] if time else rows, subjects[rows]))]
 
-    residuals, random = spec.residuals(columns, fitted.contrast), list[Floats]()
+    residuals = spec.residuals(columns, fitted.contrast)
+    random = list[Floats]()
     for grouping, (effects,) in zip(spec.groupings, fitted.predicted(fitted.contrast)):
         home = np.empty(subjects.max() + 1, dtype=np.intp)
         home[subjects] = grouping.codes
@@ -49,7 +51,8 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
         else:
             residuals = residuals - np.vecdot(grouping.z, effects.T[grouping.codes])
     within = WithinResiduals(subjects[rows], residuals[rows], random)
-    found, y = [], spec.response
+    found = []
+    y = spec.response
     if 0 <= y.min() < 5 and not (y % 1).any() and ((y - y.mean()) ** 3).mean() > y.std() ** 3:
         found.append(
             f"{spec.formula.response.text} looks like skewed counts, which a normal error does not "

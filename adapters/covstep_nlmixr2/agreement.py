@@ -38,7 +38,8 @@ def agreement(
     engine: Engine, inputs: Floats, varying: dict[int, Floats], outputs: dict[str, Floats]
 ) -> Agreement:
     """`outputs` is what rxode2 gave for this one set of inputs, with the probes."""
-    program, subjects = engine.program, np.arange(inputs.shape[2])
+    program = engine.program
+    subjects = np.arange(inputs.shape[2])
     values = engine.values(subjects, inputs, varying)
     rows = np.flatnonzero(values.regimen.evid == 0)
     theirs = {state: outputs[f"amount in {state}"] for state in program.live}

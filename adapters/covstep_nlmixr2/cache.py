@@ -32,7 +32,8 @@ def contents(private: Path) -> set[str]:
 
 def restore(key: str, private: Path) -> bool:
     """Whether anything was put in `private`. A damaged entry gives nothing."""
-    entry, present = _root() / f"{key}.zip", contents(private)
+    entry = _root() / f"{key}.zip"
+    present = contents(private)
     try:
         with zipfile.ZipFile(entry) as archive:
             if archive.testzip():

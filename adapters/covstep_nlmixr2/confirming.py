@@ -39,7 +39,8 @@ def _scores_or_errors(spec: Spec, optima: Sequence[Optimum], seconds: float) -> 
 
 
 def _judged(spec: Spec, fit: Fit, optimum: Optimum, score: Score | str) -> Confirmation:
-    ofv, allowed = fit.deviance - len(spec.observed) * LOG_2PI, spec.allowed_gap(fit)
+    ofv = fit.deviance - len(spec.observed) * LOG_2PI
+    allowed = spec.allowed_gap(fit)
     if isinstance(score, str):
         difference = f"nlmixr2 could not evaluate it: {score}"
     elif unsolved := np.isnan(score.each).sum():
@@ -72,15 +73,18 @@ def _direct(spec: Spec, optimum: Optimum) -> Direct:
         return own
     by_rxode2 = replace(spec, engine=replace(spec.engine, exact=False)).predictor
     other = Direct(optimum.layout, by_rxode2, spec.approximation, optimum.x)
-    ours, theirs = own.predictions(optimum.etas), other.predictions(optimum.etas)
+    ours = own.predictions(optimum.etas)
+    theirs = other.predictions(optimum.etas)
     agrees = np.isclose(ours, theirs, rtol=1e-4, atol=1e-6 * np.abs(ours).mean())
     return own if agrees.all() else other
 
 
 def _reasons(spec: Spec, optimum: Optimum, ours: Evaluation, score: Score) -> Iterator[str]:
     """Faults of nlmixr2 that this model is open to, the likeliest first."""
-    engine, method = spec.engine, spec.approximation
-    regimen, old = engine.regimen, not engine.estimation.is_mended
+    engine = spec.engine
+    method = spec.approximation
+    regimen = engine.regimen
+    old = not engine.estimation.is_mended
     if method.observed_hessian:
         yield "its Laplace gives a censored record the curvature of an observed one"
     if method.nodes > 1 and old:

@@ -70,7 +70,8 @@ class Engine:
         return float(steps[steps >= 0].mean()) if (steps > 0).any() else 0.0
 
     def settings(self) -> dict[str, Any]:
-        given, longest = self.estimation.settings, self.estimation.longest_step or self.usual_step
+        given = self.estimation.settings
+        longest = self.estimation.longest_step or self.usual_step
         return {**given, "rxControl": {"hmax": longest, **given.get("rxControl", {})}}
 
     def values(self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]) -> Values:

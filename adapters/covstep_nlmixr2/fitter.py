@@ -57,7 +57,8 @@ class Nlmixr2Fitter:
     """Maximises covstep's own likelihood, which nlmixr2 confirms where a decision rests on it."""
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._session = spec, spec.engine.session
+        self._spec = spec
+        self._session = spec.engine.session
         self._timeout = spec.time_limit
         self._memory: dict[str, Expansion] = {}
 
@@ -75,7 +76,8 @@ class Nlmixr2Fitter:
 
     def held_out(self, effects: tuple[str, ...], fit: Fit, other: Fitter, units: Ints) -> Floats:
         assert isinstance(other, Nlmixr2Fitter)
-        spec, own = other._spec, self._spec.layout(effects)
+        spec = other._spec
+        own = self._spec.layout(effects)
         kept = {term.key for term in own.terms}
         terms = [term for name in effects for term in spec.terms[name] if term.key in kept]
         layout = Layout(spec.wiring, spec.engine.subjects, terms)
@@ -131,8 +133,10 @@ class Nlmixr2Fitter:
 
     def _fit(self, request: Request, starts: Mapping[str, Start]) -> Fit:
         """Try the starts in order until one converges; if in doubt, until two do."""
-        attempts, began = Attempts(request, self._surface(request.effects)), time.monotonic()
-        surface, found = attempts.surface, list[tuple[Point, float]]()
+        attempts = Attempts(request, self._surface(request.effects))
+        began = time.monotonic()
+        surface = attempts.surface
+        found = list[tuple[Point, float]]()
         constant = len(self._spec.observed) * LOG_2PI
         label = " + ".join(request.effects) or "the base model"
 
@@ -157,7 +161,8 @@ class Nlmixr2Fitter:
         return fit_of(self._spec, attempts)
 
     def _from_saem(self, surface: Surface) -> tuple[Floats, None]:
-        engine, population = self._spec.engine, surface.layout.population
+        engine = self._spec.engine
+        population = surface.layout.population
         columns = {"ID": Column(engine.subjects.astype(float) + 1), **engine.data}
         records = arranged(columns, engine.subjects, engine.program, np.zeros(len(engine.subjects)))
         data = r_columns(padded(records).columns)
@@ -193,7 +198,9 @@ class Nlmixr2Fitter:
         self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
     ) -> list[float | None]:
         """With the covariate permuted between subjects. The smaller model's fit then stands."""
-        spec, request, batch = self._spec, Request((*effects, added), fit), list[Fit]()
+        spec = self._spec
+        request = Request((*effects, added), fit)
+        batch = list[Fit]()
         for number in numbers:
             terms = variances.permuted(
                 spec, spec.terms[added], np.random.default_rng([seed, number])

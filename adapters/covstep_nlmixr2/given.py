@@ -18,7 +18,8 @@ _FOR_EACH_SUBJECT, _LEAST = 0.005, 0.5
 
 def check(study: Study, model: Mapping[str, Any], spec: Spec, table: Table) -> list[str]:
     """Refuse data that is not the fit's own. Any other difference is explained in a note."""
-    fit, engine = model["fit"], spec.engine
+    fit = model["fit"]
+    engine = spec.engine
     same_method = not (study.model.keys() & {"estimation", "control"})
     if fit["ofv"] is None or not same_method:
         return []

@@ -45,7 +45,8 @@ def tolerance_at(spec: Spec, layout: Layout, point: Point) -> float:
     if not layout.population.has_jumps:
         return tolerance
     # Beside a jump any two ways to take a derivative differ, and neither is wrong.
-    etas, gaps = layout.etas(point.value.modes, point.value.prior), []
+    etas = layout.etas(point.value.modes, point.value.prior)
+    gaps = []
     for step in (None, _WIDE_STEP):
         direct = Direct(layout, spec.predictor, spec.approximation, point.x, step)
         gaps.append(np.abs(direct.evaluate(etas).each - point.value.each))
@@ -53,7 +54,8 @@ def tolerance_at(spec: Spec, layout: Layout, point: Point) -> float:
 
 
 def fit_of(spec: Spec, attempts: Attempts) -> Fit:
-    parent, layout = attempts.request.parent, attempts.surface.layout
+    parent = attempts.request.parent
+    layout = attempts.surface.layout
     if (point := attempts.best) is None:
         reason = attempts.retries[0]
         if not parent:

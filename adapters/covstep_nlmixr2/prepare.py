@@ -111,7 +111,8 @@ def prepare(study: Study) -> Problem:
 
     if Regimen.read(data, records.subjects.codes, model["states"]).adds_steady_infusion:
         model["source"] = session.call("with_zero_lags", source=model["source"])
-    source, for_r = model["source"], r_columns(data)
+    source = model["source"]
+    for_r = r_columns(data)
     parameters = {name: _parameter(session, source, name, for_r, wanted) for name in targets}
     resolved = requests.resolve(wanted, records, parameters)
     terms = {one.name: one.terms for one in resolved}
@@ -138,7 +139,8 @@ def prepare(study: Study) -> Problem:
             started = starting.start(
                 session, model, method, records, data | occasions, inputs, every_term
             )
-            engine, subjects = started.engine, started.engine.subjects
+            engine = started.engine
+            subjects = started.engine.subjects
             wiring = find_wiring(engine, subjects[-1] + 1, thetas, etas, inputs.omega, slots)
     except (Unsolved, RError, RLost) as error:
         advice = _WHICH_ENDPOINT if "'dvid'->'cmt'" in str(error) else ""

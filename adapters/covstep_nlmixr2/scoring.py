@@ -58,7 +58,8 @@ def scores(engine: Engine, optima: Sequence[Optimum]) -> list[Score]:
 
 
 def _parameters(optimum: Optimum, root: Floats, linked: Floats) -> dict[str, Any]:
-    layout, x = optimum.layout, optimum.x
+    layout = optimum.layout
+    x = optimum.x
     found: dict[str, Any] = {input_name(i): theta for i, theta in enumerate(layout.thetas(x))}
     found |= {f"covstepRoot{i + 1}x{k + 1}": root[i, k] for i, k in zip(*np.nonzero(linked))}
     slots = {input_name(layout.wiring.slot_input(s)): v for s, v in layout.offsets(x).items()}
@@ -66,7 +67,8 @@ def _parameters(optimum: Optimum, root: Floats, linked: Floats) -> dict[str, Any
 
 
 def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[Score]:
-    population, count = optima[0].layout.population, len(engine.subjects)
+    population = optima[0].layout.population
+    count = len(engine.subjects)
     linked = np.tril(population.spread(population.in_block))
     omegas = [population.spread(population.omega(optimum.x)[0]) for optimum in optima]
     roots = np.linalg.cholesky(omegas)

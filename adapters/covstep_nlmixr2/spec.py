@@ -89,7 +89,8 @@ class Spec:
 
     @cached_property
     def basis(self) -> Basis:
-        seen, estimation = self.predictor.observations, self.engine.estimation
+        seen = self.predictor.observations
+        estimation = self.engine.estimation
         times = self.engine.regimen.time[self.observed]
         return Basis(
             records=digest(self.observed, times, seen.y, seen.endpoints, seen.censored, seen.limit),
@@ -113,7 +114,8 @@ class Spec:
 
     @cached_property
     def predictor(self) -> Predictor:
-        data, rows = self.engine.data, self.observed
+        data = self.engine.data
+        rows = self.observed
         y, censored, limit = (
             data[name].values[rows] if name in data else np.full(len(rows), default)
             for name, default in (("DV", 0.0), ("CENS", 0.0), ("LIMIT", np.nan))

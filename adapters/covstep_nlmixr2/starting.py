@@ -88,10 +88,12 @@ def start(
     identity = [model["code"], model["versions"]]
     engine, obstacle = engine_for(session, shape, identity, method, data, subjects, inputs.count)
     _refuse_what_rxode2_misses(engine, records, inputs.count)
-    everyone, (trial, varying) = np.arange(subjects[-1] + 1), inputs.trial(subjects, terms)
+    everyone = np.arange(subjects[-1] + 1)
+    (trial, varying) = inputs.trial(subjects, terms)
     etas = map(input_name, range(len(inputs.thetas), inputs.count - len(inputs.slots)))
     method = replace(method, has_eta_in_doses=not engine.program.dosing.reads.isdisjoint(etas))
-    values, regimen = engine.values(everyone, trial, varying), engine.regimen
+    values = engine.values(everyone, trial, varying)
+    regimen = engine.regimen
     if (step := longest_step(engine.program, values)) < engine.usual_step:
         method = replace(method, longest_step=float(f"{step:.2g}"))
     engine = replace(engine, estimation=method, rates_jump=rates_jump(engine.program, values))
@@ -99,7 +101,8 @@ def start(
     varying = {index: added * (subjects < _MOST_VARYING) for index, added in varying.items()}
     # No differences are taken here, so the usual tolerance will do.
     outputs = replace(engine, rates_jump=False).solve(everyone, trial, varying)
-    warnings, endpoints = tuple(session.warnings), outputs["endpoint"][0]
+    warnings = tuple(session.warnings)
+    endpoints = outputs["endpoint"][0]
     if "CMT" in outputs:
         cmt = np.zeros(len(subjects))
         cmt[regimen.evid == 0] = outputs["CMT"][0]
@@ -156,7 +159,8 @@ def _dosing_obstacles(engine: Engine, inputs: int) -> Iterator[str]:
     yield from engine.program.dosing_obstacles(_given(engine, inputs))
     if not engine.regimen.is_plain:
         yield "its records have an EVID above 4, or switch off a compartment"
-    first, control = engine.regimen.first, engine.estimation.settings.get("rxControl", {})
+    first = engine.regimen.first
+    control = engine.estimation.settings.get("rxControl", {})
     changing = changes_within(list(engine.covariates.values()), first).any()
     if changing and engine.estimation.interpolation not in ("locf", "nocb"):
         yield "its covariates change between records"
@@ -166,7 +170,8 @@ def _dosing_obstacles(engine: Engine, inputs: int) -> Iterator[str]:
 
 
 def _refuse_what_rxode2_misses(engine: Engine, records: Records, inputs: int) -> None:
-    regimen, program = engine.regimen, engine.program
+    regimen = engine.regimen
+    program = engine.program
 
     def refuse(rows: Any, problem: str, advice: str) -> None:
         if rows.any():

@@ -19,10 +19,12 @@ def strata(spec: Spec, layout: Layout) -> dict[str, Stratum]:
     A covariate that changes within subjects is judged by their occasions or, if the model has
     none, by the observations that their etas leave over.
     """
-    subjects, places = int(layout.subjects[-1]) + 1, layout.places()
+    subjects = int(layout.subjects[-1]) + 1
+    places = layout.places()
     copies = max(eta.copies for eta in layout.population.etas)
     within = subjects * (copies - 1) or len(spec.observed) - subjects * layout.wiring.random
-    free, found = [term for term in layout.terms if term.fixed is None], {}
+    free = [term for term in layout.terms if term.fixed is None]
+    found = {}
     for effect, coordinates in places.items():
         slots = {term.slot for term in free if term.effect == effect}
         beside = {term.key for term in free if term.slot in slots}
@@ -34,7 +36,8 @@ def strata(spec: Spec, layout: Layout) -> dict[str, Stratum]:
 
 def theta_strata(spec: Spec, layout: Layout) -> dict[str, Stratum]:
     """For the base model's thetas, of which the subjects are the units too."""
-    subjects, found = int(layout.subjects[-1]) + 1, {}
+    subjects = int(layout.subjects[-1]) + 1
+    found = {}
     for home in layout.directions:
         beside = {t.key for t in layout.terms if t.fixed is None and t.slot in home.slots}
         own = max([1, *(len(spec.spanned[slot]) for slot in home.slots)])
@@ -48,25 +51,29 @@ def permuted(spec: Spec, terms: Sequence[Term], rng: np.random.Generator) -> lis
     """Each subject gets another's covariate. One that changes is stretched over its records."""
     subjects = spec.engine.subjects
     sizes = np.bincount(subjects)
-    starts, donors = np.cumsum(sizes) - sizes, rng.permutation(len(sizes))[subjects]
+    starts = np.cumsum(sizes) - sizes
+    donors = rng.permutation(len(sizes))[subjects]
     rank = np.arange(len(subjects)) - starts[subjects]
     rows = starts[donors] + rank * sizes[donors] // sizes[subjects]
     return [replace(term, values=term.values[rows]) for term in terms]
 
 
 def examine(layout: Layout, point: Point) -> list[str]:
-    at, population = point.value.at, layout.population
+    at = point.value.at
+    population = layout.population
     seen = point.expansion.observations
     rows = np.flatnonzero(seen.censored == 0)
     rows = rows[np.lexsort((seen.endpoints[rows], seen.subjects[rows]))]
     scale = np.exp(-at.s / 2)
-    residuals, slopes = ((seen.y - at.m) * scale)[rows], (at.a * scale)[:, rows]
+    residuals = ((seen.y - at.m) * scale)[rows]
+    slopes = (at.a * scale)[:, rows]
     without_eta: dict[str, Floats] = {
         population.thetas[population.free[direction.thetas[0]]].name: slopes[index]
         for index, direction in enumerate(layout.directions[at.q :], at.q)
         if direction.thetas and slopes[index].any()
     }
-    within, found = WithinResiduals(seen.subjects[rows], residuals, list(slopes[: at.q])), []
+    within = WithinResiduals(seen.subjects[rows], residuals, list(slopes[: at.q]))
+    found = []
     if names := within.omitted(without_eta):
         found.append(
             f"Subjects differ in {listing(names)}, for which the base model has no eta, so null "

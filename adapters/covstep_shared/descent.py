@@ -40,15 +40,18 @@ def positive_definite(hessian: Floats) -> Floats:
 
 def newton(hessian: Floats, gradient: Floats, low: Floats, high: Floats) -> Floats:
     """The step to the quadratic's minimum between `low` and `high`, by an active set."""
-    step, held = np.zeros(len(gradient)), np.zeros(len(gradient), dtype=bool)
+    step = np.zeros(len(gradient))
+    held = np.zeros(len(gradient), dtype=bool)
     for _ in range(3 * len(step)):
-        slope, rest = gradient + hessian @ step, np.zeros(len(step))
+        slope = gradient + hessian @ step
+        rest = np.zeros(len(step))
         rest[~held] = -np.linalg.solve(hessian[np.ix_(~held, ~held)], slope[~held])
         room = np.where(
             rest, (np.where(rest > 0, high, low) - step) / np.where(rest, rest, 1), np.inf
         )
         if room.min() < 1:
-            step, held[room.argmin()] = step + max(room.min(), 0) * rest, True
+            step = step + max(room.min(), 0) * rest
+            held[room.argmin()] = True
             continue
         step = step + rest
         inward = (gradient + hessian @ step) * np.where(step - low < high - step, -1, 1) * held
@@ -66,13 +69,16 @@ def descend(
     gain: float,
 ) -> Descent[V]:
     """Until less than `gain` is left. `function` is given a nearby value, for its modes."""
-    x, here, hessian = start.x, start.value, start.hessian
+    x = start.x
+    here = start.value
+    hessian = start.hessian
     for _ in range(MAX_ITERATIONS):
         step = newton(hessian, here.gradient, low - x, high - x)
         if -(here.gradient + hessian @ step / 2) @ step < gain:
             break
         for _ in range(10):
-            there, promised = function(x + step, here), -here.gradient @ step
+            there = function(x + step, here)
+            promised = -here.gradient @ step
             if there.total < here.total - 1e-4 * promised or promised < gain:
                 break
             # The minimum of the parabola through what is known, kept from being extreme.
@@ -80,19 +86,22 @@ def descend(
         if not there.total < here.total:
             break
         hessian = _bfgs(hessian, step, there.gradient - here.gradient)
-        x, here = x + step, there
+        x = x + step
+        here = there
     return Descent(x, here, hessian)
 
 
 def _bfgs(hessian: Floats, step: Floats, change: Floats) -> Floats:
     """With Powell's damping, to keep it positive definite."""
     expected = hessian @ step
-    curvature, seen = float(step @ expected), float(step @ change)
+    curvature = float(step @ expected)
+    seen = float(step @ change)
     if curvature <= 0:
         return hessian
     if seen < 0.2 * curvature:
         mix = 0.8 * curvature / (curvature - seen)
-        change, seen = mix * change + (1 - mix) * expected, 0.2 * curvature
+        change = mix * change + (1 - mix) * expected
+        seen = 0.2 * curvature
     updated = hessian - np.outer(expected, expected) / curvature + np.outer(change, change) / seen
     # A step across a jump in the gradient can leave nothing of what was known.
     sizes = np.sqrt(np.abs(updated.diagonal()))

@@ -10,7 +10,8 @@ from covstep.adapter import Floats, Ints
 
 LEVEL = 0.005
 """Shared among the slopes that are tried, so that few sound models draw a finding."""
-FEWEST_CLUSTERS, MANY_CLUSTERS = 6, 200
+FEWEST_CLUSTERS = 6
+MANY_CLUSTERS = 200
 
 
 class WithinResiduals:
@@ -21,7 +22,8 @@ class WithinResiduals:
 
     def __init__(self, subjects: Ints, residuals: Floats, random: Sequence[Floats]) -> None:
         """A subject's records stand together, in order. Residuals have one variance."""
-        self._subjects, self._basis = subjects, list[Floats]()
+        self._subjects = subjects
+        self._basis = list[Floats]()
         for column in random:
             self._basis.append(self._unit(column))
         self._left = self._less(residuals)
@@ -37,7 +39,8 @@ class WithinResiduals:
 
     def _unit(self, column: Floats) -> Floats:
         rest = self._less(self._less(column))
-        size, whole = self._sums(rest**2), self._sums(column**2)
+        size = self._sums(rest**2)
+        whole = self._sums(column**2)
         return np.asarray(
             rest / np.sqrt(np.where(size > 1e-12 * whole, size, np.inf))[self._subjects]
         )
@@ -47,9 +50,11 @@ class WithinResiduals:
         found = {}
         for name, column in columns.items():
             unit = self._unit(column)
-            slopes, weights = self._sums(unit * self._left), self._sums(unit * column)
+            slopes = self._sums(unit * self._left)
+            weights = self._sums(unit * column)
             count = round(float(unit @ unit))
-            between, within = count - 1, self._df - count
+            between = count - 1
+            within = self._df - count
             error = self._left @ self._left - slopes @ slopes
             if between < 2 or within < 2 or error <= 0:
                 continue
@@ -68,10 +73,13 @@ class WithinResiduals:
         linked = (np.diff(self._subjects) == 0) * (1.0 if follows is None else follows)
 
         def lagged(values: Floats) -> Floats:
-            after, before = np.append(values[1:] * linked, 0), np.append(0, values[:-1] * linked)
+            after = np.append(values[1:] * linked, 0)
+            before = np.append(0, values[:-1] * linked)
             return np.asarray((after + before) / 2)
 
-        turned, df, left = list(map(lagged, self._basis)), self._df, self._left
+        turned = list(map(lagged, self._basis))
+        df = self._df
+        left = self._left
         if df < 5 or not left.any():
             return None
         trace = -sum(unit @ other for unit, other in zip(self._basis, turned))
@@ -102,7 +110,8 @@ def robust_p_values(
     found = {}
     for name, columns in places.items():
         if 0 < (df := len(columns)) < clusters - 1:
-            own, size = moves[:, columns], estimates[list(columns)]
+            own = moves[:, columns]
+            size = estimates[list(columns)]
             wald = size @ np.linalg.lstsq(own.T @ own * (clusters - 1) / clusters, size)[0]
             found[name] = float(
                 fdtrc(df, clusters - df, wald * (clusters - df) / (df * (clusters - 1)))

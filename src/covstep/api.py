@@ -99,7 +99,8 @@ def _as_plan(
         if (hint := suggestion(key, known, cutoff=0.8)).startswith("Did"):
             raise InputError(f"search: unknown key {key!r}. {hint}")
     if isinstance(data, str | Path):
-        tables["data"]["path"], data = data, None
+        tables["data"]["path"] = data
+        data = None
     elif data is not None and not isinstance(data, pd.DataFrame):
         raise InputError(f"data must be a pandas DataFrame or a path, not a {type(data).__name__}.")
     blocks = [{"effects": [c]} if isinstance(c, str) else c for c in arguments.candidates]
@@ -159,8 +160,10 @@ def analysis_function(name: str) -> Callable[..., Result]:
         own = {key: given.pop(key) for key in analysis.model_fields if key in given}
         return _from_file(Path(plan), out, given, analysis.parse(own, name))
 
-    function.__name__, function.__doc__ = name, analysis.__doc__
-    function.__module__, function.__qualname__ = "covstep", name
+    function.__name__ = name
+    function.__doc__ = analysis.__doc__
+    function.__module__ = "covstep"
+    function.__qualname__ = name
     return function
 
 

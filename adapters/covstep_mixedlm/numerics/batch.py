@@ -29,7 +29,8 @@ class Batches:
 
     def __init__(self, products: Products, profile: type[Profile] = Profile) -> None:
         self._profile = profile
-        self.products, self.entries = products, products.entries
+        self.products = products
+        self.entries = products.entries
         self._fewest = min(grouping.levels for grouping in products.groupings)
         self.rough = self._fewest < FEW_LEVELS
         self.shares = not self.rough and not products.outside
@@ -45,7 +46,8 @@ class Batches:
 
     def _profiles(self, models: Models, roots: Floats) -> Iterator[tuple[slice, Profile]]:
         alike = (roots == roots[0]).all()
-        width, shared = models.columns.shape[1], len(models.shared) * alike
+        width = models.columns.shape[1]
+        shared = len(models.shared) * alike
         # Each part does the shared work again, so where that is most of it they must not be small.
         size = max(self.at_once(width + 4, shared), 8 if 2 * shared > width else 1)
         for start in range(0, len(roots), size):
@@ -83,7 +85,8 @@ class Batches:
         found, sizes = self._from(models, starts, others)
         if starts is None or wide:
             return found, sizes
-        failed, singular = found.deviance == np.inf, ~sizes.all(axis=1)
+        failed = found.deviance == np.inf
+        singular = ~sizes.all(axis=1)
         if not (failed | singular).any():
             return found, sizes
         known = ~failed & (self.entries.axes(starts)[1].min(axis=1) < 1e-9)
@@ -116,7 +119,8 @@ class Batches:
             profiles = self._profiles(models.take(which), roots)
             deviance = np.concatenate([profile.deviance for _, profile in profiles])
             free = np.isfinite(deviance) & (deviance <= found.deviance[which] + 2 * LAST_ERROR)
-            sizes[which[free]], found.roots[which[free]] = snapped[free], roots[free]
+            sizes[which[free]] = snapped[free]
+            found.roots[which[free]] = roots[free]
         return sizes
 
     def strata(
@@ -129,7 +133,8 @@ class Batches:
         if not effects:
             return []
         # Where the model is singular they stay as they are: with no df, so with no test.
-        found, owners = np.tile([1.0, 0.0], (len(effects), 1)), np.array([m for m, _ in effects])
+        found = np.tile([1.0, 0.0], (len(effects), 1))
+        owners = np.array([m for m, _ in effects])
         near = np.zeros(len(roots), dtype=bool)
         if start is not None and not self.rough and self.at_once(models.columns.shape[1]) < 24:
             near = self.entries.distances(roots, start[None]) < min(self._fewest / 1e4, 0.1)
@@ -144,7 +149,8 @@ class Batches:
                     found[list(those)] = degrees(profile, list(those.values()))
 
         count(np.unique(owners), roots)
-        ratios, (units, residual) = np.ones(len(roots)), found.T
+        ratios = np.ones(len(roots))
+        (units, residual) = found.T
         np.maximum.at(ratios, owners, units / np.maximum(residual, units / 3 + 1e-300))
         if len(spent := np.flatnonzero(ratios >= SPENT)):
             # Rounded, so that models which shared a Psi still do.

@@ -23,7 +23,9 @@ class Coupling:
         c = sparse.csr_array(by_group(first.codes, first.levels, basis).T @ self.z)
         size = first.size
         rows, self._outside = c.shape
-        self._shape, self._c, self._turned = (size, rows // size), c, c.T
+        self._shape = (size, rows // size)
+        self._c = c
+        self._turned = c.T
         count = (np.diff(c.indptr).reshape(self._shape).sum(axis=0).astype(float) ** 2).sum()
         cells = rows * self._outside
         self._pairs: Any = None
@@ -65,7 +67,9 @@ class Coupling:
 
 def _row_pairs(first: Any, second: Any) -> sparse.csr_array:
     """Each row is the flattened outer product of the two matrices' rows."""
-    counts, others, width = np.diff(first.indptr), np.diff(second.indptr), first.shape[1]
+    counts = np.diff(first.indptr)
+    others = np.diff(second.indptr)
+    width = first.shape[1]
     each = others.repeat(counts)
     partners = np.arange(each.sum())
     partners += (second.indptr[:-1].repeat(counts) + each - each.cumsum()).repeat(each)

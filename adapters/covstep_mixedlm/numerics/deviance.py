@@ -59,8 +59,11 @@ class Profile:
     """
 
     def __init__(self, variance: Variance, models: Models) -> None:
-        self.variance, self.models, products = variance, models, variance.products
-        columns, shared = models.columns, len(models.shared)
+        self.variance = variance
+        self.models = models
+        products = variance.products
+        columns = models.columns
+        shared = len(models.shared)
         self.residual_df = products.records
         """What r2 is divided by."""
         self.used = columns != products.blank
@@ -83,7 +86,8 @@ class Profile:
 
         self.inverse, self.deviance = np.empty(self.s.shape), np.empty(len(columns))
         """Of the upper Cholesky factor. It whitens X, and its last column is (-b, 1) / sqrt(r2)."""
-        records, sizes = products.records, products.gram.diagonal()[columns[:, -1]].tolist()
+        records = products.records
+        sizes = products.gram.diagonal()[columns[:, -1]].tolist()
         for member, (s, size) in enumerate(zip(self.s, sizes)):
             upper, failed = lapack.dpotrf(s.T)
             r2 = upper.item(-1) ** 2
@@ -97,7 +101,8 @@ class Profile:
 
     def zt_vinv(self, weights: Floats) -> Parts:
         """Z' inv(V) [X y] w, for each row w of `weights`. They may end with the shared columns."""
-        variance, shared = self.variance, len(self.models.shared)
+        variance = self.variance
+        shared = len(self.models.shared)
         rows = weights[..., :shared] @ self._shared if shared else weights @ self._own
         if 0 < shared < weights.shape[2]:
             rows += weights[..., shared:] @ self._own
@@ -109,7 +114,9 @@ class Profile:
         return [apply(variance.f.swapaxes(1, 2), whitened), *rest]
 
     def derivatives(self) -> Local:
-        variance, records, rows = self.variance, self.variance.products.records, self._own
+        variance = self.variance
+        records = self.variance.products.records
+        rows = self._own
         solution = self.inverse[:, :, -1].copy()
         left, right = variance.pushed(variance.moved(self.zt_vinv(solution[:, None])))
         if isinstance(variance, JointVariance):
@@ -133,11 +140,13 @@ class Profile:
         """tr(inv(V)) counts the directions that have the residual variance alone. The fixed effects
         use up some of them, and each correlation can use up one more.
         """
-        roots, entries = self.variance.roots, self.variance.products.entries
+        roots = self.variance.roots
+        entries = self.variance.products.entries
         vast = np.abs(roots).max(axis=(1, 2)) >= VAST
         if not vast.any():
             return np.zeros(len(self.s), dtype=bool)
-        psi, used = (roots @ roots.mT)[:, entries.i, entries.j], self.used[:, :-1]
+        psi = (roots @ roots.mT)[:, entries.i, entries.j]
+        used = self.used[:, :-1]
         alone = self.variance.products.records - np.vecdot(self.variance.traces[0], psi)
         left = alone - used.sum(axis=1)
         pulls = self.zt_vinv(self.inverse.mT[:, :-1] * used[:, :, None])

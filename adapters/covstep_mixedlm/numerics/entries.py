@@ -68,16 +68,19 @@ class Entries:
 
     def axes(self, roots: Floats) -> tuple[Floats, Floats]:
         """Each Psi's eigenvectors and the roots of its eigenvalues, largest first in each block."""
-        axes, sizes = np.zeros(roots.shape), np.empty(roots.shape[:2])
+        axes = np.zeros(roots.shape)
+        sizes = np.empty(roots.shape[:2])
         for block in self.blocks:
             part = roots[:, block, block]
             if part.shape[1] == 1:
-                axes[:, block, block], sizes[:, block] = 1, np.abs(part[:, 0])
+                axes[:, block, block] = 1
+                sizes[:, block] = np.abs(part[:, 0])
             else:
                 axes[:, block, block], sizes[:, block], _ = np.linalg.svd(part)
         return axes, sizes
 
     def scattered(self, seed: int) -> Floats:
-        rng, lower = np.random.default_rng(seed), np.zeros((self.size, self.size))
+        rng = np.random.default_rng(seed)
+        lower = np.zeros((self.size, self.size))
         lower[self.i, self.j] = rng.standard_normal(self.count)
         return np.asarray(np.exp(rng.standard_normal(self.size))[:, None] * lower)

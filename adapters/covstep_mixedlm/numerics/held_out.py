@@ -17,12 +17,15 @@ def log_likelihoods(
     groupings: Sequence[Grouping], residuals: Floats, fitted: Fitted, units: Ints
 ) -> Floats:
     """By unit. With V = I + M M', all that is needed is I + M'M, which has a block for each."""
-    parts, owners = [], []
+    parts = []
+    owners = []
     for grouping, root in zip(groupings, fitted.roots):
         parts.append(by_group(grouping.codes, grouping.levels, grouping.z @ root))
         owners += [units[np.unique(grouping.codes, return_index=True)[1]]] * len(root)
-    m, owner = sparse.hstack(parts, format="csc"), np.concatenate(owners)
-    lu, pull = splu(sparse.csc_array(m.T @ m + sparse.eye_array(len(owner)))), m.T @ residuals
+    m = sparse.hstack(parts, format="csc")
+    owner = np.concatenate(owners)
+    lu = splu(sparse.csc_array(m.T @ m + sparse.eye_array(len(owner))))
+    pull = m.T @ residuals
     log_det = np.bincount(owner, np.log(np.abs(lu.U.diagonal()))[lu.perm_c])
     squares = np.bincount(units, residuals**2) - np.bincount(owner, pull * lu.solve(pull))
     constant = np.bincount(units) * math.log(math.tau * fitted.sigma2)

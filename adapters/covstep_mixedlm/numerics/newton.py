@@ -29,14 +29,18 @@ class Newton:
     """Minimises deviances over Psi."""
 
     def __init__(self, entries: Entries) -> None:
-        self._entries, self._stepper = entries, Stepper(entries)
+        self._entries = entries
+        self._stepper = Stepper(entries)
 
     def minimise(self, evaluate: Callable[[Ints, Floats], Local], starts: Floats) -> Optima:
         """`starts` are by (model, start). `evaluate` is given the models' numbers, and roots."""
         models, each, *shape = starts.shape
-        points, active = starts.reshape(-1, *shape).copy(), np.arange(models * each)
-        deviance, failures = np.full(len(active), np.inf), dict[int, str]()
-        (roots, move), (need, gain) = np.zeros((2, *points.shape)), np.zeros((2, len(active)))
+        points = starts.reshape(-1, *shape).copy()
+        active = np.arange(models * each)
+        deviance = np.full(len(active), np.inf)
+        failures = dict[int, str]()
+        (roots, move) = np.zeros((2, *points.shape))
+        (need, gain) = np.zeros((2, len(active)))
         local = evaluate(active // each, points)
         solution = local.solution.copy()
         for _ in range(MAX_EVALUATIONS):
@@ -48,7 +52,8 @@ class Newton:
                 local.deviance[local.exact & better & (old > 0) & (new > old)] = -np.inf
             done = steps.last | (local.deviance == -np.inf)
             found = local.deviance - steps.gain * done, local.solution, *steps[:-1]
-            moved, all_better = active[better], better.all()
+            moved = active[better]
+            all_better = better.all()
             for whole, new in zip((deviance, solution, points, need, roots, move, gain), found):
                 whole[moved] = new if all_better else new[better]
             if not all_better:
@@ -59,7 +64,8 @@ class Newton:
                 points[back] = roots[back] + move[back]
                 for member in back[spent].tolist():
                     if failure := _failure(deviance[member], gain[member]):
-                        failures[member], deviance[member] = failure, np.inf
+                        failures[member] = failure
+                        deviance[member] = np.inf
             active = active[~done]
             if each > 1 and len(active):
                 active = self._apart(active, points, deviance, each)
@@ -70,7 +76,8 @@ class Newton:
             failures[member] = f"the deviance was still falling after {MAX_EVALUATIONS} evaluations"
             deviance[member] = np.inf
 
-        table, said = deviance.reshape(models, each), [list[str]() for _ in range(models)]
+        table = deviance.reshape(models, each)
+        said = [list[str]() for _ in range(models)]
         best = (table <= table.min(axis=1, keepdims=True) + 1e-6).argmax(axis=1)
         best += np.arange(models) * each
         for member in sorted(failures):

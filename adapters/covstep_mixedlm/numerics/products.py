@@ -18,8 +18,11 @@ _CELLS = 2**18
 
 def _qr_by_level(grouping: Grouping) -> tuple[Floats, Floats]:
     """Gram-Schmidt in all levels at once. A level with too few records gets zero columns."""
-    codes, levels, size = grouping.codes, grouping.levels, grouping.size
-    q, r = grouping.z.copy("F"), np.zeros((size, size, levels))
+    codes = grouping.codes
+    levels = grouping.levels
+    size = grouping.size
+    q = grouping.z.copy("F")
+    r = np.zeros((size, size, levels))
     for b in range(size):
         before = np.bincount(codes, q[:, b] ** 2, levels)
         for a in [*range(b)] * 2:
@@ -36,8 +39,10 @@ class Products:
     """R_g, C_g and the sums of squares of the remainders. A last, blank column is for padding."""
 
     def __init__(self, w: Floats, groupings: Sequence[Grouping]) -> None:
-        (first, *others), (self.records, self.blank) = groupings, w.shape
-        self.groupings, self.entries = groupings, Entries(groupings)
+        (first, *others) = groupings
+        (self.records, self.blank) = w.shape
+        self.groupings = groupings
+        self.entries = Entries(groupings)
         self.outside = sum(grouping.total for grouping in others)
         """How many random effects the other factors have."""
         basis, self.r = _qr_by_level(first)

@@ -46,7 +46,8 @@ class RestrictedProfile(Profile):
 
     def derivatives(self) -> Local:
         ml = super().derivatives()
-        n, m = self.variance.products.records, self.residual_df
+        n = self.variance.products.records
+        m = self.residual_df
         single, double = self.variance.traces
         # What the residuals add to the gradient and the Hessian, for each record.
         slope = (ml.gradient - single) / n
@@ -74,7 +75,8 @@ class Satterthwaite:
     """
 
     def __init__(self, profile: RestrictedProfile) -> None:
-        entries, root = profile.variance.products.entries, profile.variance.roots[0]
+        entries = profile.variance.products.entries
+        root = profile.variance.roots[0]
         local = profile.derivatives()
         self._profile = profile
         self._log_sigma2_slope = local.gradient[0] / profile.residual_df - local.shares[0]

@@ -41,12 +41,17 @@ class Stepper:
     """Holds what depends on the layout of Psi alone."""
 
     def __init__(self, entries: Entries) -> None:
-        self._entries, i, j, size = entries, entries.i, entries.j, entries.size
+        self._entries = entries
+        i = entries.i
+        j = entries.j
+        size = entries.size
         # d Psi / d L_ij = s_j (u_i u_j' + u_j u_i')
         self._of_axes = np.array([i, j])[:, None] * size + i[:, None]
         self._of_roots = np.array([j, i])[:, None] * size + j[:, None]
-        self._rows, self._same_column = i[:, None] * size + i, 2.0 * (j[:, None] == j)
-        self._whole, self._places = entries.whole.reshape(len(i), -1), i * size + j
+        self._rows = i[:, None] * size + i
+        self._same_column = 2.0 * (j[:, None] == j)
+        self._whole = entries.whole.reshape(len(i), -1)
+        self._places = i * size + j
         self._halves = self._whole / self._whole.sum(axis=1, keepdims=True)
         self._ridge = 1 + 1e-9 * np.eye(len(i)), 1e-100 * np.eye(len(i))
 
@@ -54,7 +59,8 @@ class Stepper:
         """The gradient and Hessian by the entries of L."""
         halves = axes.reshape(len(axes), -1).take(self._of_axes, 1)
         halves *= roots.reshape(len(axes), -1).take(self._of_roots, 1)
-        jacobian, gradient = halves[:, 0] + halves[:, 1], local.gradient[:, None]
+        jacobian = halves[:, 0] + halves[:, 1]
+        gradient = local.gradient[:, None]
         slope = axes.mT @ (gradient @ self._halves).reshape(axes.shape) @ axes
         curvature = slope.reshape(len(axes), -1).take(self._rows, 1) * self._same_column
         return gradient @ jacobian.mT, jacobian @ local.hessian @ jacobian.mT + curvature
@@ -70,7 +76,8 @@ class Stepper:
         vectors *= scale
         along = (gradient @ vectors)[:, 0]
         lengths = along / np.maximum(np.abs(values), 1e-8)
-        step, gain = -np.vecdot(vectors, lengths[:, None]), np.vecdot(along, lengths) / 2
+        step = -np.vecdot(vectors, lengths[:, None])
+        gain = np.vecdot(along, lengths) / 2
 
         relative = np.abs(step / (sizes + entries.fine).take(entries.i, 1)).max(axis=1)
         saddle = values[:, 0] < -1e-6
@@ -85,16 +92,20 @@ class Stepper:
         # A step through zero would lead back up the other side.
         floor = np.where(entries.i == entries.j, -0.9 * sizes.take(entries.i, 1), -np.inf)
         first = np.where(far[:, None], np.maximum(step, floor), step)
-        first, share = first * _share(first, reach), _share(step, reach)
-        step, promise = step * share, gain * share[:, 0]
+        first = first * _share(first, reach)
+        share = _share(step, reach)
+        step = step * share
+        promise = gain * share[:, 0]
         if (stuck := saddle & (gain < 1e-5)).any():
             escape = vectors[stuck, :, 0] * np.where(along[stuck, :1] > 0, -1, 1)
             length = 1 / np.abs(escape / reach[stuck]).max(axis=1)
             first[stuck] = step[stuck] = escape * length[:, None]
             promise[stuck] = -values[stuck, 0] * length**2
-        points, (scored, expected) = roots + self._move(axes, first), self._scored(roots, local)
+        points = roots + self._move(axes, first)
+        (scored, expected) = self._scored(roots, local)
         far &= expected > np.minimum(gain / 2, 0.5) + ERROR
-        points[far], promise[far] = scored[far], np.minimum(promise, expected)[far]
+        points[far] = scored[far]
+        promise[far] = np.minimum(promise, expected)[far]
         move = self._move(axes, step * (1 + far[:, None]))
         return Steps(points, ENOUGH * promise, roots, move, gain, last)
 
@@ -103,7 +114,8 @@ class Stepper:
 
     def _scored(self, roots: Floats, local: Local) -> tuple[Floats, Floats]:
         """Where scoring leads, with no variance below zero, and the gain that it expects."""
-        psi, information = roots @ roots.mT, local.information * self._ridge[0] + self._ridge[1]
+        psi = roots @ roots.mT
+        information = local.information * self._ridge[0] + self._ridge[1]
         change = np.linalg.solve(information, -local.gradient[:, :, None]).mT
         # The residual variance, which Psi is measured in, moves too.
         change /= np.maximum(1 - change @ local.shares[:, :, None], 1e-2)

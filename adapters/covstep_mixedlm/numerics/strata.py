@@ -28,25 +28,27 @@ SPENT = 1.3
 
 def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
     """Each effect's units and residual df. No shared column may be its own, or blank."""
-    variance, shared = profile.variance, len(profile.models.shared)
-    products, inverse = variance.products, profile.inverse[:, shared:-1, shared:-1]
+    variance = profile.variance
+    shared = len(profile.models.shared)
+    products = variance.products
+    inverse = profile.inverse[:, shared:-1, shared:-1]
     models, width, _ = inverse.shape
     b = profile.zt_vinv(profile.inverse.mT[:, shared:-1])
     q = covariance_changes(products, b, b, profile.used[:, shared:-1])
-    squares, sandwich = q @ q.mT, variance.sandwich(b)
+    squares = q @ q.mT
+    sandwich = variance.sandwich(b)
     if shared:
         usable = [np.isfinite(profile.deviance).argmax()] if len(variance.f) == 1 else slice(None)
         first = profile.zt_vinv(np.ascontiguousarray(profile.inverse[usable, :shared, :shared].mT))
-        among, across = (
-            covariance_changes(products, first, first, True),
-            covariance_changes(products, first, b),
-        )
+        among = covariance_changes(products, first, first, True)
+        across = covariance_changes(products, first, b)
         squares += among @ among.mT + 2 * across @ across.mT
         sandwich += variance.sandwich(first)
 
     single, double = variance.traces
     both = np.empty((2, *squares.shape))
-    both[..., 0, 0], both[..., 1:, 1:] = products.records, double
+    both[..., 0, 0] = products.records
+    both[..., 1:, 1:] = double
     both[..., 0, 1:] = both[..., 1:, 0] = single
     # The ridge leaves a parameter that nothing informs with a huge variance, and no df.
     flatten(both.reshape(2 * models, 1, -1))[..., :: q.shape[1] + 1] *= 1 + 1e-9
@@ -56,7 +58,8 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
     both[1] += squares - 2 * twice
     weights = np.linalg.inv(both).reshape(2, models, -1)
 
-    found, q = np.empty((len(effects), 2)), q.reshape(models, -1, width, width)
+    found = np.empty((len(effects), 2))
+    q = q.reshape(models, -1, width, width)
     # An effect that has all of a model's own columns needs no directions picked out.
     counts = profile.used[:, shared:-1].sum(axis=1).tolist()
     sizes = [(len(places), len(places) == counts[model]) for model, places in effects]

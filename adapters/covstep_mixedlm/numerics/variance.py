@@ -30,7 +30,9 @@ def flatten(x: Floats) -> Floats:
 
 def _inverse_cholesky(v: Floats) -> tuple[Floats, Floats]:
     """inv(L) for each level, and the sum of log|V|. Loops over a few entries beat LAPACK here."""
-    lower, inverse, logs = dict[tuple[int, int], Floats](), np.zeros(v.shape), []
+    lower = dict[tuple[int, int], Floats]()
+    inverse = np.zeros(v.shape)
+    logs = []
     for i in range(v.shape[1]):
         for j in range(i + 1):
             rest = v[:, i, j]
@@ -54,7 +56,9 @@ class Variance:
     """With a single grouping factor."""
 
     def __init__(self, products: Products, roots: Floats) -> None:
-        self.products, self.roots, self._changes = products, roots, products.entries.changes
+        self.products = products
+        self.roots = roots
+        self._changes = products.entries.changes
         size = len(products.r)
         self._flat = self._changes[0].reshape(-1, size**2)
         scaled = roots[:, None, :size, :size].mT @ products.r
@@ -178,15 +182,19 @@ class JointVariance(Variance):
 
     @cached_property
     def traces(self) -> tuple[Floats, Floats]:
-        n, coupling = self._n, self.products.coupling
+        n = self._n
+        coupling = self.products.coupling
         # For each level Y = h C, and `taken` is Y N Y'.
         h = np.einsum("mabg,macg->mbcg", self.f, self.whiten)
         taken = coupling.by_level(self._both_sides(n, [root.mT for root in self._roots]))
         taken = apply(h, apply(h, taken).swapaxes(1, 2))
-        single, double = self._trace(self._t - taken), self._pairs(self._t - 2 * taken)
+        single = self._trace(self._t - taken)
+        double = self._pairs(self._t - 2 * taken)
         # The rest of tr(T E T F) is in traces of products: of Y'EY N for the first factor's
         # entries, and of (I - N) E and N E for the others'.
-        through, own, turned = [], [], []
+        through = []
+        own = []
+        turned = []
         for entry, changes in enumerate(zip(*self._changes)):
             if changes[0].any():
                 blocks = np.einsum("mabg,macg->mbcg", h, np.einsum("ab,mbcg->macg", changes[0], h))

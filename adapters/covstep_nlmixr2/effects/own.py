@@ -60,8 +60,10 @@ class Factor:
     @property
     def probe(self) -> Floats:
         """Near the starts, where 0 or 1 cannot hide a coefficient."""
-        start, step = self._points("start"), 0.0731 * self._sizes
-        up, down = self._points("upper") - start, start - self._points("lower")
+        start = self._points("start")
+        step = 0.0731 * self._sizes
+        up = self._points("upper") - start
+        down = start - self._points("lower")
         return start + np.where(up >= down, np.minimum(step, up / 2), -np.minimum(step, down / 2))
 
     @property
@@ -86,7 +88,9 @@ class Factor:
 
     def check(self, effect: str, x: Floats, m: float) -> Iterator[str]:
         """Refuse a factor that could not be tested, and yield doubts about the test's level."""
-        x, null, own = np.unique(x), self._points("null"), self.given.coefficients
+        x = np.unique(x)
+        null = self._points("null")
+        own = self.given.coefficients
         if not np.isfinite(np.vstack(self.log(x, m, self._points("start")))).all():
             raise InputError(
                 f"{effect}: at its starts the factor is not positive for every record."

@@ -38,12 +38,11 @@ class Quantity:
         parts: dict[str, tuple[str, str]] = {}
 
         def named(node: Node) -> Node:
-            function, inner = "", node
+            function = ""
+            inner = node
             if isinstance(node, Call) and node.function.lower() in _OVER_TIME:
-                function, inner = (
-                    node.function.lower(),
-                    node.arguments[0] if len(node.arguments) == 1 else node,
-                )
+                function = node.function.lower()
+                inner = node.arguments[0] if len(node.arguments) == 1 else node
                 if not isinstance(inner, Name):
                     raise InputError(f"[report]: in {text}, {function}() takes one variable.")
             if not isinstance(inner, Name):

@@ -41,7 +41,8 @@ class EffectRequest:
 
 
 def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[EffectRequest]:
-    found, known = [], with_own(own)
+    found = []
+    known = with_own(own)
 
     def forms(names: Sequence[str]) -> tuple[Form, ...]:
         for name in (name for name in names if name not in known):
@@ -87,7 +88,9 @@ class Resolved:
     doubts: tuple[str, ...] = ()
 
     def declare(self, spanned: Mapping[Slot, Sequence[Floats]]) -> Effect:
-        request, form, own = self.request, self.form, self.form.own
+        request = self.request
+        form = self.form
+        own = self.form.own
         kept = {term.key for term in estimable(self.terms, spanned, strict=True)}
         if own and (idle := {term.coefficient for term in self.terms if term.key not in kept}):
             raise InputError(
@@ -150,7 +153,8 @@ def _freeing(one: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, T
     pairs = [fixed[term.place] for term in one.terms if term.place in fixed]
     if not pairs:
         return one
-    (forced, first), name = pairs[0], f"free({one.name})"
+    (forced, first) = pairs[0]
+    name = f"free({one.name})"
     settings = {(term.fixed, other.reference) for other, term in pairs}
     if len(pairs) < len(one.terms) or len(settings) > 1:
         raise InputError(
@@ -171,7 +175,8 @@ def _is_continuous(records: Records, name: str) -> bool:
 
 
 def _forms(request: EffectRequest, records: Records, owners: Sequence[Parameter]) -> list[Form]:
-    column, block = records.columns[request.covariate], request.block
+    column = records.columns[request.covariate]
+    block = request.block
     # In a block of both kinds of covariate, the forms are meant for the continuous ones.
     mixed = not request.by_name and any(_is_continuous(records, name) for name in block.covariates)
     asked = [form for form in request.forms if form.has_levels == (column.levels is not None)]
@@ -200,7 +205,8 @@ def _forms(request: EffectRequest, records: Records, owners: Sequence[Parameter]
 def _reference(
     request: EffectRequest, form: Form, records: Records, name: str
 ) -> tuple[float, str]:
-    given, column = request.block.reference, records.columns[request.covariate]
+    given = request.block.reference
+    column = records.columns[request.covariate]
     if (levels := column.levels) is None:
         if isinstance(given, str):
             raise InputError(f"{name}: `reference` must be a number, not {given!r}.")

@@ -108,7 +108,8 @@ def grouped(terms: Iterable[Term]) -> list[list[Term]]:
 
 def positive_range(column: Floats, floor: float = 0.0) -> tuple[float, float]:
     """The values of t for which 1 + t * column >= floor."""
-    high, low = float(column.max()), float(column.min())
+    high = float(column.max())
+    low = float(column.min())
     return (
         (floor - 1) / high if high > 0 else -math.inf,
         (floor - 1) / low if low < 0 else math.inf,
@@ -147,16 +148,16 @@ def estimable(
 
     A user's form cannot do without one of its own, so it keeps them unless `strict`.
     """
-    terms, bases, dropped = list(terms), dict[frozenset[Slot], list[Floats]](), set[str]()
+    terms = list(terms)
+    bases = dict[frozenset[Slot], list[Floats]]()
+    dropped = set[str]()
     free = [term for term in terms if term.fixed is None]
     by_key = {key: [t for t in free if t.key == key] for key in dict.fromkeys(t.key for t in free)}
     # A shared coefficient's column runs through all the slots that sharing links.
     linked = frozenset(t.slot for own in by_key.values() if len(own) > 1 for t in own)
     for key, own in by_key.items():
-        slots, zero = (
-            linked if own[0].slot in linked else frozenset([own[0].slot]),
-            0 * own[0].values,
-        )
+        slots = linked if own[0].slot in linked else frozenset([own[0].slot])
+        zero = 0 * own[0].values
 
         def stacked(
             parts: Mapping[Slot, Floats], slots: frozenset[Slot] = slots, zero: Floats = zero

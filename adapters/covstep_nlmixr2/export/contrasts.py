@@ -63,9 +63,11 @@ def contrasts(
             weights = {name: float(own[index]) for name, own in slopes.items() if own[index]}
             text = f"{first.slot.parameter}: {first.covariate} = {label}"
             text += " (fixed)" * all(term.fixed is not None for term in terms)
-            ends, margin = np.full(3, change.values[index]), 0.0
+            ends = np.full(3, change.values[index])
+            margin = 0.0
             if set(names) <= set(covariance.index):
-                own, known = np.array(list(weights.values())), list(weights)
+                own = np.array(list(weights.values()))
+                known = list(weights)
                 margin = Z95 * float(np.sqrt(own @ covariance.loc[known, known].to_numpy() @ own))
                 ends += [0, -margin, margin]
             value, low, high = (np.exp(ends) if change.scale == "ratio" else ends).tolist()
@@ -110,7 +112,8 @@ def _change(
         ).reshape(grid.shape)
     except RError:
         return _Change("difference", offsets, np.ones(len(offsets)), {})
-    reference, others = found[:, :1], found[:, 1:]
+    reference = found[:, :1]
+    others = found[:, 1:]
     # A ratio of logarithms means nothing, and those are the parameters whose size is left at 1.
     is_ratio = bool((others * reference > 0).all()) and slot.way != "added"
     is_ratio &= slot.way != "beside" or slot.size != 1
@@ -123,7 +126,8 @@ def _change(
 
 def _typical_data(spec: Spec) -> dict[str, Column]:
     """One record, with the base model's own covariates at their typical values."""
-    records, found = spec.records, {}
+    records = spec.records
+    found = {}
     for name, column in spec.engine.data.items():
         if name in records.covariates and not records.columns[name].levels:
             found[name] = Column(np.array([records.typical(name)]))

@@ -42,7 +42,10 @@ class FinalFiles:
     """The files should give the likelihood that the search compared, or else say why not."""
 
     def __init__(self, spec: Spec, export: Export, optimum: Optimum, fit: Fit) -> None:
-        self._spec, self._export, self._optimum, self._fit = spec, export, optimum, fit
+        self._spec = spec
+        self._export = export
+        self._optimum = optimum
+        self._fit = fit
         self._known = fit.confirmation.difference if fit.confirmation else ""
         """How nlmixr2 is known to get this model wrong."""
         self._records = self._arranged()
@@ -83,7 +86,9 @@ class FinalFiles:
         )
 
     def _arranged(self) -> Arranged:
-        engine, export, layout = self._spec.engine, self._export, self._optimum.layout
+        engine = self._spec.engine
+        export = self._export
+        layout = self._optimum.layout
         in_doses = set(reads := engine.program.dosing.reads)
         for term, entry in zip(layout.terms, export.terms):
             if input_name(layout.wiring.slot_input(term.slot)) in reads:
@@ -91,7 +96,8 @@ class FinalFiles:
         for number, eta in enumerate(layout.population.etas, 1):
             if eta.occasion and f"covstepOccasion{number}" in reads:
                 in_doses.add(eta.occasion)
-        columns, run_in = dict(export.columns), self._optimum.run_in(engine)
+        columns = dict(export.columns)
+        run_in = self._optimum.run_in(engine)
         numbers = columns.pop(export.row_column)
         found = arranged(columns, engine.subjects, engine.program, run_in, frozenset(in_doses))
         found = padded(found)
@@ -100,7 +106,8 @@ class FinalFiles:
 
     def _occasions(self) -> dict[str, list[float]]:
         """Each occasion eta's levels, if there are more such etas than nlmixr2 takes."""
-        data, etas = self._spec.engine.data, self._optimum.layout.population.etas
+        data = self._spec.engine.data
+        etas = self._optimum.layout.population.etas
         levels = {e.name: np.unique(data[e.occasion].values).tolist() for e in etas if e.occasion}
         return levels if len(levels) > 1 else {}
 
@@ -117,13 +124,15 @@ class FinalFiles:
 
     def _etas(self) -> Floats:
         """By subject and eta. In nlmixr2 those of occasions are standard normal."""
-        population, etas = self._optimum.layout.population, self._optimum.etas
+        population = self._optimum.layout.population
+        etas = self._optimum.etas
         root = np.linalg.cholesky(population.spread(population.omega(self._optimum.x)[0]))
         by_occasion = np.array([bool(eta.occasion) for eta in population.etas])[population.owners]
         return np.where(by_occasion, np.linalg.solve(root, etas).T, etas.T)
 
     def _written(self, summary: Summary, as_given: bool) -> _Written:
-        engine, optimum = self._spec.engine, self._optimum
+        engine = self._spec.engine
+        optimum = self._optimum
         arguments = self._export.arguments(optimum.layout, optimum.x, as_given)
         model = engine.session.call("plain_source", **arguments, occasions=self._occasions())
         written = _Written(model["source"], tuple(self._remarks(as_given, model["sharpened"])))

@@ -88,7 +88,8 @@ class Export:
             in_base = covariate in self._spec.engine.data
             column = covariate if in_base else self._column(covariate, covariate, Column(numbers))
             level = None if term.level is None else float(term.level)
-        lower, upper = -math.inf, math.inf
+        lower = -math.inf
+        upper = math.inf
         alone = sum(other.group == term.group for other in all_terms) == 1
         if term.one_plus and alone:
             lower, upper = positive_range(term.column())
@@ -128,7 +129,8 @@ class Export:
 
         If `as_given`, it keeps its linCmt() where nlmixr2 gets that right.
         """
-        spec, population = self._spec, layout.population
+        spec = self._spec
+        population = layout.population
         estimates = {
             "thetas": dict(
                 zip((theta.name for theta in population.thetas), layout.thetas(x).tolist())
@@ -144,7 +146,8 @@ class Export:
     @property
     def keeps_lincmt(self) -> bool:
         """linCmt() carries a changing covariate backward, whatever it is told."""
-        first, others = self._spec.engine.regimen.first, (*RESERVED, self.row_column)
+        first = self._spec.engine.regimen.first
+        others = (*RESERVED, self.row_column)
         values = [column.values for name, column in self.columns.items() if name not in others]
         is_safe = bool(self._spec.lincmt and self._spec.lincmt.is_safe)
         return is_safe and not changes_within(values, first).any()

@@ -20,7 +20,8 @@ _STEP, _POINTS = 1e-3, 400
 
 def reference_subject(spec: Spec, layout: Layout) -> dict[str, float]:
     """Each covariate of the model at its reference, or else at its typical value."""
-    records, found = spec.records, dict[str, float]()
+    records = spec.records
+    found = dict[str, float]()
     for term in layout.terms:
         found.setdefault(term.covariate, term.origin)
     in_base = (name for name in records.covariates if name in spec.base_covariates)
@@ -60,7 +61,8 @@ def quantity_contrasts(
 
     By the delta method on all thetas, with one solve for every subject and every nudge.
     """
-    reference, rows = reference_subject(spec, layout), []
+    reference = reference_subject(spec, layout)
+    rows = []
     for name in dict.fromkeys(term.covariate for term in layout.terms):
         levels = spec.records.columns[name].levels
         others = [(float(i), level) for i, level in enumerate(levels or ()) if i != reference[name]]
@@ -98,7 +100,8 @@ def _regimen(spec: Spec) -> dict[str, float]:
     """The columns of its one dose record."""
     if not (regimen := spec.report.regimen):
         return {"EVID": 1, "AMT": 1}
-    states, compartment = spec.engine.program.states, regimen.compartment
+    states = spec.engine.program.states
+    compartment = regimen.compartment
     return {
         "EVID": 1,
         "AMT": regimen.amount,
@@ -126,7 +129,8 @@ def _exposures(
     variables = sorted({name for quantity in spec.quantities for name in quantity.variables})
     parameters = sorted({term.slot.parameter for own in spec.terms.values() for term in own})
     exposure = {"terms": export.terms, "variables": variables, "parameters": parameters}
-    shape, given = {"source": spec.source, "exposure": exposure}, spec.engine
+    shape = {"source": spec.source, "exposure": exposure}
+    given = spec.engine
     engine, obstacle = engine_for(
         given.session, shape, given.compiler.code, given.estimation, data, owners, 1
     )
@@ -150,7 +154,8 @@ def _contrasts(
     if not is_finite[0]:
         yield f"{quantity.text} is not finite for the reference subject, so it has no contrast"
         return
-    is_ratio, largest = bool((found[is_finite] > 0).all()), np.abs(found[is_finite]).max()
+    is_ratio = bool((found[is_finite] > 0).all())
+    largest = np.abs(found[is_finite]).max()
     for (name, _, shown), own in zip(rows, found[1:]):
         if not np.isfinite(own).all():
             yield f"{quantity.text} is not finite at {name} = {shown}, so it has no contrast there"

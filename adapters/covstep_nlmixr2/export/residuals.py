@@ -12,7 +12,8 @@ from covstep_nlmixr2.spec import Spec
 def residuals(spec: Spec, optimum: Optimum) -> pd.DataFrame:
     """A censored record shows its limit, and has no residual."""
     direct = Direct(optimum.layout, spec.predictor, spec.approximation, optimum.x)
-    rows, seen = spec.observed, spec.predictor.observations
+    rows = spec.observed
+    seen = spec.predictor.observations
     individual = direct.predictions(optimum.etas)
     return pd.DataFrame(
         {
@@ -34,7 +35,8 @@ def _conditional_weighted(spec: Spec, direct: Direct, etas: Floats) -> Floats:
 
     With G for the slopes, y has mean f - G' eta and covariance G' omega G + the residual variances.
     """
-    seen, at = spec.predictor.observations, direct.linearised(etas)
+    seen = spec.predictor.observations
+    at = direct.linearised(etas)
     centred = at.y - at.mean + (at.mean_slopes * etas[:, seen.subjects]).sum(axis=0)
     usable = np.flatnonzero((seen.censored == 0) & (at.variance > 0) & np.isfinite(centred))
     found = np.full(len(centred), np.nan)

@@ -24,7 +24,8 @@ from covstep_nlmixr2.variances import robust, theta_strata
 
 def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
     summary, export, x, etas = own_summary(spec, surface, fit, final)
-    layout, matrix = surface.layout, summary.covariance
+    layout = surface.layout
+    matrix = summary.covariance
     if not (final or layout.terms):
         return summary
     code = spec.engine.session.call("plain_code", **export.arguments(layout, x, as_given=True))
@@ -49,9 +50,11 @@ def own_summary(
     spec: Spec, surface: Surface, fit: Fit, final: bool
 ) -> tuple[Summary, Export, Floats, Floats]:
     """All that needs no fit by nlmixr2, and then the model's names, x and etas."""
-    layout, method = surface.layout, spec.engine.estimation.covariance
+    layout = surface.layout
+    method = spec.engine.estimation.covariance
     x, modes = layout.resume(fit.warm)
-    export, point = Export(spec, layout.terms, fit.warm["coefficients"]), surface.around(x, modes)
+    export = Export(spec, layout.terms, fit.warm["coefficients"])
+    point = surface.around(x, modes)
     etas = layout.etas(modes, point.value.prior)
     estimates = list(_estimates(layout, x, export, etas))
     names = [estimate.name for estimate in estimates]
@@ -111,7 +114,8 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
     if not np.isfinite(value.total):
         return None
     # In the coefficients themselves: a hinge's coordinate also moves its line's slope.
-    free, jacobian = [layout.keys.index(key) for key in layout.free], np.eye(len(x))
+    free = [layout.keys.index(key) for key in layout.free]
+    jacobian = np.eye(len(x))
     own = slice(layout.size, None)
     slopes = np.array(
         [layout.coefficients(x + row) - layout.coefficients(x) for row in jacobian[own]]
@@ -141,7 +145,8 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
 
 
 def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Iterator[Estimate]:
-    population, values = layout.population, layout.estimates(x)
+    population = layout.population
+    values = layout.estimates(x)
     for theta in population.thetas:
         kind: Literal["residual", "fixed"] = "residual" if theta.residual else "fixed"
         yield Estimate(
@@ -182,7 +187,8 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
         )
     for i, j in population.entries:
         if i != j:
-            a, b = population.etas[j].name, population.etas[i].name
+            a = population.etas[j].name
+            b = population.etas[i].name
             yield Estimate(
                 f"cor({a}, {b})",
                 values[f"({a},{b})"] / (values[a] * values[b]) ** 0.5,
@@ -192,7 +198,8 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
 
 def _random_effects(spec: Spec, layout: Layout, etas: Floats) -> pd.DataFrame:
     firsts = np.unique(spec.engine.subjects, return_index=True)[1]
-    labels, population = spec.records.subjects.labels(), layout.population
+    labels = spec.records.subjects.labels()
+    population = layout.population
     rows = [
         (spec.records.subject, labels[first], population.etas[owner].name, value)
         for owner, values in zip(population.owners.tolist(), etas.tolist())

@@ -49,7 +49,8 @@ def read_records(
     session: Session,
 ) -> tuple[Records, dict[str, Column]]:
     """The analysis set, and those of its columns that the model reads."""
-    in_base, candidates = _in_base(model), [request.covariate for request in wanted]
+    in_base = _in_base(model)
+    candidates = [request.covariate for request in wanted]
     given = events.read_events(table, [*in_base, *candidates], study.data)
     records = select_records(
         table,
@@ -87,7 +88,8 @@ def endpoint_indices(
     numbers: Floats,
 ) -> Ints:
     """By record, the index of the endpoint that rxode2 takes it for."""
-    rows, found = np.flatnonzero(data["EVID"].values == 0), np.zeros(len(records), dtype=np.intp)
+    rows = np.flatnonzero(data["EVID"].values == 0)
+    found = np.zeros(len(records), dtype=np.intp)
     if len(endpoints) > 1:
         if len(lost := records.row_numbers[rows[~(numbers > 0)]]):
             raise InputError(
@@ -97,7 +99,8 @@ def endpoint_indices(
         found[rows] = numbers - 1
     for number, end in enumerate(endpoints):
         own = rows[found[rows] == number]
-        y, is_log = data["DV"].values[own], end.transform in ("lnorm", "boxCox")
+        y = data["DV"].values[own]
+        is_log = end.transform in ("lnorm", "boxCox")
         with np.errstate(all="ignore"):
             outside = ~np.isfinite(end.transformed(y, 0.5)[0]) | (is_log & (y <= 0))
         if outside.any():
@@ -112,7 +115,8 @@ def by_occasion(
     etas: Sequence[Eta], data: Mapping[str, Column]
 ) -> tuple[list[Eta], dict[str, Column]]:
     """The etas with a copy for each occasion, and the columns that number those occasions."""
-    counted, columns = list(etas), {}
+    counted = list(etas)
+    columns = {}
     for index, eta in enumerate(etas):
         if eta.occasion:
             levels, codes = np.unique(data[eta.occasion].values, return_inverse=True)

@@ -107,7 +107,8 @@ def _classic_boluses(columns: Mapping[str, Column]) -> Mask:
 
 
 def _with_plain_boluses(columns: dict[str, Column]) -> dict[str, Column]:
-    classic, evid = _classic_boluses(columns), columns["EVID"].values
+    classic = _classic_boluses(columns)
+    evid = columns["EVID"].values
     if classic.any() and ("CMT" in columns or (evid[classic] > 101).any()):
         others = columns["CMT"].values if "CMT" in columns else np.full(len(evid), np.nan)
         columns = columns | {"CMT": Column(np.where(classic, evid // 100, others))}
@@ -117,8 +118,10 @@ def _with_plain_boluses(columns: dict[str, Column]) -> dict[str, Column]:
 def checked_events(table: Table, records: Records) -> Records:
     """Refuse what is ambiguous. What is left has each subject's rows in order, and notes."""
     _refuse_bad_rows(table.source, records)
-    columns, subjects = records.columns, records.subjects
-    seen, notes = observed(columns), []
+    columns = records.columns
+    subjects = records.subjects
+    seen = observed(columns)
+    notes = []
     if not seen.any():
         raise InputError(f"{table.source} has no observations: every row is a dose or has no DV.")
     starts = np.flatnonzero(np.diff(subjects.codes, prepend=-1))
@@ -152,7 +155,8 @@ def checked_events(table: Table, records: Records) -> Records:
 
 def _refuse_bad_rows(source: str, records: Records) -> None:
     columns = records.columns
-    evid, doses = _evid(columns), _doses(columns)
+    evid = _evid(columns)
+    doses = _doses(columns)
     amount, rate, interval, more, steady, censored = (
         _filled(columns, name) for name in ("AMT", "RATE", "II", "ADDL", "SS", "CENS")
     )
@@ -192,8 +196,10 @@ def _refuse_bad_rows(source: str, records: Records) -> None:
 
 
 def _refuse_bad_times(source: str, records: Records) -> None:
-    columns, subjects = records.columns, records.subjects.codes
-    step, within = np.diff(columns["TIME"].values), np.diff(subjects) == 0
+    columns = records.columns
+    subjects = records.subjects.codes
+    step = np.diff(columns["TIME"].values)
+    within = np.diff(subjects) == 0
     if len(
         rows := records.row_numbers[1:][within & (step < 0) & ~np.isin(_evid(columns)[1:], (3, 4))]
     ):

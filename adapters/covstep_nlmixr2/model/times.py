@@ -59,7 +59,8 @@ def elapsed(table: Table) -> Table:
     what = "a number or a clock time, such as 14:30"
     if _is_clock(table, "II"):
         table = table.with_column("II", pd.Series(_read(table, "II", _hours, what)))
-    dates, clock = [name for name in DATES if table.matches(name)], _is_clock(table, "TIME")
+    dates = [name for name in DATES if table.matches(name)]
+    clock = _is_clock(table, "TIME")
     if not (dates or clock):
         return table
     if len(dates) > 1:

@@ -34,7 +34,8 @@ def covariance(
     surface: Surface, point: Point, method: str, natural: Callable[[Floats], Floats]
 ) -> Floats | None:
     """Of `natural(x)`. A coordinate at its bound counts as known. None if there is no curvature."""
-    layout, x = surface.layout, point.x
+    layout = surface.layout
+    x = point.x
     free = np.eye(len(x))[(x - layout.lower > _STEP) & (layout.upper - x > _STEP)]
     scores = free @ point.value.scores / 2
     information = scores @ scores.T if method == "s" else hessian(surface, point, free) / 2

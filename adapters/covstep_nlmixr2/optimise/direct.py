@@ -80,7 +80,9 @@ class Direct:
         x: Floats,
         step: float | None = None,
     ):
-        self._layout, self._predictor, self._method = layout, predictor, method
+        self._layout = layout
+        self._predictor = predictor
+        self._method = method
         self._everyone = np.arange(len(predictor.observations.starts))
         self.omega = layout.population.spread(layout.population.omega(x)[0])
         self._weights = np.linalg.inv(self.omega)
@@ -136,8 +138,10 @@ class Direct:
     def evaluate(self, etas: Floats) -> Evaluation:
         """`etas` should be the modes."""
         at, g = self._linearised(etas)
-        a, b = at.mean_slopes, at.log_variance_slopes
-        seen, variance = self._predictor.observations, at.variance + (at.variance == 0)
+        a = at.mean_slopes
+        b = at.log_variance_slopes
+        seen = self._predictor.observations
+        variance = at.variance + (at.variance == 0)
         precision = 1 / variance
         if self._method.observed_hessian:
             precision = seen.on_scale(at.y, at.limit).loss(at.mean, np.log(variance))[3] / 2
@@ -157,7 +161,8 @@ class Direct:
 
     def _curvature(self, etas: Floats, g: Floats) -> Floats:
         """g'' by central differences: by subject, row and column."""
-        size, steps = len(etas), self._step * self._layout.units
+        size = len(etas)
+        steps = self._step * self._layout.units
         along = np.add(*np.split(g[1:], 2)) - 2 * g[0]
         found = np.zeros((size, size, etas.shape[1]))
         found[range(size), range(size)] = along
@@ -173,7 +178,8 @@ class Direct:
         """-2 log of the mean of exp((|u|^2 - g) / 2), for eta = mode + inv(root of H)' u."""
         places, weights = hermegauss(self._method.nodes)
         grid = np.array(list(product(range(len(places)), repeat=len(etas))))
-        u, log_weights = places[grid], np.log(weights / weights.sum())[grid].sum(axis=1)
+        u = places[grid]
+        log_weights = np.log(weights / weights.sum())[grid].sum(axis=1)
         spread = np.linalg.inv(np.linalg.cholesky(hessians))
         points = etas + np.einsum("nba,kb->kan", spread, u)
         # A far node may lie where the model is not defined. It has no weight.

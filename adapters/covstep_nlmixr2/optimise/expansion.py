@@ -106,7 +106,8 @@ class Predictor:
                     return known[role][:, rows]
                 return inputs[:, thetas[endpoint.roles[role]]][:, observations.subjects[rows]]
 
-            f, power = known["f"][:, rows], value("lambda") if "lambda" in endpoint.roles else 1.0
+            f = known["f"][:, rows]
+            power = value("lambda") if "lambda" in endpoint.roles else 1.0
             mean, _ = endpoint.transformed(f, power)
             y, log_slope = endpoint.transformed(observations.y[rows], power)
             limit, _ = endpoint.transformed(observations.limit[rows], power)
@@ -131,7 +132,8 @@ class Predictor:
             np.where((variance == 0).any(axis=0), variance[0] + certain, variance)
         )
 
-        plain, logged = stencil.fit(mean), stencil.fit(np.log(np.abs(mean)))
+        plain = stencil.fit(mean)
+        logged = stencil.fit(np.log(np.abs(mean)))
         nonlinearity = [np.abs(np.einsum("aan->an", fit[2])).sum(axis=0) for fit in (plain, logged)]
         floor = (
             1e-9 * np.maximum.reduceat(np.abs(mean[0]), observations.starts)[observations.subjects]
@@ -169,7 +171,11 @@ class _Stencil:
         )
 
     def fit(self, values: Floats) -> tuple[Floats, Floats, Floats]:
-        a, b, i, j, count = self._a[:, None], self._b[:, None], self._i, self._j, len(self._a)
+        a = self._a[:, None]
+        b = self._b[:, None]
+        i = self._i
+        j = self._j
+        count = len(self._a)
         first, second, both = np.split(values[1:] - values[0], [count, 2 * count])
         curvatures = np.zeros((count, count, values.shape[1]))
         curvatures[range(count), range(count)] = 2 * (second / b - first / a) / (b - a)

@@ -24,7 +24,8 @@ from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_shared.descent import Descent, descend, positive_definite
 
 # In OFV units. Stop when less than GAIN is left; accept NOISE only where no step can find it.
-GAIN, NOISE = 0.002, 0.04
+GAIN = 0.002
+NOISE = 0.04
 SETTLED = 0.01
 """A mode this near to its centre needs no new expansion."""
 ROUGH = 2.0
@@ -60,8 +61,11 @@ class Surface:
         method: Approximation,
         memory: MutableMapping[str, Expansion],
     ) -> None:
-        self.layout, self.predictor, self.method = layout, predictor, method
-        self._memory, self.everyone = memory, np.arange(len(predictor.observations.starts))
+        self.layout = layout
+        self.predictor = predictor
+        self.method = method
+        self._memory = memory
+        self.everyone = np.arange(len(predictor.observations.starts))
         self.expansions = 0
 
     def _expand(self, subjects: Ints, modes: Floats, prior: Prior) -> Expansion:
@@ -94,7 +98,8 @@ class Surface:
 
     def hessian_correction(self, point: Point) -> Floats:
         """What the expansion misses of the OFV's Hessian, which rests on third derivatives."""
-        point, missed = replace(point, tilt=None), []
+        point = replace(point, tilt=None)
+        missed = []
         steps = np.where(self.layout.upper - point.x > _NUDGE, _NUDGE, -_NUDGE)
         for x in (point.x, *(point.x + np.diag(steps))):
             old = self.on(point, x, point.value, 1e-7)
@@ -118,9 +123,11 @@ class Surface:
         self, subjects: Ints, expansion: Expansion, prior: Prior, tolerance: float
     ) -> tuple[Expansion, Floats]:
         """Move each centre to its mode, in steps that a new solve confirms."""
-        radius, moving = np.ones(len(subjects)), np.arange(len(subjects))
+        radius = np.ones(len(subjects))
+        moving = np.arange(len(subjects))
         for _ in range(MAX_ROUNDS):
-            part, own = expansion.of(moving), prior.of(subjects[moving])
+            part = expansion.of(moving)
+            own = prior.of(subjects[moving])
             centre = part.centre[: len(prior.omega)]
             modes = find_modes(part, own, centre, radius[moving], tolerance / 10)[0].modes
             distance = np.abs(modes - centre).max(axis=0)
@@ -128,7 +135,8 @@ class Surface:
                 return expansion, np.where(radius > tolerance, REACH, 0.0)
             trial = self._expand(subjects[moving[far]], modes[:, far], prior)
             better = _height(trial, own.of(far)) < _height(part, own)[far]
-            moving, distance = moving[far], distance[far]
+            moving = moving[far]
+            distance = distance[far]
             radius[moving] = np.where(
                 better, np.maximum(radius[moving], 2 * distance), distance / 3
             )
@@ -138,7 +146,8 @@ class Surface:
 
     def other_modes(self, point: Point, everyone: bool) -> Point | None:
         """Warm etas can stay in a subject's lesser mode. Plain nlmixr2 starts them at zero."""
-        value, q = point.value, self.layout.wiring.random
+        value = point.value
+        q = self.layout.wiring.random
         # A second mode needs a subject that is far out, or whose g is far from quadratic.
         far_out = (value.at.eta * value.at.pull).sum(axis=0) > q + 3 * math.sqrt(2 * q)
         expected = 2 * (value.at.information(q) + value.at.weights)
@@ -156,7 +165,8 @@ class Surface:
         return next(filter(None, found), None)
 
     def _from_other_etas(self, point: Point, subjects: Ints, start: Floats) -> Point | None:
-        value, q = point.value, self.layout.wiring.random
+        value = point.value
+        q = self.layout.wiring.random
         prior = value.prior.of(subjects)
         cold = self._expand(subjects, start, value.prior)
         cold, reach = self._settled(subjects, cold, value.prior, 10 * SETTLED)
@@ -217,10 +227,13 @@ def minimise(
     report: Callable[[float], None] = lambda ofv: None,
 ) -> Point:
     """From `x`, with `modes` if they are those of a nearby optimum."""
-    here, hessian, change = None, None, math.inf
+    here = None
+    hessian = None
+    change = math.inf
     if modes is not None:
         before, found = step_from_parent(surface, x, modes)
-        change, hessian = before - found.value.total, found.hessian
+        change = before - found.value.total
+        hessian = found.hessian
         here = _trial(surface, found, change)
         if here and here.value.total > before + 1:
             here = hessian = None
@@ -229,7 +242,8 @@ def minimise(
     # A small change of the model leaves each subject in the mode that was best for its parent.
     if thorough or change > 2:
         while better := surface.other_modes(here, everyone=thorough or modes is None):
-            before, here = here.value.total, converge(surface, better, None, report)
+            before = here.value.total
+            here = converge(surface, better, None, report)
             if here.value.total > before - GAIN:
                 break
     return _collapse(surface, here)
@@ -267,13 +281,16 @@ def _descend_freshly(
     report: Callable[[float], None],
 ) -> tuple[Point, float]:
     """The best point, and the gain that its expansion promises but no step can find."""
-    radius, hessian_correction, poor = 1.0, None, 0
+    radius = 1.0
+    hessian_correction = None
+    poor = 0
     for _ in range(MAX_ROUNDS):
         if not math.isfinite(here.value.total):
             raise Unsolved("its likelihood is not finite")
         report(here.value.total)
         found = surface.step(here, radius * free, hessian, hessian_correction)
-        gain, length = here.value.total - found.value.total, np.abs(found.x - here.x).max()
+        gain = here.value.total - found.value.total
+        length = np.abs(found.x - here.x).max()
         drift = np.abs(here.value.modes - here.expansion.centre[: len(here.value.modes)]).max()
         if gain < GAIN and drift <= 2 * SETTLED:
             if radius < 1 and length > 0.99 * radius:
@@ -285,14 +302,16 @@ def _descend_freshly(
         there = _trial(surface, found, gain) if gain >= GAIN else None
         share = (here.value.total - there.value.total) / gain if there else -math.inf
         if there and share > 0:
-            here, hessian = there, found.hessian if gain < 10 else None
+            here = there
+            hessian = found.hessian if gain < 10 else None
         elif drift > 2 * SETTLED:
             here = surface.at(here.x, here.value.modes)
             continue
         poor += (astray := share < 0.25 and gain < 10)
         if astray and poor % 3 == 2 and not surface.layout.population.has_kinks:
             # On a flat ridge what the expansion misses decides where the floor lies.
-            hessian_correction, hessian = np.nan_to_num(surface.hessian_correction(here)), None
+            hessian_correction = np.nan_to_num(surface.hessian_correction(here))
+            hessian = None
         radius = length / 3 if share < 0.25 else max(radius, 2 * length) if share > 0.6 else radius
     raise Unsolved(f"the OFV was still falling after {MAX_ROUNDS} expansions")
 

@@ -63,8 +63,11 @@ class Layout:
     """The coordinates of the base model with these terms."""
 
     def __init__(self, wiring: Wiring, subjects: Ints, terms: Sequence[Term]) -> None:
-        self.wiring, self.population, self.terms = wiring, wiring.population, terms
-        self.subjects, self._sizes = subjects, np.bincount(subjects)
+        self.wiring = wiring
+        self.population = wiring.population
+        self.terms = terms
+        self.subjects = subjects
+        self._sizes = np.bincount(subjects)
         self.size = len(self.population.coordinates)
         by_key = {term.key: term for term in terms}
         self.keys = list(by_key)
@@ -133,10 +136,8 @@ class Layout:
     def _scale_coefficients(self) -> None:
         """With a hinge the coordinates are the slopes below and above it: bounds make a box."""
         to = np.eye(len(self.keys))[:, [self.keys.index(key) for key in self.free]]
-        units, (lower, upper) = (
-            np.ones(len(self.free)),
-            np.full((2, len(self.free)), [[-math.inf], [math.inf]]),
-        )
+        units = np.ones(len(self.free))
+        (lower, upper) = np.full((2, len(self.free)), [[-math.inf], [math.inf]])
         origins = self._fixed @ to
         for group in self._groups:
             free = {t: c for t, c in zip(group.terms, group.columns) if t.fixed is None}
@@ -148,8 +149,10 @@ class Layout:
             for term, column in free.items():
                 index = self.free.index(term.key)
                 if own := term.form.own:
-                    given, column = own.given.coefficients[term.coefficient or ""], slope(term)
-                    lower[index], upper[index] = given.lower, given.upper
+                    given = own.given.coefficients[term.coefficient or ""]
+                    column = slope(term)
+                    lower[index] = given.lower
+                    upper[index] = given.upper
                     # A weak start must not make a step huge against the coefficient itself.
                     size = 3 * (abs(given.start) or math.inf) if given.null is None else math.inf
                     units[index] = min(1 / (column.std() or 1), size)
@@ -157,7 +160,8 @@ class Layout:
                 units[index] = term.slot.size / (column.std() or 1)
                 if term.one_plus:
                     low, high = positive_range(column, SMALLEST_FACTOR)
-                    lower[index], upper[index] = max(low, lower[index]), min(high, upper[index])
+                    lower[index] = max(low, lower[index])
+                    upper[index] = min(high, upper[index])
         self._to_coefficients = to * units
         self.lower = np.concatenate([self.population.lower, (lower - origins) / units])
         self.upper = np.concatenate([self.population.upper, (upper - origins) / units])
@@ -192,7 +196,8 @@ class Layout:
     def estimates(self, x: Floats) -> dict[str, float]:
         """Thetas, coefficients, variances and covariances, in natural units."""
         population = self.population
-        omega, etas = population.omega(x)[0].tolist(), [eta.name for eta in population.etas]
+        omega = population.omega(x)[0].tolist()
+        etas = [eta.name for eta in population.etas]
         return {
             **dict(zip((theta.name for theta in population.thetas), self.thetas(x).tolist())),
             **dict(zip(self.keys, self.coefficients(x).tolist())),
@@ -212,8 +217,10 @@ class Layout:
 
     def _effects(self, x: Floats) -> tuple[Floats, Floats]:
         """What the terms add to z, and its derivatives by their coordinates."""
-        coefficients, shape = self.coefficients(x), (self._linear.shape[1], len(self._sizes))
-        added, slopes = np.zeros(shape), np.zeros((len(self.free), *shape))
+        coefficients = self.coefficients(x)
+        shape = (self._linear.shape[1], len(self._sizes))
+        added = np.zeros(shape)
+        slopes = np.zeros((len(self.free), *shape))
         for group in self._groups:
             home = self._home[group.terms[0].slot]
             total, by = offset(group.terms, group.columns, coefficients[group.places])
@@ -231,14 +238,16 @@ class Layout:
         by_coefficient[:, homes] -= by_coefficient[:, homes].mean(axis=-1, keepdims=True)
         slopes = np.repeat(self._linear[..., None], len(self._sizes), axis=-1)
         slopes[self.size :] += by_coefficient
-        scale, population = np.outer(self.units, self.units), self.population
+        scale = np.outer(self.units, self.units)
+        population = self.population
         omega, by_entry = (population.spread(part) / scale for part in population.omega(x))
         omega_slopes = np.zeros((len(x), *omega.shape))
         omega_slopes[len(population.free) : self.size] = by_entry
         mean = (x @ self._linear)[:, None] + added
         if self.wiring.typical_variance:
             rows = np.r_[: len(mean), : self.wiring.random]
-            mean, slopes = mean[rows], slopes[:, rows]
+            mean = mean[rows]
+            slopes = slopes[:, rows]
         return Prior(mean, slopes, omega, omega_slopes)
 
     def typical(self, z: Floats) -> Floats:
@@ -248,9 +257,11 @@ class Layout:
 
     def average_subject(self, x: Floats) -> dict[str, float]:
         """The thetas that are positive by nature, out of logs, with the mean of their effects."""
-        population, found = self.population, {}
+        population = self.population
+        found = {}
         for index, coordinate, u in zip(population.free, population.coordinates, x):
-            theta, value = population.thetas[index], float(coordinate.decode(u))
+            theta = population.thetas[index]
+            value = float(coordinate.decode(u))
             if theta.scale == "log":
                 found[theta.name] = math.exp(min(value, 700))
             elif not theta.residual and (coordinate.curve == "log" or theta.lower >= 0):
@@ -259,7 +270,8 @@ class Layout:
 
     def thetas(self, x: Floats) -> Floats:
         """As the user's model has them: for a subject at the references."""
-        u, averages = x.copy(), self._effects(x)[0].mean(axis=-1)
+        u = x.copy()
+        averages = self._effects(x)[0].mean(axis=-1)
         u[list(self._anchors.values())] -= averages[list(self._anchors)]
         return self.population.decode_thetas(u)
 
@@ -282,7 +294,8 @@ class Layout:
 
     def plain_inputs(self, x: Floats, etas: Floats) -> tuple[Floats, dict[int, Floats]]:
         """The solver's arguments for sets of etas, with no input carrying another's value."""
-        thetas, firsts = self.thetas(x), np.cumsum(self._sizes) - self._sizes
+        thetas = self.thetas(x)
+        firsts = np.cumsum(self._sizes) - self._sizes
         inputs = np.zeros((len(etas), len(self.wiring.at_rest()), len(firsts)))
         inputs[:, : len(thetas)] = thetas[:, None]
         inputs[:, len(thetas) : len(thetas) + self.wiring.random] = etas

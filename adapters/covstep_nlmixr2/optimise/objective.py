@@ -54,8 +54,11 @@ class Conditional:
     """g and its derivatives, at given values of the random directions."""
 
     def __init__(self, expansion: Expansion, prior: Prior, weights: Floats, modes: Floats) -> None:
-        self.expansion, self.weights, self.modes = expansion, weights, modes
-        self.q, observations = len(modes), expansion.observations
+        self.expansion = expansion
+        self.weights = weights
+        self.modes = modes
+        self.q = len(modes)
+        observations = expansion.observations
         self.total = observations.total
         self.shift = np.vstack([modes, prior.mean[self.q :]]) - expansion.centre
         shift = self.shift[:, observations.subjects]
@@ -71,7 +74,8 @@ class Conditional:
         self.loss = observations.loss(self.m, self.s)
         self.eta = modes - prior.mean[: self.q]
         self.pull = weights @ self.eta
-        constant, (slope, second_derivative) = expansion.extra[0], np.split(expansion.extra[1:], 2)
+        constant = expansion.extra[0]
+        (slope, second_derivative) = np.split(expansion.extra[1:], 2)
         self._extra_slope = slope + second_derivative * self.shift
         extra = constant + ((slope + self._extra_slope) * self.shift).sum(axis=0) / 2
         self.g: Floats = self.total(self.loss[0]) + extra + (self.eta * self.pull).sum(axis=0)
@@ -88,7 +92,10 @@ class Conditional:
     def rows(self) -> Floats:
         """Of g'', those of the random directions: by subject, row and column."""
         _, by_m, by_s, by_mm, by_ms, by_ss = self.loss
-        raw, b, q, h1 = self.raw, self.b, self.q, self.h1
+        raw = self.raw
+        b = self.b
+        q = self.q
+        h1 = self.h1
         mixed = by_ms * h1
         each = _outer(raw[:q], (by_mm * h1**2 + by_m * self.h2) * raw + mixed * b)
         each += _outer(b[:q], mixed * raw + by_ss * b)
@@ -99,13 +106,15 @@ class Conditional:
 
     def information(self, count: int, interaction: bool = True) -> Floats:
         """What a subject's records say about its first `count` directions."""
-        a, b = self.a[:count], self.b[:count]
+        a = self.a[:count]
+        b = self.b[:count]
         each = _outer(a * np.exp(-self.s), a) + (_outer(b, b / 2) if interaction else 0)
         return self.total(each).transpose(2, 0, 1)
 
     def censored_information(self) -> Floats:
         """Along the random directions, with a censored record weighed by its loss's curvature."""
-        a, b = self.a[: self.q], self.b[: self.q] * (self.expansion.observations.censored == 0)
+        a = self.a[: self.q]
+        b = self.b[: self.q] * (self.expansion.observations.censored == 0)
         return self.total(_outer(a * self.loss[3], a) + _outer(b, b)).transpose(2, 0, 1) / 2
 
     @cached_property
@@ -126,7 +135,8 @@ class Conditional:
 
     def step(self) -> Floats:
         """Newton's. It would stop at a saddle, so near one it also goes the way that g falls."""
-        gradient, exact = self.gradient[: self.q], self.rows[:, :, : self.q]
+        gradient = self.gradient[: self.q]
+        exact = self.rows[:, :, : self.q]
         step = np.nan_to_num(-_solve(self.curvature, gradient), posinf=0, neginf=0)
         is_saddle = (self.curvature != exact).any(axis=(1, 2)) & np.isfinite(exact).all(axis=(1, 2))
         if len(near := np.flatnonzero(is_saddle & (np.abs(step).max(axis=0) < _OFF_SADDLE))):
@@ -143,8 +153,10 @@ def find_modes(
 
     Gives the last point, and the step that is left. That is zero for a subject held at its reach.
     """
-    weights, centre = prior.weights, expansion.centre[: len(start)]
-    low, high = centre - reach, centre + reach
+    weights = prior.weights
+    centre = expansion.centre[: len(start)]
+    low = centre - reach
+    high = centre + reach
     here = Conditional(expansion, prior, weights, np.clip(start, low, high))
     length = np.ones(start.shape[1])
     for _ in range(MAX_ITERATIONS):
@@ -189,12 +201,15 @@ class Value:
 
     def expected_hessian(self, by_subject: bool = False) -> Floats:
         """Of the OFV, in the model made linear about the modes."""
-        at, prior, q = self.at, self.prior, self.at.q
+        at = self.at
+        prior = self.prior
+        q = self.at.q
         whole = at.information(len(prior.mean))
         marginal = whole - whole[:, :, :q] @ np.linalg.solve(
             whole[:, :q, :q] + at.weights, whole[:, :q]
         )
-        slopes, out = prior.slopes.transpose(2, 0, 1), "nij" if by_subject else "ij"
+        slopes = prior.slopes.transpose(2, 0, 1)
+        out = "nij" if by_subject else "ij"
         hessian = 2 * np.einsum(f"nia,nja->{out}", slopes @ marginal, slopes, optimize=True)
         moving = np.flatnonzero(prior.omega_slopes.any(axis=(1, 2)))
         turned = marginal[:, None, :q, :q] @ prior.omega_slopes[moving]
@@ -204,7 +219,8 @@ class Value:
 
 def _first_order_slopes(at: Conditional, inverse: Floats, interaction: bool) -> Floats:
     """Of FOCEi's log|H|, by direction and subject."""
-    q, expansion = at.q, at.expansion
+    q = at.q
+    expansion = at.expansion
     by_record = inverse.transpose(1, 2, 0)[..., expansion.observations.subjects]
     along_a = np.einsum("abn,bn->an", by_record, at.a[:q]) * np.exp(-at.s)
     along_b = np.einsum("abn,bn->an", by_record, at.b[:q]) * interaction
@@ -215,7 +231,8 @@ def _first_order_slopes(at: Conditional, inverse: Floats, interaction: bool) -> 
 
 def _censored_slopes(at: Conditional, prior: Prior, inverse: Floats) -> Floats:
     """The same where H is from `censored_information`, by differences."""
-    slopes, here = [], at.censored_information()
+    slopes = []
+    here = at.censored_information()
     for move in _NUDGE * np.eye(len(prior.mean))[..., None]:
         moved = replace(prior, mean=prior.mean + move)
         there = Conditional(at.expansion, moved, at.weights, at.modes + move[: at.q])
@@ -232,7 +249,8 @@ def evaluate(
     tolerance: float = 1e-4,
 ) -> Value:
     at, step = find_modes(expansion, prior, start, reach, tolerance)
-    q, weights = at.q, at.weights
+    q = at.q
+    weights = at.weights
     if method.observed_hessian:
         # The rest of g'' needs third derivatives for its slopes, so general.py adds it.
         hessians = at.censored_information() + weights
@@ -251,7 +269,8 @@ def evaluate(
     each = at.g + (at.gradient[:q] * step).sum(axis=0) / 2 + log_det
 
     k = _solve(at.curvature, log_det_slopes[:q]) * (reach > 0)
-    pull, give = weights @ (at.eta + step), weights @ k
+    pull = weights @ (at.eta + step)
+    give = weights @ k
     others = (
         np.einsum("an,nab->bn", step - k, at.rows[:, :, q:]) + at.gradient[q:] + log_det_slopes[q:]
     )

@@ -81,8 +81,11 @@ class Coordinate:
 
 def theta_coordinate(theta: Theta, curve: Any = None, unit: float = 1.0) -> Coordinate:
     # nlmixr2 refuses an initial value that is exactly on its bound.
-    name, start, margin = theta.name, theta.start, 1e-7 * (abs(theta.start) or 1)
-    lower, upper = theta.lower + margin, theta.upper - margin
+    name = theta.name
+    start = theta.start
+    margin = 1e-7 * (abs(theta.start) or 1)
+    lower = theta.lower + margin
+    upper = theta.upper - margin
     if curve == "log":
         ends = (
             (theta.lower if theta.lower == 0 else lower),
@@ -109,7 +112,9 @@ class Population:
         coordinates: Mapping[int, Coordinate],
     ) -> None:
         """`coordinates` are those of the thetas that do not take their own."""
-        self.thetas, self.etas, self.initial_omega = thetas, etas, omega
+        self.thetas = thetas
+        self.etas = etas
+        self.initial_omega = omega
         self.initial_thetas = np.array([theta.start for theta in thetas])
         self.free = [index for index, theta in enumerate(thetas) if not theta.fixed]
         self.coordinates = [coordinates.get(i) or theta_coordinate(thetas[i]) for i in self.free]

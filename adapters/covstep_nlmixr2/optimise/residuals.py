@@ -46,14 +46,15 @@ class Endpoint:
                 slope = -np.log(share * (1 - share)) if step == "logit" else (x**2 + LOG_2PI) / 2
                 log_slope = log_slope + slope - math.log(self.high - self.low)
             elif step in ("boxCox", "lnorm"):
-                exponent, log = power if step == "boxCox" else 0.0, np.log(np.maximum(x, _EPSILON))
-                x, log_slope = _box_cox(log, exponent), log_slope + (exponent - 1) * log
+                exponent = power if step == "boxCox" else 0.0
+                log = np.log(np.maximum(x, _EPSILON))
+                x = _box_cox(log, exponent)
+                log_slope = log_slope + (exponent - 1) * log
             elif step == "yeoJohnson":
-                exponent, log = np.where(x < 0, 2 - power, power), np.log1p(np.abs(x))
-                x, log_slope = (
-                    np.sign(x) * _box_cox(log, exponent),
-                    log_slope + (exponent - 1) * log,
-                )
+                exponent = np.where(x < 0, 2 - power, power)
+                log = np.log1p(np.abs(x))
+                x = np.sign(x) * _box_cox(log, exponent)
+                log_slope = log_slope + (exponent - 1) * log
         return x, log_slope
 
     def variance(self, f: Floats, power: Any, value: Callable[[str], Any]) -> Floats:
@@ -115,7 +116,8 @@ class Observations:
         square = (self.y - m) * pull
         parts = np.array([square + s, -2 * pull, 1 - square, 2 * precision, 2 * pull, square])
         if len(at := self.special):
-            step, h = np.array([-1.0, 0.0, 1.0]), 1e-3
+            step = np.array([-1.0, 0.0, 1.0])
+            h = 1e-3
             k = h * np.exp(s[at] / 2)
             v = self._censoring(m[at] + step[:, None, None] * k, s[at] + step[:, None] * h)
             parts[:, at] = parts[:, at] * (self.censored[at] == 0) + [

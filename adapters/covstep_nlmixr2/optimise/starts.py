@@ -25,7 +25,8 @@ def scattered(layout: Layout, x: Floats, seed: int) -> Floats:
 
 def surveyed(surface: Surface, x: Floats) -> Floats:
     """The thetas whose predictions lie nearest to the data, of many around poor initial values."""
-    layout, rng = surface.layout, np.random.default_rng(0)
+    layout = surface.layout
+    rng = np.random.default_rng(0)
     structural = np.zeros(len(x))
     population = layout.population
     structural[: len(population.free)] = [

@@ -80,7 +80,8 @@ def find_wiring(
 ) -> Wiring:
     owners = np.repeat(np.arange(len(etas)), [eta.copies for eta in etas])
     sds = np.sqrt(omega.diagonal())[owners]
-    first_eta, first_slot = len(thetas), len(thetas) + len(owners)
+    first_eta = len(thetas)
+    first_slot = len(thetas) + len(owners)
     units = {
         first_eta + i: 1.0 if etas[owner].shift else 3 * sds[i]
         for i, owner in enumerate(owners.tolist())

@@ -123,7 +123,8 @@ def padded(found: Arranged) -> Arranged:
 def _until_resets(found: Arranged) -> Arranged:
     """ADDL without the doses that a reset cancels, which rxode2 would give."""
     regimen = found.regimen
-    time, last = regimen.time, regimen.period_ends
+    time = regimen.time
+    last = regimen.period_ends
     reset_follows = np.append(~regimen.first, False)[last + 1]
     reset_time = np.append(time, time[-1])[last + 1]
     interval = np.where(regimen.interval > 0, regimen.interval, np.inf)
@@ -141,7 +142,8 @@ def _until_resets(found: Arranged) -> Arranged:
 
 def _with_run_in(found: Arranged, run_in: Floats) -> Arranged:
     """A steady state becomes a reset, back in time, and that many doses from there."""
-    regimen, rows = found.regimen, np.flatnonzero(run_in)
+    regimen = found.regimen
+    rows = np.flatnonzero(run_in)
     if not len(rows):
         return found
     found = found.with_values("SS", np.where(run_in, 0, regimen.steady))
@@ -169,8 +171,10 @@ def _with_first_resets(found: Arranged) -> Arranged:
 
 def in_order(found: Arranged) -> Arranged:
     """At one time rxode2 resets, then doses, then observes. So some rows are made earlier."""
-    regimen, program = found.regimen, found.program
-    time, previous = regimen.time, np.arange(len(regimen.time)) - 1
+    regimen = found.regimen
+    program = found.program
+    time = regimen.time
+    previous = np.arange(len(regimen.time)) - 1
     begins_tie = changes([time], regimen.first)
     ties = np.cumsum(begins_tie) - 1
     tie_starts = np.flatnonzero(begins_tie)[ties]

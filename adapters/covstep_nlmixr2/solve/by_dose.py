@@ -29,12 +29,11 @@ class _Event:
 
 class _Subject:
     def __init__(self, program: Program, values: Values) -> None:
-        self._program, self._regimen, self._next_governs = (
-            program,
-            values.regimen,
-            values.next_governs,
-        )
-        rows, size = np.arange(len(values.regimen.time)), len(program.live)
+        self._program = program
+        self._regimen = values.regimen
+        self._next_governs = values.next_governs
+        rows = np.arange(len(values.regimen.time))
+        size = len(program.live)
         at = np.eye(size, size + 1)[..., None, None]
         slopes = values.evaluate(program.derivatives, rows, dict(zip(program.live, at)))[:, :, 0]
         self._production = slopes[:, -1].T
@@ -46,7 +45,8 @@ class _Subject:
         self, x: Floats, events: list[_Event], begin: float, end: float, row: int, produces: bool
     ) -> Floats:
         """`x` is the amounts, the rates of infusion, and a 1. Events that happen are removed."""
-        size, x = len(self._program.live), x.copy()
+        size = len(self._program.live)
+        x = x.copy()
         system = np.zeros((2 * size + 1, 2 * size + 1))
         production = self._production[row, :, None] * produces
         system[:size] = np.hstack([self._matrices[row], np.eye(size), production])
@@ -60,10 +60,12 @@ class _Subject:
 
     def _events(self, row: int, number: int) -> list[_Event]:
         """Of the record's dose, or of the one that is `number` intervals from it."""
-        dose, live = self._regimen, self._program.live
+        dose = self._regimen
+        live = self._program.live
         if (state := self._program.states[dose.compartment[row]]) not in live:
             return []
-        due, into = dose.time[row] + number * dose.interval[row], live.index(state)
+        due = dose.time[row] + number * dose.interval[row]
+        into = live.index(state)
         governing = self._governing(row, due) if number > 0 else row
         amount = self._dosing[0, dose.compartment[row], governing] * dose.amount[row]
         lag, rate, duration = self._dosing[1:, dose.compartment[row], row]
@@ -75,9 +77,11 @@ class _Subject:
         else:
             rate = rate if dose.rate[row] == MODELLED_RATE else dose.rate[row]
             duration = amount / rate
-        begin, end = due + lag, due + lag + duration
+        begin = due + lag
+        end = due + lag + duration
         if dose.steady[row] and not dose.amount[row]:
-            begin, end = due - self._settling_time(row), due
+            begin = due - self._settling_time(row)
+            end = due
         return [_Event(begin, into, rate=rate), _Event(end, into, rate=-rate)]
 
     def _governing(self, row: int, time: float) -> int:
@@ -92,7 +96,8 @@ class _Subject:
 
     def _steady(self, row: int, x: Floats) -> tuple[Floats, list[_Event]]:
         """What the implied doses leave of `x`, and their events that are still to come."""
-        now, interval = self._regimen.time[row], self._regimen.interval[row]
+        now = self._regimen.time[row]
+        interval = self._regimen.interval[row]
         settling = self._settling_time(row)
         if self._regimen.amount[row]:
             count = min(math.ceil(settling / interval) + 10, _MOST_IMPLIED)
@@ -103,13 +108,16 @@ class _Subject:
         return self._advanced(x, events, begin, now, row, self._regimen.steady[row] == 1), events
 
     def amounts(self) -> Floats:
-        regimen, size, found = self._regimen, len(self._program.live), []
+        regimen = self._regimen
+        size = len(self._program.live)
+        found = []
         events: list[_Event] = []
         before = min(0.0, regimen.time[0])
         x = np.concatenate([self._initial[0], np.zeros(size), [1]])
         for row, now in enumerate(regimen.time):
             if regimen.resets[row]:
-                x, events = np.concatenate([self._initial[row], np.zeros(size), [1]]), []
+                x = np.concatenate([self._initial[row], np.zeros(size), [1]])
+                events = []
             else:
                 governing = row if self._next_governs else max(row - 1, 0)
                 x = self._advanced(x, events, before, now, governing, True)
@@ -117,7 +125,8 @@ class _Subject:
                 x, events = self._steady(row, x)
             elif regimen.steady[row] == 2:
                 more, pending = self._steady(row, 0 * x)
-                x, events = x + more, events + pending
+                x = x + more
+                events = events + pending
             if regimen.is_dose[row] and regimen.amount[row]:
                 numbers = range(int(regimen.additional[row]) + 1)
                 events += [event for n in numbers for event in self._events(row, n)]

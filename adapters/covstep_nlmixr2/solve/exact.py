@@ -67,10 +67,12 @@ def _coefficients(program: Program, values: Values, rows: Ints) -> tuple[Floats,
 
 def _dosed(program: Program, values: Values, schedule: Schedule, flow: Flow) -> Floats:
     """At each stop, what is there of the doses that went in since the stop before."""
-    regimen, size = values.regimen, len(program.live)
+    regimen = values.regimen
+    size = len(program.live)
     places = np.array([program.live.index(s) if s in program.live else -1 for s in program.states])
     into = places[regimen.compartment[schedule.series.row]]
-    series, into = schedule.series.take(into >= 0), into[into >= 0]
+    series = schedule.series.take(into >= 0)
+    into = into[into >= 0]
     doses = values.doses(program, schedule, series)
     delay = doses.lag + doses.duration
     every = schedule.deliveries(series, doses.lag.min(axis=0), delay.max(axis=0))
@@ -94,7 +96,9 @@ class _Given:
         self, flow: Flow, y: Any, schedule: Schedule, series: Series, doses: Doses, of: Deliveries
     ) -> None:
         """`y` is the dose's size, in the coordinates of `flow`."""
-        self._flow, self._y, own = flow, y, series.take(of.series)
+        self._flow = flow
+        self._y = y
+        own = series.take(of.series)
         self._interval = schedule.intervals(own.row)
         # A constant infusion at steady state is one dose, from long ago until its record.
         constant = schedule.regimen.amount[own.row] == 0
@@ -103,7 +107,8 @@ class _Given:
         self._duration = np.where(constant, LONG_AGO, doses.duration[:, of.series])
         # Measured from when dose 0 begins.
         lag = np.where(constant, -LONG_AGO, doses.lag[:, of.series])
-        self._begin, self._end = of.begin - lag, of.end - lag
+        self._begin = of.begin - lag
+        self._end = of.end - lag
 
     def _begun(self, time: Floats) -> Floats:
         """The number of the first dose still to come. One that is due at `time` has come."""
@@ -120,9 +125,12 @@ class _Given:
 
     def infusions(self) -> Any:
         """Those that lie wholly inside are summed at once, and those that are cut, one by one."""
-        flow, duration = self._flow, self._duration
-        begun_before, begun = self._begun(self._begin), self._begun(self._end)
-        ended_before, ended = self._begun(self._begin - duration), self._begun(self._end - duration)
+        flow = self._flow
+        duration = self._duration
+        begun_before = self._begun(self._begin)
+        begun = self._begun(self._end)
+        ended_before = self._begun(self._begin - duration)
+        ended = self._begun(self._end - duration)
         whole = flow.infuse(duration, self._y)
         total = self._sum(begun_before, ended, self._end - duration, whole)
         cut = (ended_before, begun_before), (np.maximum(ended, begun_before), begun)

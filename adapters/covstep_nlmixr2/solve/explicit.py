@@ -95,7 +95,8 @@ def explicit(
     kept = {name: c.values for name, c in data.items() if name not in (*new, "DUR", "SS")}
     # A dose arrives between records, and has rxode2 take its covariates from those. Before the
     # first record there are none, so it brings that one's.
-    origin, is_dose = pieces.origin[piece], new["EVID"][0] == 1
+    origin = pieces.origin[piece]
+    is_dose = new["EVID"][0] == 1
     between = is_dose & (new["TIME"] > ordered.regimen.time[origin])
     for name, own in (kept | inputs).items():
         if name in ordered.changes and ordered.changes[name].any():
@@ -123,7 +124,8 @@ def _other_events(program: Program, ordered: Arranged, pieces: _Pieces) -> list[
     origin = pieces.origin
     is_reset = np.isin(regimen.evid[origin], (3, 4)) & (regimen.time[origin] > 0)
     piece = np.flatnonzero(is_reset & (regimen.steady[pieces.first] == 0) & program.moves_undosed)
-    row, time = origin[piece], regimen.time[origin[piece]]
+    row = origin[piece]
+    time = regimen.time[origin[piece]]
     return [
         _Events(row, piece, {"TIME": 0 * time, "EVID": 0 * time + 2}),
         _Events(row, piece, {"TIME": time, "EVID": 0 * time + 3}),
@@ -149,12 +151,15 @@ def _series(schedule: Schedule, pieces: _Pieces) -> tuple[Series, Ints]:
 def _doses(
     program: Program, values: Values, time: Floats, pieces: _Pieces, run_in: Floats
 ) -> _Events:
-    regimen, schedule = values.regimen, values.schedule(program)
+    regimen = values.regimen
+    schedule = values.schedule(program)
     series, piece = _series(schedule, pieces)
-    dose, given = values.doses(program, schedule, series), regimen.take(series.row)
+    dose = values.doses(program, schedule, series)
+    given = regimen.take(series.row)
     low = np.where(np.isinf(series.low), -run_in[series.row], series.low)
     # A constant infusion has no interval, so it runs for a time that grows with the run-in.
-    constant, running = given.amount == 0, low**2 * (1 + np.ptp(regimen.time)) / 64
+    constant = given.amount == 0
+    running = low**2 * (1 + np.ptp(regimen.time)) / 64
     duration = np.where(constant, running, dose.duration)
     delay = np.where(constant, -running, low * given.interval + dose.lag)
     more = np.where(constant, 0, series.high - low - 1)

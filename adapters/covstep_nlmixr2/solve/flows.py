@@ -19,7 +19,8 @@ from covstep.adapter import Floats, Ints
 _WORST_CONDITION = 1e5
 """Of the eigenvectors. It leaves 11 digits, of which second differences take 4."""
 _ROUNDING = 1e-13
-_TAYLOR_TERMS, _TAYLOR_NORM = 10, 0.25
+_TAYLOR_TERMS = 10
+_TAYLOR_NORM = 0.25
 
 
 class Flow(Protocol):
@@ -127,7 +128,9 @@ class Dense:
         left = np.broadcast_to(count, self.matrices.shape[:2])[..., None, None]
         if not (left > 1).any():
             return left * y
-        power, block, total = self._exponential(time), y, 0 * y
+        power = self._exponential(time)
+        block = y
+        total = 0 * y
         while (left >= 1).any():
             total = np.where(left % 2 == 1, power @ total + block, total)
             block = block + power @ block

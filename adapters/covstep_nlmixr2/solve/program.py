@@ -99,7 +99,8 @@ def _degree(tree: Tree, known: Mapping[str, int]) -> int:
     """How it depends on the amounts. Whatever changes with time is _OTHER."""
     if not isinstance(tree, list):
         return known.get(tree, _CONSTANT) if isinstance(tree, str) else _CONSTANT
-    function, degrees = tree[0], [_degree(argument, known) for argument in tree[1:]]
+    function = tree[0]
+    degrees = [_degree(argument, known) for argument in tree[1:]]
     if function in ("(", "+", "-"):
         return max(degrees)
     if function == "*":
@@ -131,7 +132,8 @@ class Slice:
     @classmethod
     def of(cls, every_line: Sequence[Assignment], targets: Iterable[str]) -> "Slice":
         targets = tuple(targets)
-        wanted, lines = set(targets), []
+        wanted = set(targets)
+        lines = []
         for line in reversed(every_line):
             if line.target in wanted:
                 wanted = wanted - {line.target} | names_in(line.tree)
@@ -182,7 +184,8 @@ class Program:
                 self._lines.append(Assignment(name, ["&", condition or 1.0, holds]))
                 self._add(branch, name)
         elif kind == "<-":
-            target, tree = str(parts[0]), parts[1]
+            target = str(parts[0])
+            tree = parts[1]
             if condition:
                 # A variable that no branch sets has no value, and the subject cannot be solved.
                 assigned = target in self.written or target in self.defaults
@@ -200,7 +203,8 @@ class Program:
     @cached_property
     def live(self) -> tuple[str, ...]:
         """The compartments that a prediction depends on. An AUC, say, need not be solved."""
-        found, more = set[str](), self.outputs.reads & set(self.states)
+        found = set[str]()
+        more = self.outputs.reads & set(self.states)
         while more:
             found |= more
             more = self.slice(map(derivative, more)).reads & (set(self.states) - found)

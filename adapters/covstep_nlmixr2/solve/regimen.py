@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from covstep.adapter import Column, Floats, Ints
 
 Mask = NDArray[np.bool_]
-MODELLED_RATE, MODELLED_DURATION = -1, -2
+MODELLED_RATE = -1
+MODELLED_DURATION = -2
 SAME_TIME = 1e-9
 """Times closer than this are one time: 0.1 + 0.2 is not 0.3 in binary."""
 
@@ -101,7 +102,8 @@ class Regimen:
         rows = np.flatnonzero(self.rate > 0)
         keys = np.array([self.periods, self.compartment, self.rate])[:, rows]
         order = np.lexsort(keys)
-        rows, alike = rows[order], (np.diff(keys[:, order]) == 0).all(axis=0)
+        rows = rows[order]
+        alike = (np.diff(keys[:, order]) == 0).all(axis=0)
         ends = self.time[rows] + self.amount[rows] / self.rate[rows]
         return np.isin(np.arange(len(self.time)), rows[1:][alike & (np.diff(ends) < -SAME_TIME)])
 

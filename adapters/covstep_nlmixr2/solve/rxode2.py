@@ -21,7 +21,8 @@ MOST_SUBJECTS = 250
 """In one call of rxode2, which reserves memory for their square."""
 _RTOL, _RTOL_ACROSS_JUMPS = 1e-7, 1e-10
 """Second differences are taken, and the solver's error across a jump is like noise."""
-_FEWEST_DOSES, _MOST_DOSES = 8.0, 4096
+_FEWEST_DOSES = 8.0
+_MOST_DOSES = 4096
 
 
 def tiled(data: Mapping[str, Column], copies: int) -> dict[str, Column]:
@@ -62,7 +63,8 @@ class Rxode2:
 
     def _run_in(self, values: Values, needed: Mask) -> Floats:
         """Doubled until the first set changes little. The error is then about its square."""
-        regimen, unsettled = values.regimen, needed.copy()
+        regimen = values.regimen
+        unsettled = needed.copy()
         doses: Floats = np.where(needed, _FEWEST_DOSES, 0.0)
         if not needed.any():
             return doses
@@ -112,7 +114,8 @@ class Rxode2:
         return records.columns, regimen.subjects[rows[begins]]
 
     def _call(self, values: Values, data: Mapping[str, Column], owners: Ints) -> dict[str, Floats]:
-        sets, inputs = len(values.inputs), values.inputs[..., owners].transpose(0, 2, 1)
+        sets = len(values.inputs)
+        inputs = values.inputs[..., owners].transpose(0, 2, 1)
         try:
             found = self.compiler.call_on_shape(
                 "solve_sets",

@@ -59,11 +59,13 @@ class Schedule:
 
     def __init__(self, regimen: Regimen, begins_stretch: Mask, next_governs: bool) -> None:
         """If `next_governs`, the time between two records has the later one's covariates."""
-        self.regimen, self._next_governs = regimen, next_governs
+        self.regimen = regimen
+        self._next_governs = next_governs
         self.stretch_starts = np.flatnonzero(begins_stretch)
         self.stretches = np.cumsum(begins_stretch) - 1
         """By record."""
-        self._periods, self._period_ends = regimen.periods, regimen.period_ends
+        self._periods = regimen.periods
+        self._period_ends = regimen.period_ends
         starts_afresh = regimen.first | regimen.resets
         rates_change = np.roll(begins_stretch, -1) if next_governs else begins_stretch
         is_stop = (regimen.evid == 0) | starts_afresh | (regimen.steady > 0) | rates_change
@@ -89,7 +91,8 @@ class Schedule:
 
     def _series(self) -> Series:
         """A dose has the bioavailability of its own time, so a series ends with its stretch."""
-        regimen, starts = self.regimen, self.stretch_starts
+        regimen = self.regimen
+        starts = self.stretch_starts
         doses = np.flatnonzero(regimen.is_dose)
         last_due = regimen.time[doses] + regimen.additional[doses] * regimen.interval[doses]
         after = self._first_at(np.arange(len(regimen.time)), doses, last_due + SAME_TIME)
@@ -123,8 +126,10 @@ class Schedule:
         """A series' doses begin no sooner than `shortest_lag` after they are due, and have ended
         by `longest_delay`.
         """
-        row, implied = series.row, np.isinf(series.low)
-        origin, interval = self.regimen.time[row], self.intervals(row)
+        row = series.row
+        implied = np.isinf(series.low)
+        origin = self.regimen.time[row]
+        interval = self.intervals(row)
         earliest = origin + np.maximum(series.low, 0) * interval + shortest_lag - SAME_TIME
         latest = origin + (series.high - 1) * interval + longest_delay + SAME_TIME
         next_stop = np.searchsorted(self.rows, row, side="right")

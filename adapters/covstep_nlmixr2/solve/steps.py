@@ -21,7 +21,8 @@ _TURNING = frozenset(["abs", "floor", "ceil", "round", "trunc", "%%", "sin", "co
 
 def longest_step(program: Program, values: Values) -> float:
     """Half the shortest time for which the rates differ, so that some step ends within it."""
-    regimen, reads = values.regimen, program.derivatives.reads
+    regimen = values.regimen
+    reads = program.derivatives.reads
     begins = regimen.first | regimen.resets
     columns = [np.atleast_2d(own)[0] for own in values.columns(reads)]
     lengths = [_spells(own, regimen.time, begins, values.next_governs) for own in columns]
@@ -43,10 +44,12 @@ def rates_jump(program: Program, values: Values) -> bool:
 def _spells(column: Floats, time: Floats, begins: Mask, next_governs: bool) -> Floats:
     """How long a covariate stays away from a value to which it then returns, as for a dialysis."""
     rows = np.flatnonzero(changes([column], begins))
-    period, value = np.cumsum(begins)[rows], column[rows]
+    period = np.cumsum(begins)[rows]
+    value = column[rows]
     order = np.lexsort((value, period))
     returns = (np.diff(period[order]) == 0) & (np.diff(value[order]) == 0)
-    away, back = rows[order[:-1][returns] + 1], rows[order[1:][returns]]
+    away = rows[order[:-1][returns] + 1]
+    back = rows[order[1:][returns]]
     return np.asarray(time[back - next_governs] - time[away - next_governs])
 
 
@@ -54,7 +57,8 @@ def _windows(program: Program, values: Values, rows: Ints) -> Iterator[Floats]:
     """The gaps between the values that a time is compared with."""
     known = {*values.covariates, *values.input_names}
     clocks = {*TIME, *(name for name in program.derivatives.reads if name.endswith("()"))}
-    lines, thresholds = [], list[str]()
+    lines = []
+    thresholds = list[str]()
     for line in program.derivatives.lines:
         pairs = (pair for sides in _calls(line.tree, _COMPARISONS) for pair in permutations(sides))
         found = [other for one, other in pairs if names_in(one) & clocks]
@@ -63,7 +67,8 @@ def _windows(program: Program, values: Values, rows: Ints) -> Iterator[Floats]:
             thresholds.append(f"threshold {len(thresholds)}")
             lines.append(Assignment(thresholds[-1], tree))
         lines.append(line)
-        reads, target = names_in(line.tree), {line.target}
+        reads = names_in(line.tree)
+        target = {line.target}
         known = known | target if reads <= known else known - target
         clocks = clocks | target if reads & clocks else clocks - target
     if thresholds:

@@ -26,7 +26,9 @@ class Contrasts:
     """For one model."""
 
     def __init__(self, fixed: Fixed, columns: Ints) -> None:
-        self._fixed, self._records, self._columns = fixed, fixed.records, columns
+        self._fixed = fixed
+        self._records = fixed.records
+        self._columns = columns
         self._products = [fixed.products[column] for column in columns]
         variables = dict.fromkeys(v for own in self._products for v, _ in own)
         self._indices = {variable: np.full(len(columns), -1) for variable in variables}
@@ -74,7 +76,8 @@ class Contrasts:
             shown = levels[0] if levels else _shown(self._at_reference(variable)[0])
             return f"{variable.text} = {shown}"
         (name,) = variable.columns
-        levels, value = self._records.columns[name].levels, self._reference(name)
+        levels = self._records.columns[name].levels
+        value = self._reference(name)
         return f"{name} = {levels[int(value)] if levels else _shown(value)}"
 
     def _is_factor(self, variable: Expression) -> bool:
@@ -115,7 +118,8 @@ class Contrasts:
 
     def _at(self, variable: Expression, value: float) -> Floats:
         """A variable at one value of its column, with the centres and knots of the data."""
-        (name,), levels = variable.columns, self._fixed.levels[variable]
+        (name,) = variable.columns
+        levels = self._fixed.levels[variable]
         if isinstance(unbracketed(variable.tree), Name):
             return np.array([value]) if levels is None else _indicators(value, len(levels))
         column = self._records.columns[name]
@@ -160,14 +164,16 @@ class Contrasts:
             yield label, self._change(subject, subjects[0], others)
 
     def _main_effect(self, one: Candidate) -> Iterator[Row]:
-        (name,), (variable,) = one.columns, one.term
+        (name,) = one.columns
+        (variable,) = one.term
         says_how = not isinstance(variable.tree, Name) and len(self._made_of(name)) == 1
         for label, weights in self._values(name, {}):
             yield label + f", as {one.name}" * (says_how and name not in self._fixed.shown), weights
 
     def _values(self, name: str, others: Subject) -> Iterator[Row]:
         """The plan's values, or else the 5th and 95th percentiles, against the reference."""
-        column, reference = self._records.columns[name], self._reference(name)
+        column = self._records.columns[name]
+        reference = self._reference(name)
         if name in self._fixed.shown:
             values = list(self._fixed.shown[name])
         else:
@@ -187,7 +193,8 @@ class Contrasts:
     def _coefficients(self, own: NDArray[np.bool_]) -> Iterator[Row]:
         """Each one over the range of its numbers, with its share of any higher interaction."""
         for place in np.flatnonzero(own):
-            column, product = self._columns[place], self._products[place]
+            column = self._columns[place]
+            product = self._products[place]
             holding = np.all([self._indices[v] == index for v, index in product], axis=0)
             weights = self._row({v: np.ones(index + 1) for v, index in product}, holding)
             span = self._fixed.ranges[column]

@@ -73,7 +73,10 @@ def raw_columns(
             [(i, isinstance(values[factor], Column) and i == 0 and not alone) for i in indices]
         )
     for choice in sorted(product(*choices), key=lambda picks: sum(ref for _, ref in picks)):
-        names, column, numeric, variation = [], np.ones(records), None, 1.0
+        names = []
+        column = np.ones(records)
+        numeric = None
+        variation = 1.0
         for factor, (index, _) in zip(term, choice):
             value = values[factor]
             if isinstance(value, Column):
@@ -127,7 +130,8 @@ class Design:
     ) -> list[int]:
         """Append what the term adds to the columns in `context`, and return where it went."""
         records = len(self.w)
-        start, known = len(self.names), np.array(context, dtype=np.intp)
+        start = len(self.names)
+        known = np.array(context, dtype=np.intp)
         if self._context[0] != (key := known.tobytes()):
             around = self.columns(known)
             found = np.linalg.pinv(around.T @ around, 1e-11, hermitian=True)
@@ -135,11 +139,10 @@ class Design:
         _, around, inverse = self._context
         columns = raw_columns(term, values, records, contrasts, alone=not len(known))
         while block := list(islice(columns, max(1, min(_BLOCK, _BLOCK_CELLS // records)))):
-            first, rests = len(self.names), np.array([raw.values for raw in block])
-            sizes, coordinates = (
-                np.sqrt(np.vecdot(rests, rests)),
-                np.zeros((len(block), len(self.a))),
-            )
+            first = len(self.names)
+            rests = np.array([raw.values for raw in block])
+            sizes = np.sqrt(np.vecdot(rests, rests))
+            coordinates = np.zeros((len(block), len(self.a)))
             # A first pass leaves rounding error of the size of what it removed, such as an offset.
             for _ in range(2):
                 outer = rests @ around @ inverse
@@ -155,7 +158,8 @@ class Design:
                 left = math.sqrt(rest @ rest)
                 if left > size * max(1e-7 * raw.variation, 1e-13):
                     own[end] = left / math.sqrt(records)
-                    self.w[:, end], self.a[:, end] = rest / own[end], own
+                    self.w[:, end] = rest / own[end]
+                    self.a[:, end] = own
                     self.names.append(raw.name)
                     self.products.append(raw.product)
                     self.ranges.append(
@@ -172,13 +176,16 @@ class Design:
 
     def finish(self, response: Floats, base: int) -> None:
         """Append the response less its fit on the first `base` columns. Its scale is kept."""
-        end, around, rest = len(self.names), self.w[:, :base], response
+        end = len(self.names)
+        around = self.w[:, :base]
+        rest = response
         for _ in range(2):
             fitted = rest @ around / len(rest)
             rest = rest - around @ fitted
             self.a[:base, end] += fitted
         exact = np.linalg.norm(rest) <= 1e-14 * np.linalg.norm(response)
-        self.w[:, end], self.a[end, end] = 0.0 if exact else rest, 1.0
+        self.w[:, end] = 0.0 if exact else rest
+        self.a[end, end] = 1.0
 
     def columns(self, indices: Ints) -> Floats:
         """A view where the indices allow one: a copy of a million records is worth avoiding."""

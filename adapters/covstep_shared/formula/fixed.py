@@ -55,14 +55,16 @@ class Fixed:
         """`more` are the fields of a subclass."""
         candidates = {candidate.name: candidate for candidate in declared}
         terms = [*formula.fixed, *(candidate.term for candidate in candidates.values())]
-        design, offset = Design(terms, values, len(records), spare=1), np.zeros(len(records))
+        design = Design(terms, values, len(records), spare=1)
+        offset = np.zeros(len(records))
         in_base = dict(zip(formula.fixed, design.add_all(formula.fixed, values)))
         base = [index for columns in in_base.values() for index in columns]
         for variable in formula.offsets:
             offset += one_column(variable, records, "an offset")
         columns: dict[str, tuple[int, ...]] = {}
         for name in TopologicalSorter({c.name: c.lower for c in declared}).static_order():
-            candidate, columns[name] = candidates[name], ()
+            candidate = candidates[name]
+            columns[name] = ()
             if candidate.term in in_base:
                 columns[name] = tuple(in_base[candidate.term])
             elif (size := candidate.block.fixed) is None:

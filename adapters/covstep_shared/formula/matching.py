@@ -26,7 +26,8 @@ Pair = tuple[Floats, Floats]
 
 def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats]) -> Ints:
     """For each record of the model frame, its place in the table. `guesses` count from 1."""
-    pairs, size = dict(_variables(frame, table)), len(table.row_numbers)
+    pairs = dict(_variables(frame, table))
+    size = len(table.row_numbers)
     every = [*guesses, np.arange(1, len(frame) + 1.0)] if len(frame) == size else guesses
     places = [
         guess.astype(np.intp) - 1 for guess in every if ((guess >= 1) & (guess <= size)).all()
@@ -61,7 +62,8 @@ def _by_value(pairs: Sequence[Pair], source: str) -> Ints | None:
     mantissas, exponents = np.frexp(np.column_stack([np.concatenate(pair) for pair in pairs]))
     rounded = pd.DataFrame(np.ldexp(mantissas.round(10), exponents))
     kinds = rounded.groupby(list(rounded), dropna=False).ngroup().to_numpy()
-    theirs, ours = kinds[:count], kinds[count:]
+    theirs = kinds[:count]
+    ours = kinds[count:]
     used = np.flatnonzero(np.isin(ours, theirs))
     spare = np.bincount(ours, minlength=kinds.max() + 1)[theirs] - np.bincount(theirs)[theirs]
     if (spare < 0).any():

@@ -84,7 +84,8 @@ class Formula:
                 return Call("offset", (found.tree,))
             return for_r(found, records)
 
-        fixed, random = [], []
+        fixed = []
+        random = []
         for sign, node in self.summands:
             if bar := _bar(node):
                 ((symbol, group),) = bar.rest
@@ -116,7 +117,8 @@ def parse_formula(text: str, table: Table, general: bool = False) -> Formula:
         raise InputError(
             f"The formula {shown(text)!r} has no random effects. Add one, such as (1 | id)."
         )
-    variables, random = dict(fixed.variables), list[RandomBlock]()
+    variables = dict(fixed.variables)
+    random = list[RandomBlock]()
     grouping: dict[Node, Expression] = {}
     for structure, bar in bars:
         if structure and not general:
@@ -127,7 +129,8 @@ def parse_formula(text: str, table: Table, general: bool = False) -> Formula:
         random += _blocks(bar, *sides, structure or ("diag" if diagonal else ""))
         variables |= sides[0].variables
         grouping |= sides[1].variables
-    left, failures = tree.first, None
+    left = tree.first
+    failures = None
     if isinstance(left, Call) and left.function == "cbind":
         if not general or len(left.arguments) != 2:
             raise InputError(

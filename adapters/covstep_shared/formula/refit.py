@@ -21,7 +21,8 @@ from covstep.adapter import (
 
 def data_for_refit(table: Table, records: Records, whole: bool) -> Mapping[str, Column]:
     """The analysis set. If `whole`, with the table's other columns, for update() to use."""
-    rows, found = np.searchsorted(table.row_numbers, records.row_numbers), dict[str, Column]()
+    rows = np.searchsorted(table.row_numbers, records.row_numbers)
+    found = dict[str, Column]()
     for name in filter(None, table.names) if whole else filter(table.matches, records.columns):
         if (column := records.columns.get(name)) is None:
             with suppress(InputError):

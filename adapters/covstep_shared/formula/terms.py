@@ -43,7 +43,8 @@ class Terms:
     """One side of a formula, expanded."""
 
     def __init__(self, tree: Node, table: Table) -> None:
-        self._whole, self._table = tree, table
+        self._whole = tree
+        self._table = table
         self.intercept: bool | None = None
         """None unless the formula says."""
         self.offsets: dict[Expression, None] = {}
@@ -148,7 +149,8 @@ class Terms:
             self._refuse_arithmetic(self._whole if alone else within)
         terms = newest = base
         for _ in range(int(order) - 1):
-            before, terms = len(terms), self._distinct([*terms, *self._product(":", newest, base)])
+            before = len(terms)
+            terms = self._distinct([*terms, *self._product(":", newest, base)])
             if not (newest := terms[before:]):
                 break
         return terms

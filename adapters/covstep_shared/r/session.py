@@ -35,7 +35,8 @@ class RLost(Exception):
 
 def _environment() -> dict[str, str]:
     """Unless one is chosen, the R beside this Python comes first, with its compilers."""
-    environment, beside = dict(os.environ), Path(sys.executable).parent
+    environment = dict(os.environ)
+    beside = Path(sys.executable).parent
     if chosen := environment.get("COVSTEP_R_HOME"):
         return _with_chosen_r(environment, Path(chosen), beside)
     if not shutil.which("R", path=beside):
@@ -124,7 +125,8 @@ class Session:
     @contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
         """The clock of a limit around this one stands still meanwhile."""
-        began, outer = time.monotonic(), self._deadline
+        began = time.monotonic()
+        outer = self._deadline
         self._deadline = began + seconds
         try:
             yield
@@ -186,7 +188,8 @@ class Session:
                 # R would swallow Ctrl-C. The parent gets it, and kills R.
                 start_new_session=True,
             )
-        self._process, self._replies = process, queue.Queue()
+        self._process = process
+        self._replies = queue.Queue()
         threading.Thread(target=_relay, args=(process.stdout, self._replies), daemon=True).start()
         return process
 
@@ -198,7 +201,8 @@ class Session:
         return "it left no message"
 
     def _kill(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         self._settled_bytes = 0
         if process is None:
             return
@@ -214,7 +218,8 @@ class Session:
     def _discard(self) -> None:
         """R that was killed at work may have left a lock or half a library in its folder."""
         self._kill()
-        scratch, self._scratch = self._scratch, None
+        scratch = self._scratch
+        self._scratch = None
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
 

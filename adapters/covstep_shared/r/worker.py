@@ -70,7 +70,8 @@ def listen(requests: IO[bytes], inbox: "queue.Queue[Any]", scratch: str) -> None
 
 def main() -> None:
     # R and its compilers print, and may prompt. They get the log and no input.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     inbox: queue.Queue[Any] = queue.Queue()

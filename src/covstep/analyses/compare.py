@@ -17,7 +17,8 @@ from covstep.running.job import Job
 
 COMPARED = ("forward", "backward", "stepwise", "best_subset")
 # Best subset may need every one of 2^k models.
-AFFORDABLE_SLOW, AFFORDABLE_FAST = 6, 20
+AFFORDABLE_SLOW = 6
+AFFORDABLE_FAST = 20
 
 
 def _lines(result: SearchResult) -> Iterator[Line | Grid]:
@@ -44,14 +45,17 @@ class Compare(Analysis):
     runs_other_methods = True
 
     def run(self, job: Job, search: Search) -> Findings:
-        space, methods, models = job.prepared.space, list[Row](), dict[str, Model]()
+        space = job.prepared.space
+        methods = list[Row]()
+        models = dict[str, Model]()
         for method in dict.fromkeys([*COMPARED, job.prepared.rules.method]):
             try:
                 trace = _trace(job, method)
             except (InputError, SearchError) as error:
                 methods.append({"method": method, "not_run": str(error)})
                 continue
-            models[method], complete = trace.final.model, "yes" if trace.complete else "no"
+            models[method] = trace.final.model
+            complete = "yes" if trace.complete else "no"
             outcome = {"selected": space.label(trace.final.model), "loglik": trace.final.loglik}
             methods.append({"method": method, **outcome, "complete": complete})
 

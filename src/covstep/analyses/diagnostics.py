@@ -50,8 +50,11 @@ class Diagnostics(Analysis):
     chapter = Chapter(lines=_lines)
 
     def run(self, job: Job, search: Search) -> Findings:
-        prepared, trace, finish = search.prepared, search.trace, search.finish
-        space, records = prepared.space, prepared.problem.records
+        prepared = search.prepared
+        trace = search.trace
+        finish = search.finish
+        space = prepared.space
+        records = prepared.problem.records
         in_model = [space.effects[name] for name in space.whole(trace.final.model)]
         found = [
             *(Diagnostic("variance structure", "attention", fault) for fault in search.faults),

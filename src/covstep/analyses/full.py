@@ -41,9 +41,12 @@ def _fault(job: Job, smaller: Fit, model: Model) -> tuple[Fit, str]:
 
 
 def _causes(job: Job, base: Fit) -> Iterator[str]:
-    space, good, earlier = job.prepared.space, base, BASE
+    space = job.prepared.space
+    good = base
+    earlier = BASE
     for model in _growing(space):
-        added, earlier = space.without(model, earlier - good.model) - good.model, model
+        added = space.without(model, earlier - good.model) - good.model
+        earlier = model
         fit, fault = _fault(job, good, good.model | added)
         if fault:
             yield f"{space.label(added)} ({fault})"
@@ -101,7 +104,9 @@ class Full(Analysis):
     chapter = Chapter("full_model", _lines, "full.html", [full])
 
     def _fit(self, job: Job, search: Search) -> Fit:
-        space, trace, quadratic = job.prepared.space, search.trace, search.finish.final.quadratic
+        space = job.prepared.space
+        trace = search.trace
+        quadratic = search.finish.final.quadratic
         *_, model = BASE, *_growing(space)
         if quadratic and (aliased := space.ordered(quadratic.given(space.forced).aliased(model))):
             raise InputError(
@@ -119,7 +124,8 @@ class Full(Analysis):
         return fit
 
     def run(self, job: Job, search: Search) -> Findings:
-        space, fit = job.prepared.space, self._fit(job, search)
+        space = job.prepared.space
+        fit = self._fit(job, search)
         summary = summary_of(job, fit)
         if not summary.estimates:
             cause = summary.failure or f"the backend {job.prepared.backend} gives none"

@@ -39,14 +39,16 @@ def run_plan(
         watchers = observers(options.observers, plan.model["backend"])
         prepared = stack.enter_context(prepare_search(plan, home, frame, analyses[-1].strata()))
         analyses[-1].check(prepared)
-        folder, problem = None, prepared.problem
+        folder = None
+        problem = prepared.problem
         if out is not None:
             tables = [f"{name}.csv" for name in (*SCHEMAS, *analyses[-1].tables)]
             names = [RESULT, REPLAY, REPORT, *tables, *problem.exports]
             folder = stack.enter_context(closing(Folder(Path(out), names, problem.slow)))
             folder.refuse_inputs(inputs(plan, home))
             folder.claim(prepared.identity if problem.journalled else {"backend": prepared.backend})
-        journal, width = folder.journal if folder else None, analyses[-1].width(prepared)
+        journal = folder.journal if folder else None
+        width = analyses[-1].width(prepared)
         with job(prepared, journal, watchers, options, width) as work:
             work.require({**needs_of(plan), **analyses[-1].needs})
             result = _result(work, *_settled(work, analyses), folder)
@@ -68,7 +70,8 @@ def _of_analyses() -> list[str]:
 def _settled(work: Job, analyses: Sequence[Analysis]) -> tuple[Search, list[Findings]]:
     """An analysis may repair a fit that the search has used, so repeat until none changes."""
     while True:
-        search, revisions = Search.run(work), work.driver.revisions
+        search = Search.run(work)
+        revisions = work.driver.revisions
         found = [analysis.run(work, search) for analysis in analyses]
         if work.driver.revisions == revisions:
             return search, found
@@ -76,7 +79,8 @@ def _settled(work: Job, analyses: Sequence[Analysis]) -> tuple[Search, list[Find
 
 
 def _result(work: Job, search: Search, found: Sequence[Findings], folder: Folder | None) -> Result:
-    outcome, exports = search.outcome(), search.finish.final.files
+    outcome = search.outcome()
+    exports = search.finish.final.files
     diagnostics = (diagnostic for findings in found for diagnostic in findings.diagnostics)
     outcome = replace(
         outcome,

@@ -56,7 +56,8 @@ class Bootstrap:
 def _replicate(
     fitter: Fitter, space: Space, rules: Rules, draws: Bootstrap, number: int, final: Model
 ) -> Row:
-    driver, estimates = None, {}
+    driver = None
+    estimates = {}
     try:
         driver = draws.draw(number).driver(fitter, space)
         trace = driver.run(rules)
@@ -64,7 +65,9 @@ def _replicate(
         fit = driver.used.get(final) or driver.fit_alone(final, nested)
         estimates = {} if fit.fault else fit.estimates
     except (InputError, SearchError) as error:
-        status, selected, reason = "failed", [], str(error)
+        status = "failed"
+        selected = []
+        reason = str(error)
     else:
         rows = (row for step in trace.steps for row in step.comparisons)
         reasons = (f"{row.effect}: {row.reason}" for row in rows if row.decision == "undecided")
@@ -90,7 +93,8 @@ def inclusion(
     for name in sorted(names, key=lambda name: -counts[name]):
         row: Row = {"effect": name, "in_final_model": name in final, "count": counts[name]}
         if models:
-            share, extra = counts[name] / len(models), Z95**2 / len(models)
+            share = counts[name] / len(models)
+            extra = Z95**2 / len(models)
             half = math.sqrt(extra * (share * (1 - share) + extra / 4))
             low, high = ((share + extra / 2 + side * half) / (1 + extra) for side in (-1, 1))
             row |= {
@@ -123,7 +127,8 @@ def stand_ins(models: Sequence[Sequence[str]], names: Sequence[str]) -> Iterator
         return
     correlations = np.corrcoef(chosen[varying])
     for pair in np.argwhere(np.triu(correlations <= STAND_IN_CORRELATION)):
-        (first, second), (a, b) = (names[i] for i in varying[pair]), chosen[varying[pair]]
+        (first, second) = (names[i] for i in varying[pair])
+        (a, b) = chosen[varying[pair]]
         shares = {"both": a & b, "only_one": a ^ b, "neither": ~(a | b)}
         frequencies = {key: float(share.mean()) for key, share in shares.items()}
         correlation = float(correlations[*pair])
@@ -136,7 +141,8 @@ def stability(result: SearchResult) -> "Figure | None":
     table = result.table("stability_effects").dropna(subset="frequency").head(MOST_ROWS)
     if table.empty:
         return None
-    (figure, axes), dots = listed(list(table["effect"]), 0.22, right=0.25, top=0.35), []
+    (figure, axes) = listed(list(table["effect"]), 0.22, right=0.25, top=0.35)
+    dots = []
     for chosen, colour, meaning in ((True, BLUE, "in the final model"), (False, GREY, "not in it")):
         part = table[table["in_final_model"] == chosen]
         axes.hlines(part.index, part["low"], part["high"], color=colour)
@@ -204,7 +210,8 @@ class Stability(Analysis):
         return self.replicates if prepared.problem.slow else self.replicates // 20
 
     def _bootstrap(self, prepared: PreparedSearch) -> Bootstrap:
-        units, records = units_of(prepared), prepared.problem.records
+        units = units_of(prepared)
+        records = prepared.problem.records
         strata = np.zeros(units.max() + 1, dtype=np.intp)
         if not self.stratify:
             return Bootstrap(units, strata, self.seed)
@@ -224,7 +231,8 @@ class Stability(Analysis):
         return Bootstrap(units, strata, self.seed)
 
     def run(self, job: Job, search: Search) -> Findings:
-        prepared, draws = job.prepared, self._bootstrap(job.prepared)
+        prepared = job.prepared
+        draws = self._bootstrap(job.prepared)
         # Each replicate also refits the final model, which a repaired fit can change.
         final = prepared.space.ordered(search.trace.final.model)
         stem = digest(prepared.fingerprint, final, draws.seed, draws.strata)

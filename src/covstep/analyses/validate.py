@@ -65,7 +65,8 @@ def _fold(fitter: Fitter, space: Space, rules: Rules, folds: Folds, fold: int, l
     training, rest = folds.split(fold)
     try:
         whole = fitter.learnt_from(training.rows)
-        trained, held = training.fitter(whole), rest.fitter(whole)
+        trained = training.fitter(whole)
+        held = rest.fitter(whole)
         assert isinstance(trained, Validator)
         driver = Driver(space, InlineWorker(trained))
         trace = driver.run(rules)
@@ -119,8 +120,10 @@ def validation(result: SearchResult) -> "Figure":
 
     from covstep.reporting.style import BLUE, GREY, ORANGE, canvas
 
-    table, (figure, axes) = result.table("validation"), canvas(2.4)
-    sizes, chosen = table[table["model"] != "selected"], table[table["model"] == "selected"]
+    table = result.table("validation")
+    (figure, axes) = canvas(2.4)
+    sizes = table[table["model"] != "selected"]
+    chosen = table[table["model"] == "selected"]
     axes.plot(sizes["size"], sizes["training_drop"], "--", color=GREY, label="training subjects")
     for rows, colour, name in ((sizes, BLUE, "held out"), (chosen, ORANGE, "selected, held out")):
         axes.errorbar(rows["size"], rows["drop"], rows["se"], fmt="o-", color=colour, label=name)
@@ -176,7 +179,8 @@ class Validate(Analysis):
         return self.folds if prepared.problem.slow else self.folds // 20
 
     def run(self, job: Job, search: Search) -> Findings:
-        prepared, numbers = job.prepared, range(1, self.folds + 1)
+        prepared = job.prepared
+        numbers = range(1, self.folds + 1)
         folds = Folds(units_of(prepared), self.folds, self.seed)
         largest = len(search.trace.final.model) + BEYOND
         stem = digest(prepared.fingerprint, self.folds, self.seed, largest)

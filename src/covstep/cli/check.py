@@ -13,7 +13,8 @@ from covstep.running.preparing import PreparedSearch, prepare_search
 
 
 def preview(path: Path) -> None:
-    terminal, plan = Terminal(), read_plan(path)
+    terminal = Terminal()
+    plan = read_plan(path)
     plan.refuse_idle_keys()
     with prepare_search(plan, path.parent) as prepared:
         terminal.say(
@@ -55,7 +56,8 @@ def _values(records: Records, name: str) -> str:
     column = records.columns[name]
     if column.levels is not None:
         return listing(column.levels)
-    low, high = column.values.min(), column.values.max()
+    low = column.values.min()
+    high = column.values.max()
     return f"{low:.6g} to {high:.6g}, median {records.typical(name):.6g}"
 
 

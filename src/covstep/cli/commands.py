@@ -39,7 +39,8 @@ Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Fit on t
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try failed fits again.")]
 Report = Annotated[bool, typer.Option(help="Write report.html.")]
 
-INCOMPLETE, INTERRUPTED = 3, 130
+INCOMPLETE = 3
+INTERRUPTED = 130
 
 
 def _show_version(wanted: bool) -> None:

@@ -43,10 +43,8 @@ def write_plan(
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
     section = dict(plugins.model_section(model, None, **({"family": family} if family else {})))
     backend = section.pop("backend")
-    options, stream = (
-        DataSection(path=data, encoding=encoding, sheet=sheet),
-        ControlStream(nonmem or Path()),
-    )
+    options = DataSection(path=data, encoding=encoding, sheet=sheet)
+    stream = ControlStream(nonmem or Path())
     if nonmem:
         options.refuse("--nonmem", "sheet")
         options = stream.section(data, encoding)
@@ -95,7 +93,8 @@ def _obstacle(column: Column, subjects: Column, outline: Outline) -> str:
 
 def _bookkeeping(name: str, column: Column, response: Floats | None) -> str:
     """Why a column is no covariate at all."""
-    values, known = column.values, ~np.isnan(column.values)
+    values = column.values
+    known = ~np.isnan(column.values)
     if _FLAG.fullmatch(name):
         return "it looks like a flag; to leave out its rows, use `ignore`"
     if _NUMBERING.fullmatch(name) or ((np.diff(values) > 0).all() and not (values % 1).any()):
@@ -124,7 +123,9 @@ def _lines(
     if outline.response:
         with suppress(InputError):
             response = read_numbers(table, outline.response).values
-    proposed, left_out, codes = [], {}, []
+    proposed = []
+    left_out = {}
+    codes = []
     for index, name in enumerate(table.names):
         if not name or index in taken:
             continue

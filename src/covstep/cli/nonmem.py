@@ -137,13 +137,13 @@ class ControlStream:
             self._refuse(
                 f"the condition {text!r}", "It must compare one column of $INPUT with one value"
             )
-        name, given, value = (
-            self._labels[found[1].upper()],
-            found[2].upper().strip() or "=",
-            found[3].strip("'\""),
-        )
-        symbol, number = (_AS_TEXT | _AS_NUMBERS)[given], _number(value)
-        symbol, cells = _OPPOSITE[symbol] if accepts else symbol, set(table.cells(table.find(name)))
+        name = self._labels[found[1].upper()]
+        given = found[2].upper().strip() or "="
+        value = found[3].strip("'\"")
+        symbol = (_AS_TEXT | _AS_NUMBERS)[given]
+        number = _number(value)
+        symbol = _OPPOSITE[symbol] if accepts else symbol
+        cells = set(table.cells(table.find(name)))
         if given in _AS_NUMBERS and number is None:
             self._refuse(f"the condition {text!r}", f"{value} is not a number")
         if given in _AS_TEXT and number is not None:

@@ -14,7 +14,8 @@ def by_subject(values: Floats, subjects: Ints, centre: Centre) -> Floats:
     """NaN for a subject with no value. Of two that are equally common, the lower."""
     result = np.full(subjects.max() + 1, np.nan)
     known = ~np.isnan(values)
-    values, owners = values[known], subjects[known]
+    values = values[known]
+    owners = subjects[known]
     result[owners] = values
     if (result[owners] == values).all():
         return result

@@ -54,7 +54,8 @@ def refuse_codes(table: Table, name: str, column: Column, options: DataSection) 
     """Ask about a number that looks like a code, and lies far outside the rest of its column."""
     if column.levels is not None:
         return
-    values, declared = column.values, _for_column(table, name, options.missing_codes, options)
+    values = column.values
+    declared = _for_column(table, name, options.missing_codes, options)
     numeric = [code for code in declared if not isinstance(code, str)]
     codes = np.append(SUSPECTS, numeric)
     within = (codes >= np.fmin.reduce(values)) & (codes <= np.fmax.reduce(values))
@@ -74,7 +75,8 @@ def refuse_codes(table: Table, name: str, column: Column, options: DataSection) 
 
 
 def _is_far(code: float, rest: Floats) -> bool:
-    low, high = rest.min(), rest.max()
+    low = rest.min()
+    high = rest.max()
     if code < 0 <= low < high:
         return True
     # A short code is a likelier value, so it must lie further out: 99 can be an age.

@@ -67,7 +67,8 @@ class Column:
         """The lower and the higher, if it holds numbers and has no third."""
         if self.levels is not None:
             return None
-        low, high = float(np.fmin.reduce(self.values)), float(np.fmax.reduce(self.values))
+        low = float(np.fmin.reduce(self.values))
+        high = float(np.fmax.reduce(self.values))
         between = (self.values > low) & (self.values < high)
         return (low, high) if low < high and not between.any() else None
 
@@ -91,7 +92,8 @@ class _Cells:
         missing_codes: Collection[float | str],
         must_be_numbers: bool = False,
     ) -> None:
-        self.table, self.name = table, name
+        self.table = table
+        self.name = name
         cells = table.cells(table.find(name))
         self.decimal = table.decimal if cells.dtype == object else "."
         self.index, distinct = pd.factorize(cells, use_na_sentinel=False)
@@ -149,7 +151,8 @@ class _Cells:
         first: dict[float | str, int] = {}
         label: dict[int, str] = {}
         for i in self.present:
-            text, number = self.texts[i], self.numbers[i]
+            text = self.texts[i]
+            number = self.numbers[i]
             if self.typed or (number is not None and abs(number) >= 2**53):
                 number = None
             twin = first.setdefault(fold(text).rstrip(".,;") if number is None else number, i)
@@ -211,7 +214,8 @@ def _floats(cells: NDArray[np.object_], missing: frozenset[str]) -> Floats:
     values = np.full(len(cells), np.nan)
     # In blocks that stay in the processor's cache.
     for start in range(0, len(cells), _BLOCK):
-        texts, block = cells[start : start + _BLOCK].tolist(), values[start : start + _BLOCK]
+        texts = cells[start : start + _BLOCK].tolist()
+        block = values[start : start + _BLOCK]
         known: slice | list[bool] = slice(None)
         if not missing.isdisjoint(texts):
             known = [text not in missing for text in texts]

@@ -17,7 +17,8 @@ _COMMENT_COLUMNS = ("", "c", "unnamed: 0", "comment", "comments", "cmnt", "ignor
 
 def without_comments(table: Table, options: DataSection) -> Table:
     """A leading column of C and blanks marks rows. One of labels, of which C is one, does not."""
-    name, cells = table.names[0], table.cells(0)
+    name = table.names[0]
+    cells = table.cells(0)
     if cells.dtype.kind in "iufbMm" or fold(name) in map(fold, options.categorical):
         return table
     index, distinct = pd.factorize(cells)
@@ -27,7 +28,8 @@ def without_comments(table: Table, options: DataSection) -> Table:
     marked = np.isin(index, [i for i, text in enumerate(texts) if text in marks])
     if marked.all() or not marks:
         return table
-    rows, blanks = table.row_numbers[marked], {text for text in texts if text not in words}
+    rows = table.row_numbers[marked]
+    blanks = {text for text in texts if text not in words}
     only_marks = len(marks) == len(words)
     if only_marks and (fold(name) in _COMMENT_COLUMNS or (marks == {"C"} and blanks <= MISSING)):
         keep = np.flatnonzero(~marked)

@@ -65,7 +65,8 @@ def _text_rows(path: Path, file: Iterator[str], width: int) -> tuple[Iterator[Ro
     if any("\0" in line for line in sample):
         raise UnicodeError
     if sample and (hint := _SEPARATOR_HINT.match(sample[0])):
-        separator, sample[0] = hint[1], "\n"
+        separator = hint[1]
+        sample[0] = "\n"
     else:
         separator = _separator(sample)
         if _is_mixed(sample, separator, width):

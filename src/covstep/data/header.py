@@ -20,7 +20,9 @@ class Opening:
     def __init__(self, path: Path, sample: Sequence[Row], separator: str | None) -> None:
         if not sample:
             raise InputError(f"{path} is empty.")
-        self._path, self._sample, self._separator = path, sample, separator
+        self._path = path
+        self._sample = sample
+        self._separator = separator
         self._body = [cells for _, cells in sample[len(sample) // 2 :]]
         cells = [
             (i, cell) for row in self._body for i, cell in enumerate(row) if cell not in _NULLS
@@ -44,7 +46,8 @@ class Opening:
 
     def header(self) -> tuple[int, list[str]]:
         """The first row that is about as full as the records. Titles are not."""
-        sample, separator = self._sample, self._separator
+        sample = self._sample
+        separator = self._separator
         rows = [_uncommented(cells) for _, cells in sample]
         filled = [sum(map(bool, cells)) for cells in rows]
         typical = Counter(filled).most_common(1)[0][0]

@@ -68,7 +68,8 @@ class Records:
         records = replace(self, training=np.isin(np.arange(len(self)), rows))
         columns = dict(self.columns)
         for name, numbers in self.borrowed.items():
-            column, gap = columns[name], np.isin(self.row_numbers, numbers)
+            column = columns[name]
+            gap = np.isin(self.row_numbers, numbers)
             if gap[rows].all():
                 raise InputError(f"No training subject has a value of {name}.")
             known = replace(column, values=np.where(gap, np.nan, column.values))
@@ -77,7 +78,8 @@ class Records:
         return replace(records, columns=columns)
 
     def varies_within_subjects(self, name: str) -> bool:
-        values, subjects = self.columns[name].values, self.subjects.codes
+        values = self.columns[name].values
+        subjects = self.subjects.codes
         one_each = np.empty(subjects.max() + 1)
         one_each[subjects] = values
         return bool((one_each[subjects] != values).any())

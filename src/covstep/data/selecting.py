@@ -140,7 +140,8 @@ def _combined(parts: Sequence[Column]) -> Column:
     if len(parts) == 1:
         return parts[0]
     codes = np.column_stack([part.values for part in parts])
-    known, values = ~np.isnan(codes).any(axis=1), np.full(len(codes), np.nan)
+    known = ~np.isnan(codes).any(axis=1)
+    values = np.full(len(codes), np.nan)
     cells, values[known] = np.unique(codes[known].astype(np.intp), axis=0, return_inverse=True)
     labels = zip(*(np.array(part.levels)[column] for part, column in zip(parts, cells.T)))
     return Column(values, tuple(map(":".join, labels)))
@@ -152,7 +153,8 @@ def _gaps(records: Records, names: Sequence[str]) -> dict[str, NDArray[np.bool_]
 
 
 def _carry(records: Records) -> Records:
-    columns, notes = dict(records.columns), list(records.notes)
+    columns = dict(records.columns)
+    notes = list(records.notes)
     for name, gap in _gaps(records, records.covariates).items():
         subjects = records.subjects.codes
         filled = pd.Series(columns[name].values).groupby(subjects).ffill().groupby(subjects).bfill()
@@ -187,7 +189,9 @@ def _settle(
     fatal = {name: gap for name, gap in gaps.items() if policy == "drop" or name in essential}
     if fatal:
         records = _drop(source, records, fatal)
-    columns, notes, borrowed = dict(records.columns), list(records.notes), {}
+    columns = dict(records.columns)
+    notes = list(records.notes)
+    borrowed = {}
     for name, gap in _gaps(records, records.covariates).items():
         column = columns[name]
         each, typical = records.stand_ins(name)

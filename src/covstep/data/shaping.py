@@ -27,7 +27,8 @@ def shaped(table: Table, options: DataSection) -> Table:
     if not (options.derive or options.ignore):
         return table
     # Rows that will be left out may hold anything, so conditions go as early as they can.
-    derived, used = set(map(fold, options.derive)), np.ones(len(table.row_numbers), dtype=bool)
+    derived = set(map(fold, options.derive))
+    used = np.ones(len(table.row_numbers), dtype=bool)
     late = [
         text
         for text in options.ignore
@@ -64,7 +65,8 @@ def _renamed(table: Table, wanted: Mapping[str, str]) -> Table:
 def _value(table: Table, text: str, options: DataSection, used: Mask, key: str) -> Vector:
     """A code for a missing value is NA, unless the expression itself names it."""
     try:
-        expression, columns = Expression.bind(parse(text), table), dict[str, Column]()
+        expression = Expression.bind(parse(text), table)
+        columns = dict[str, Column]()
         literals = [node.value for node in walk(expression.tree) if isinstance(node, Literal)]
         named = [*literals, *(-x for x in literals if isinstance(x, float))]
         for name in expression.columns:

@@ -100,7 +100,8 @@ class Table:
             return cls.from_frame(read_transport(path, options), str(path), options.names)
         with open_rows(path, options) as (every_row, separator):
             rows = (row for row in every_row if any(row[1]))
-            sample, notes = list(islice(rows, SAMPLE)), list[str]()
+            sample = list(islice(rows, SAMPLE))
+            notes = list[str]()
             opening = Opening(path, sample, separator)
             if names := options.names:
                 start = opening.first_record()
@@ -158,11 +159,14 @@ def _check_size(source: str, rows: int) -> None:
 
 def _positional(path: Path, rows: Iterator[Row], width: int, notes: list[str]) -> Iterator[Row]:
     """As NONMEM reads them: short rows end in missing values, and further cells are not used."""
-    short, long, widest = [], 0, 0
+    short = []
+    long = 0
+    widest = 0
     for number, cells in rows:
         if len(cells) < width:
             short.append(number)
-        long, widest = long + any(cells[width:]), max(widest, len(cells))
+        long = long + any(cells[width:])
+        widest = max(widest, len(cells))
         yield number, (cells + [""] * width)[:width]
     if widest < width:
         raise InputError(

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import pandas as pd
 
 R = TypeVar("R", bound=Mapping[Any, Any])
-MOST_LEVELS, EACH_END = 20, 4
-MOST_TESTS, NEAREST = 25, 12
+MOST_LEVELS = 20
+EACH_END = 4
+MOST_TESTS = 25
+NEAREST = 12
 _NOTABLE = ("added", "removed", "undecided")
 
 
@@ -24,7 +26,9 @@ def extremes(
     rows: Sequence[R], file: str, of: str = "effect", by: str = "value"
 ) -> tuple[list[R], str]:
     """Of a factor with many levels only the lowest and highest, and a sentence that says so."""
-    groups, hidden, sentences = defaultdict(list), set[int](), []
+    groups = defaultdict(list)
+    hidden = set[int]()
+    sentences = []
     for index, row in enumerate(rows):
         groups[row[of]].append(index)
     for name, own in groups.items():

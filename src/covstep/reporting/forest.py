@@ -49,10 +49,8 @@ def draw(
             limits = np.exp(_limits(*logs))
             title = result.labels.get("ratio", "Ratio to the reference subject")
         else:
-            limits, what = (
-                _limits(*_intervals(rows), np.array(band or [0])),
-                result.labels.get("difference"),
-            )
+            limits = _limits(*_intervals(rows), np.array(band or [0]))
+            what = result.labels.get("difference")
             title = f"Change in {what}" if what else "Change from the reference"
         size = -(-len(rows) // -(-len(rows) // PER_FIGURE))
         for first in range(0, len(rows), size):
@@ -71,7 +69,8 @@ def _intervals(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 
 def _figure(rows: Rows, limits: np.ndarray, names: tuple[str, str]) -> tuple[Figure, Axes]:
     own, other = _intervals(rows)
-    paired, is_ratio = not np.isnan(other).all(), rows[0]["scale"] == "ratio"
+    paired = not np.isnan(other).all()
+    is_ratio = rows[0]["scale"] == "ratio"
     texts = [f"{format_interval(*x)} {row['verdict']}".strip() for x, row in zip(own, rows)]
     figure, axes = listed([row["label"] for row in rows], 0.3, room(texts), 0.1 + 0.25 * paired)
     beside(axes, texts, 1)
@@ -98,7 +97,8 @@ def _limits(own: np.ndarray, other: np.ndarray, band: np.ndarray) -> np.ndarray:
     slack = 2 * np.fmin(*widths.reshape(2, -1))
     slack = np.tile(np.nan_to_num(slack, posinf=0), 2)[:, None]
     shown = np.append(np.clip(every, every[:, :1] - slack, every[:, :1] + slack), band)
-    low, high = np.nanmin(shown), np.nanmax(shown)
+    low = np.nanmin(shown)
+    high = np.nanmax(shown)
     margin = 0.05 * (high - low or 1)
     return np.array([low - margin, high + margin])
 

@@ -32,9 +32,11 @@ class Scale(NamedTuple):
 
     @classmethod
     def over(cls, values: np.ndarray, ticks: Mapping[float, str] | None = None) -> "Scale":
-        low, high = float(values.min()), float(values.max())
+        low = float(values.min())
+        high = float(values.max())
         margin = 0.06 * (high - low or abs(low) or 1)
-        low, high = low - margin, high + margin
+        low = low - margin
+        high = high + margin
         if ticks is None:
             found = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high)
             ticks = {x: _number(x, high - low) for x in map(float, found) if low <= x <= high}
@@ -65,7 +67,8 @@ class Lattice:
         self, box: tuple[float, float, float, float], x: Scale, y: Scale, numbered: bool = True
     ) -> None:
         """Begin one. `numbered` is whether its left side is."""
-        self._box, self._scales = box, (x, y)
+        self._box = box
+        self._scales = (x, y)
         left, bottom, width, height = box
         self._add("frame", [left, left, left + width], [bottom + height, bottom, bottom])
         for at, text in zip(left + width * x.share(list(x.ticks)), x.ticks.values()):
@@ -85,7 +88,8 @@ class Lattice:
             self.text(left + width / 2, bottom - 0.31, text, **look)
 
     def plot(self, kind: str, x: ArrayLike, y: ArrayLike) -> None:
-        (left, bottom, width, height), (across, up) = self._box, self._scales
+        (left, bottom, width, height) = self._box
+        (across, up) = self._scales
         self._add(kind, left + width * across.share(x), bottom + height * up.share(y))
 
     def guide(self, slope: int) -> None:

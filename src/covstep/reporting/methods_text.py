@@ -81,12 +81,14 @@ def _sentences(result: SearchResult) -> Iterator[str]:
         if len(
             tests := result.comparisons.query("df > 0 and level > 0").dropna(subset="critical_drop")
         ):
-            low, high = tests["critical_drop"].min(), tests["critical_drop"].max()
+            low = tests["critical_drop"].min()
+            high = tests["critical_drop"].max()
             yield f"The critical drop was {low:.2f}" + (
                 f" to {high:.2f}." if high - low > 0.005 else "."
             )
         if len(residual := result.comparisons["residual_df"].dropna()):
-            fewest, most = format_df(residual.min()), format_df(residual.max())
+            fewest = format_df(residual.min())
+            most = format_df(residual.max())
             yield f"The residual df were {fewest} to {most}."
     if any(effect.requires for effect in tested):
         yield "An effect could be in a model only together with those that it requires."

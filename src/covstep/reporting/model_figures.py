@@ -21,7 +21,8 @@ def _thinned(frame: pd.DataFrame) -> pd.DataFrame:
 
 def random_effects(result: SearchResult) -> list[Figure]:
     """For each random effect, a panel for each covariate: selected ones first, then the rest."""
-    effects, subjects = result.table("random_effects"), result.table("subjects")
+    effects = result.table("random_effects")
+    subjects = result.table("subjects")
     effects = effects[(effects["group"] == result.subject_column) & effects["value"].notna()]
     if "final" not in set(effects["model"]) or subjects.empty:
         return []
@@ -46,7 +47,8 @@ def _against(
     with_base: bool,
 ) -> Figure:
     values = effects.pivot(index="level", columns="model", values="value").dropna()
-    final, panels = values["final"].to_numpy(), []
+    final = values["final"].to_numpy()
+    panels = []
     for own in columns.values():
         places = values.index.get_indexer(pd.Index(own["subject"]))
         x, shown, scale = _positions(own, places >= 0)
@@ -58,7 +60,8 @@ def _against(
     up = Scale.over(np.concatenate([y for _, lines in panels for _, y in lines.values()]))
 
     across = min(4, len(columns))
-    down, step = -(-len(columns) // across), (WIDTH - 0.75) / across
+    down = -(-len(columns) // across)
+    step = (WIDTH - 0.75) / across
     lattice = Lattice(0.1 + 1.6 * down)
     lattice.text(0.1, 0.8 * down + 0.2, label(term, 24), rotation=90)
     for index, (name, (scale, lines)) in enumerate(zip(columns, panels)):

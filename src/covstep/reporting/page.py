@@ -69,7 +69,8 @@ def page(result: SearchResult, chapters: Sequence[Chapter]) -> str:
     from covstep.reporting.model_figures import MOST_PANELS, MOST_POINTS
     from covstep.reporting.style import MOST_ROWS
 
-    drawn, tests = figures(result, chapters), records(result.comparisons)
+    drawn = figures(result, chapters)
+    tests = records(result.comparisons)
     pairs = result.table("correlations")
     return (
         _templates()

@@ -14,7 +14,9 @@ _BACK = {"log": np.exp, "logit": expit}
 
 def in_natural_units(row: Row, bootstrap: Row | None) -> Row:
     """A value, its intervals and its relative error. A log-normal variance is shown as a CV%."""
-    value, se, scale = row["value"], row["se"], row["scale"]
+    value = row["value"]
+    se = row["se"]
+    scale = row["scale"]
     ends = {"low": row["low"], "high": row["high"]}
     ends |= {f"bootstrap_{key}": bootstrap and bootstrap[key] for key in ("low", "high")}
     relative = se / abs(value) if se and value else None

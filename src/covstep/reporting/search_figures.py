@@ -25,12 +25,14 @@ _MARKS = {
 def path(result: SearchResult) -> Figure | None:
     if not result.path:
         return None
-    tests, deviances = result.comparisons, -2 * np.array(result.path_logliks)
+    tests = result.comparisons
+    deviances = -2 * np.array(result.path_logliks)
     moved = tests["step"][tests["decision"].isin(("added", "removed"))]
     names = ["start", *(f"{move} ({step})" for move, step in zip(result.path, moved))]
     every = -(-len(names) // MOST_ROWS)
     figure, axes = listed([name * (i % every == 0) for i, name in enumerate(names)], 0.2 / every)
-    places, signs = np.arange(len(names)), np.array([name[0] for name in names])
+    places = np.arange(len(names))
+    signs = np.array([name[0] for name in names])
     axes.plot(deviances, places, ".-", color=GREY)
     for sign, colour in (("+", BLUE), ("-", ORANGE)):
         axes.plot(deviances[signs == sign], places[signs == sign], "o", color=colour)
@@ -54,7 +56,8 @@ def support(result: SearchResult) -> Figure | None:
     passes = np.where(np.isnan(levels), drops > needs, log_p < np.log10(levels))
     shades = np.where(np.isnan(log_p + rows), -1, passes * (1 + (log_p < -3) + (log_p < -10)))
 
-    corners, keys = 0.45 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]), list[Line2D]()
+    corners = 0.45 * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
+    keys = list[Line2D]()
     for shade, (meaning, colour) in enumerate(_SHADES.items()):
         if len(cells := np.column_stack([steps, rows])[shades == shade]):
             outline = Path.make_compound_path_from_polys(cells[:, None] + corners)
@@ -76,7 +79,8 @@ def criterion(result: SearchResult) -> Figure | None:
     if result.subsets.empty:
         return None
     figure, axes = canvas(2.4)
-    sizes, values = result.subsets["size"], result.subsets[result.rules.criterion]
+    sizes = result.subsets["size"]
+    values = result.subsets[result.rules.criterion]
     chosen = sizes == len(result.selected)
     axes.plot(sizes, values, "o-", color=GREY)
     axes.plot(sizes[chosen], values[chosen], "o", color=BLUE, ms=10, label="selected")

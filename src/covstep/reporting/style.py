@@ -48,7 +48,8 @@ def listed(
     bold: Iterable[str] = (),
 ) -> tuple[Figure, Axes]:
     """A plot with a row for each name, from 0 at the top."""
-    texts, heavy = list(map(label, names)), set(bold)
+    texts = list(map(label, names))
+    heavy = set(bold)
     figure, axes = canvas(each * len(texts), left=room(texts, bool(heavy)), right=right, top=top)
     axes.set(ylim=(len(texts) - 0.5, -0.5), yticks=[])
     beside(axes, texts, 0, ["bold" if name in heavy else "normal" for name in names])

@@ -38,7 +38,8 @@ class Terminal:
     """The observer that shows a run."""
 
     def __init__(self, chapters: Sequence[Chapter] = (), live: bool = True) -> None:
-        self._chapters, self._last_line = chapters, time.monotonic()
+        self._chapters = chapters
+        self._last_line = time.monotonic()
         self._live = None
         if live and sys.stdout.isatty():
             from covstep.reporting.live import Live

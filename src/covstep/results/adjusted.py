@@ -35,7 +35,8 @@ class _Part(NamedTuple):
         cls, weights: Mapping[str, float], covariance: pd.DataFrame, selected: list[str]
     ) -> Self:
         """With base parameters in it, that is a contrast's regression on the `selected`."""
-        names, matrix = list(covariance.index), covariance.to_numpy()
+        names = list(covariance.index)
+        matrix = covariance.to_numpy()
         vector = np.array([weights.get(name, 0.0) for name in names])
         se = math.sqrt(vector @ matrix @ vector)
         if weights.keys() <= set(selected):
@@ -52,7 +53,10 @@ class Adjuster:
     def __init__(
         self, summary: Summary, fit: Fit, search: Finished | None, report: ReportSection
     ) -> None:
-        self._summary, self._fit, self._search, self._report = summary, fit, search, report
+        self._summary = summary
+        self._fit = fit
+        self._search = search
+        self._report = report
         self._regions: dict[tuple[str, float, bytes], Floats | None] = {}
 
     def estimates(self) -> list[Row]:
@@ -76,7 +80,8 @@ class Adjuster:
         return row
 
     def _contrast(self, contrast: Contrast) -> Row:
-        row, summary = plain_contrast(contrast, self._fit), self._summary
+        row = plain_contrast(contrast, self._fit)
+        summary = self._summary
         is_known = contrast.low is not None and contrast.weights
         if not is_known or summary.covariance is None or contrast.effect not in self._fit.model:
             return row

@@ -21,7 +21,8 @@ MOST_PAIRED = 200
 def endpoints(problem: Problem) -> Iterator[Row]:
     if not (records := problem.records):
         return
-    column, subjects = problem.endpoints, records.subjects.codes
+    column = problem.endpoints
+    subjects = records.subjects.codes
     for index, name in enumerate((column and column.levels) or [""]):
         own = subjects[column.values == index] if column else subjects
         yield {"endpoint": name, "subjects": len(np.unique(own)), "observations": len(own)}
@@ -33,7 +34,8 @@ def by_subject(records: Records, names: Sequence[str]) -> pd.DataFrame:
     labels = np.full(values.shape, "", dtype=object)
     for own, row, name in zip(values, labels, names):
         if levels := records.columns[name].levels:
-            row[:], own[:] = np.array(levels, dtype=object)[own.astype(int)], np.nan
+            row[:] = np.array(levels, dtype=object)[own.astype(int)]
+            own[:] = np.nan
     return pd.DataFrame(
         {
             "subject": np.tile(subjects, len(names)),
@@ -52,7 +54,8 @@ def covariates(records: Records, names: Sequence[str]) -> Iterator[Row]:
             counts = zip(levels, records.subjects_per_level(name))
             yield from (row | {"level": level, "subjects": count} for level, count in counts)
             continue
-        each, values = records.by_subject(name), records.columns[name].values
+        each = records.by_subject(name)
+        values = records.columns[name].values
         centre = {"mean": each.mean(), "sd": each.std(ddof=1), "median": np.median(each)}
         yield row | {"subjects": len(each), **centre, "min": values.min(), "max": values.max()}
 

@@ -115,7 +115,8 @@ def read_record(folder: Path, schemas: Mapping[str, Schema]) -> SearchResult:
         raise
     except (ValueError, ValidationError, KeyError, TypeError):
         raise InputError(f"{path} is not a result that covstep wrote.") from None
-    files, damaged = {}, {}
+    files = {}
+    damaged = {}
     for name, expected in digests.items():
         try:
             content = (folder / Path(name).name).read_bytes()

@@ -46,7 +46,9 @@ def plain_estimate(estimate: Estimate, fit: Fit) -> Row:
     """A variance's interval is symmetric in its log, and a correlation's in Fisher's z."""
     row = {key: value for key, value in vars(estimate).items() if key not in ("key", "stratum")}
     row["null"] = null = estimate.null if estimate.kind == "fixed" else None
-    value, se, student = estimate.value, estimate.se, Student.of(estimate, fit)
+    value = estimate.value
+    se = estimate.se
+    student = Student.of(estimate, fit)
     if not se:
         return row
     margins = student.quantile * student.inflation * np.array([-se, se])
@@ -88,7 +90,8 @@ def _labelled(row: Row) -> Row:
 
 def moved(contrast: Contrast, errors: float) -> float:
     """Its value so many standard errors away, on the scale of its interval."""
-    value, end = contrast.value, contrast.low if errors < 0 else contrast.high
+    value = contrast.value
+    end = contrast.low if errors < 0 else contrast.high
     assert end is not None
     if contrast.scale == "difference":
         return value + (end - value) * abs(errors) / Z95

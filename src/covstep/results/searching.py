@@ -47,11 +47,13 @@ class Search:
             steps[step.number - 1 :] = [rows.step_table(step, job.prepared.space)]
             job.observers.covstep_step_finished(step=steps[-1])
 
-        driver, faults = job.driver, _examined(job)
+        driver = job.driver
+        faults = _examined(job)
         trace = driver.run(job.prepared.rules, on_step)
         base, final = map(driver.with_strata, (trace.base, trace.final))
         trace = replace(trace, base=base, final=final)
-        fits, simulations = list(driver.used.values()), driver.simulations
+        fits = list(driver.used.values())
+        simulations = driver.simulations
         return cls(
             job.prepared,
             trace,
@@ -65,7 +67,8 @@ class Search:
 
     @cached_property
     def adjuster(self) -> Adjuster:
-        prepared, final = self.prepared, self.finish.final
+        prepared = self.prepared
+        final = self.finish.final
         finished = None
         if final.quadratic:
             quadratic = final.quadratic.given(prepared.space.forced)
@@ -73,8 +76,10 @@ class Search:
         return Adjuster(final, self.trace.final, finished, prepared.plan.report)
 
     def outcome(self) -> Outcome:
-        prepared, trace = self.prepared, self.trace
-        space, records = prepared.space, prepared.problem.records
+        prepared = self.prepared
+        trace = self.trace
+        space = prepared.space
+        records = prepared.problem.records
         return Outcome(
             selected=space.ordered(trace.final.model),
             loglik=-trace.final.deviance / 2,
@@ -118,7 +123,9 @@ class Search:
         )
 
     def tables(self) -> dict[str, TableBuilder]:
-        prepared, trace, final = self.prepared, self.trace, self.finish.final
+        prepared = self.prepared
+        trace = self.trace
+        final = self.finish.final
         models = {"base": self.finish.base, "final": final}
         sources: dict[str, TableBuilder] = {
             "comparisons": lambda: [row for step in self.steps for row in step.rows],
@@ -170,7 +177,8 @@ def _examine(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Sequence[str
 
 def _examined(job: Job) -> Sequence[str]:
     """The model that the user gave is examined, with any candidates that it holds."""
-    space, fit = job.prepared.space, job.driver.fit_alone(BASE, None)
+    space = job.prepared.space
+    fit = job.driver.fit_alone(BASE, None)
     if space.given and not fit.fault:
         fit = job.driver.fit_alone(space.given, fit)
     if fit.fault:

@@ -82,7 +82,8 @@ def typed(rows: Any, schema: Schema) -> pd.DataFrame:
         given = {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))}
     columns = {}
     for name in dict.fromkeys([*schema, *given]):
-        cells, kind = given.get(name, [None] * len(rows)), schema.get(name)
+        cells = given.get(name, [None] * len(rows))
+        kind = schema.get(name)
         if kind == "str":
             cells = np.array(cells, dtype=object)
             cells[pd.isna(cells)] = ""
@@ -105,7 +106,8 @@ class Tables(Mapping[str, pd.DataFrame]):
     """Tables by name. Most callers of a quick search never ask for most of them."""
 
     def __init__(self, sources: Mapping[str, TableBuilder], schemas: Mapping[str, Schema]) -> None:
-        self._sources, self.schemas = sources, schemas
+        self._sources = sources
+        self.schemas = schemas
         self._built: dict[str, pd.DataFrame] = {}
 
     def __getitem__(self, name: str) -> pd.DataFrame:

@@ -46,7 +46,10 @@ def join_names(names: Iterable[str]) -> str:
 
 def split_names(text: str, separator: str = " + ") -> list[str]:
     """Split at each separator that is outside brackets and backticks."""
-    names, start, depth, quoted = [], 0, 0, False
+    names = []
+    start = 0
+    depth = 0
+    quoted = False
     for position, character in enumerate(text):
         if character == "`":
             quoted = not quoted
@@ -193,7 +196,8 @@ class Space:
         return self.without(frozenset(self.candidates), self.rivals(BASE))
 
     def eligible(self, model: Model) -> list[str]:
-        present, excluded = model | self.forced, self.rivals(model)
+        present = model | self.forced
+        excluded = self.rivals(model)
         return [
             name
             for name in self.candidates

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from covstep.rules.effects import Model
 
 Floats = NDArray[np.float64]
-_RIDGE, _ALIASED = 1e-11, 1e-9
+_RIDGE = 1e-11
+_ALIASED = 1e-9
 
 
 class Line(NamedTuple):
@@ -48,7 +49,8 @@ class Quadratic:
         own = np.array(kept, dtype=np.intp)
         rest = np.setdiff1d(np.arange(len(score)), own)
         size = np.sqrt(np.where(scale & (information.diagonal() > 0), information.diagonal(), 1.0))
-        scaled, place = information / size / size[:, None], {c: i for i, c in enumerate(kept)}
+        scaled = information / size / size[:, None]
+        place = {c: i for i, c in enumerate(kept)}
         inverse = np.linalg.pinv(scaled[np.ix_(rest, rest)], rcond=1e-12, hermitian=True)
         share = scaled[np.ix_(own, rest)] @ inverse
         return cls(

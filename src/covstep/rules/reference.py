@@ -27,7 +27,8 @@ def log_p(statistic: float, df: int) -> float:
     if (p := float(chdtrc(df, statistic))) > _TINY:
         return math.log(p)
     # Q(a, x) = x^(a-1) e^-x / Gamma(a) * (1 + (a-1)/x + (a-1)(a-2)/x^2 + ...), and here x >> a.
-    a, x = df / 2, statistic / 2
+    a = df / 2
+    x = statistic / 2
     term = total = 1.0
     for k in range(1, 500):
         term *= (a - k) / x
@@ -64,7 +65,9 @@ class Stratum:
     def log_p(self, statistic: float, df: int) -> float:
         if df <= 0 or statistic <= 0:
             return 0.0
-        a, b, explained = self.residual_df / 2, df / 2, -math.expm1(-statistic / self.units)
+        a = self.residual_df / 2
+        b = df / 2
+        explained = -math.expm1(-statistic / self.units)
         if (p := float(betainc(a, b, math.exp(-statistic / self.units)))) > _TINY:
             return math.log(p)
         # The first term of the tail's series in 1 - explained.
@@ -101,7 +104,8 @@ def _reaching(drops: Sequence[float], statistic: float) -> int:
 
 def is_settled(drops: Sequence[float], statistic: float, level: float) -> bool:
     """Whether more simulation is unlikely to change the decision, or the most has been done."""
-    count, reaching = len(drops), _reaching(drops, statistic)
+    count = len(drops)
+    reaching = _reaching(drops, statistic)
     too_few = 1 - betainc(reaching + 1, count - reaching, level) if reaching < count else 1
     too_many = betainc(reaching, count - reaching + 1, level) if reaching else 1
     return bool(min(too_few, too_many) < SURE or count >= 50 / level)

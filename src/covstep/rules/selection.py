@@ -67,7 +67,8 @@ class Selection:
         the estimate. Where age and its square are both selected, the two coefficients are nearly
         one, and need both. A test that the estimate hardly moves would only add noise.
         """
-        space, quadratic = self.search.space, self.search.quadratic
+        space = self.search.space
+        quadratic = self.search.quadratic
         final = self.search.trace.final.model
         names = space.ordered(final)
         parabolas = zip(names, quadratic.wald(final, names, self.line))
@@ -82,7 +83,8 @@ class Selection:
 
     def _is_selected(self, replay: Replay, shift: float) -> bool:
         """Whether each needed effect is in the replay's model, or another form in its place."""
-        model, final = replay.final_model(shift), self.search.trace.final.model
+        model = replay.final_model(shift)
+        final = self.search.trace.final.model
         is_clear = abs(self.line.z + shift) > _CLEAR
         for name in self._needed - model:
             # There must be one more form than those that were selected beside it.
@@ -94,7 +96,8 @@ class Selection:
 
     def _is_form(self, other: str, name: str, is_clear: bool) -> bool:
         """To pick the best of near duplicates biases a marginal effect, but hardly a clear one."""
-        one, two = self.search.space.effects[name], self.search.space.effects[other]
+        one = self.search.space.effects[name]
+        two = self.search.space.effects[other]
         if one.covariates and (one.target, one.covariates) == (two.target, two.covariates):
             return True
         return is_clear and self._correlations[other] > _ALIKE
@@ -108,7 +111,9 @@ class Selection:
 
     def _replays(self) -> Iterator[Replay]:
         """A quick one among the related candidates, and one that keeps closer to the search."""
-        search, space, final = self.search, self.search.space, self.search.trace.final
+        search = self.search
+        space = self.search.space
+        final = self.search.trace.final
         related = [name for name in space.reachable() if self._correlations[name] > _RELATED]
         related = sorted(space.ordered(related), key=lambda name: -self._correlations[name])
         free = self._needed.union(related[: _RIVALS + 1])

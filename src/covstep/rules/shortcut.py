@@ -8,7 +8,8 @@ from covstep.rules.reference import log_p
 from covstep.rules.tests.test import Ratios, Test
 
 # Without its fitter's own bound, a real drop is taken to be at most FACTOR * predicted + MARGIN.
-FACTOR, MARGIN = 1.25, 2.0
+FACTOR = 1.25
+MARGIN = 2.0
 
 
 def _at_best(guess: Prediction) -> float:

@@ -16,7 +16,8 @@ class _Delivery(WorkerPlugin):
     """dask hands a plugin to each worker once, also to one that joins later. No disk is shared."""
 
     def __init__(self, token: str, host: Host) -> None:
-        self.name, self._pickled = token, pickle.dumps(host)
+        self.name = token
+        self._pickled = pickle.dumps(host)
 
     def setup(self, worker: Any) -> None:
         if self.name not in HOSTS:

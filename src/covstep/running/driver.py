@@ -83,8 +83,11 @@ class Driver:
     ) -> None:
         """If it `confirms`, the fits that a method stands on are checked by a second engine."""
         self._confirms = confirms
-        self.space, self.workers, self.journal = space, workers, journal
-        self._observers, self._retry_failed = observers, retry_failed
+        self.space = space
+        self.workers = workers
+        self.journal = journal
+        self._observers = observers
+        self._retry_failed = retry_failed
         self._known: dict[Model, Fit] = {}
         self._bit = {name: 1 << place for place, name in enumerate(space.candidates)}
         self._by_bits: dict[int, Model] = {}
@@ -133,7 +136,8 @@ class Driver:
     def settled(self, one_pass: Callable[[], T]) -> T:
         """Begin again whenever a fit that the pass has seen is revised."""
         while True:
-            self.used, self.simulations = {}, {}
+            self.used = {}
+            self.simulations = {}
             try:
                 return one_pass()
             except _Revised as revised:
@@ -171,7 +175,8 @@ class Driver:
         return [self.used[model] for model in models]
 
     def with_strata(self, fit: Fit) -> Fit:
-        model, known = fit.model, self._known[fit.model]
+        model = fit.model
+        known = self._known[fit.model]
         asked = model, known.loglik
         wanted = model | self.space.forced
         if asked not in self._stratified and not known.fault and not wanted <= known.strata.keys():
@@ -195,7 +200,8 @@ class Driver:
     def null_drops(
         self, smaller: Fit, larger: Fit, seed: int, numbers: range
     ) -> list[float | None]:
-        (added,), effects = larger.model - smaller.model, self.space.whole(smaller.model)
+        (added,) = larger.model - smaller.model
+        effects = self.space.whole(smaller.model)
         stem = digest(self.key(smaller.model), self.key(larger.model), smaller.loglik, seed)
         chunks = {f"{stem}/{first}": range(first, first + _CHUNK) for first in numbers[::_CHUNK]}
         tasks = {
@@ -214,7 +220,8 @@ class Driver:
         self, what: str, tasks: Mapping[str, Task[T]], codec: JournalCodec[T] | None
     ) -> list[T | Lost]:
         """Each task's result: from the journal by its key, or else from the workers."""
-        journal, done = self.journal, dict[str, T | Lost]()
+        journal = self.journal
+        done = dict[str, T | Lost]()
         for key in tasks:
             if journal and codec and (kept := journal.get(codec.kind, key, codec.load)):
                 done[key] = kept
@@ -277,7 +284,8 @@ class Driver:
         self._know(fit)
 
     def _know(self, fit: Fit) -> None:
-        self._known[fit.model], self._by_bits[self._bits(fit.model)] = fit, fit.model
+        self._known[fit.model] = fit
+        self._by_bits[self._bits(fit.model)] = fit.model
 
     def _bits(self, model: Model) -> int:
         """As a number, whose neighbours are far quicker to look up than a set's."""
@@ -294,7 +302,8 @@ class Driver:
                 if (other not in self.used and other not in fresh) or other == model:
                     continue
                 pair = (other, model) if other < model else (model, other)
-                smaller, larger = self._known[pair[0]], self._known[pair[1]]
+                smaller = self._known[pair[0]]
+                larger = self._known[pair[1]]
                 if not pair[0] < pair[1] or (larger.loglik or 0) >= (smaller.loglik or 0):
                     continue
                 if compare(smaller, larger).inverted:

@@ -81,7 +81,8 @@ class _Home:
     """This process as a worker. A slow backend has often warmed up here, in checking the model."""
 
     def __init__(self, host: Host) -> None:
-        self._host, self._context = host, contextvars.copy_context()
+        self._host = host
+        self._context = contextvars.copy_context()
 
     def call(self, _: object, token: str, function: Callable[..., Any], arguments: Any) -> Any:
         with self._host.fitter() as fitter:

@@ -84,7 +84,9 @@ class PreparedSearch:
 
 
 def _check_report(plan: Plan, problem: Problem) -> None:
-    report, records, backend = plan.report, problem.records, plan.model["backend"]
+    report = plan.report
+    records = problem.records
+    backend = plan.model["backend"]
     report.refuse(backend, *sorted({"values", "quantities", "regimen"} - set(problem.report_keys)))
     if report.band and (scale := band_scale(report.band)) not in problem.report_keys:
         raise InputError(f"[report]: `band` is for a {scale}, and this model has no such contrast.")
@@ -99,7 +101,8 @@ def _check_report(plan: Plan, problem: Problem) -> None:
 
 def _counted(problem: Problem, rules: Rules) -> Iterator[Effect]:
     """Each effect with the subjects that bic_subjects counts for it, if it is one of theirs."""
-    records, counts = problem.records, rules.criterion == "bic_subjects"
+    records = problem.records
+    counts = rules.criterion == "bic_subjects"
     if any(effect.subjects for effect in problem.effects) and (records or not counts):
         raise InputError(
             '`subjects` serves criterion = "bic_subjects" on recorded fits. Remove it.'

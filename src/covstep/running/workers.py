@@ -68,7 +68,9 @@ class Host:
     """A problem's fitters in one process: opened when first needed, one per busy thread."""
 
     def __init__(self, backend: str, problem: Problem, version: str = __version__) -> None:
-        self._backend, self.problem, self._version = backend, problem, version
+        self._backend = backend
+        self.problem = problem
+        self._version = version
         self._idle: list[Fitter] = []
         self._opened: list[Fitter] = []
         self._lock = threading.Lock()

@@ -17,7 +17,8 @@ from covstep.data.expressions.vectors import (
 )
 
 MAX_DF = 100
-_ONE, _THREE = number(1), number(3)
+_ONE = number(1)
+_THREE = number(3)
 
 
 def _finite(x: Vector) -> Floats:
@@ -31,7 +32,8 @@ def _matrix(columns: Floats) -> Vector:
 
 
 def poly(x: Vector, degree: Vector = _ONE, *, raw: Vector = FALSE) -> Vector:
-    values, powers = _finite(x), np.arange(count(degree, "degree", 1, 20) + 1)
+    values = _finite(x)
+    powers = np.arange(count(degree, "degree", 1, 20) + 1)
     if flag(raw, "raw"):
         return _matrix(values[:, None] ** powers[1:])
     seen = learnt(values)
@@ -84,7 +86,9 @@ def bs(
     intercept: Vector = FALSE,
     Boundary_knots: Vector | None = None,
 ) -> Vector:
-    values, order, whole = _finite(x), count(degree, "degree", 1, 10), flag(intercept, "intercept")
+    values = _finite(x)
+    order = count(degree, "degree", 1, 10)
+    whole = flag(intercept, "intercept")
     splines = _splines(_knots(values, df, knots, Boundary_knots, order + whole, order), order)
     return _matrix(splines(values)[:, 1 - whole :])
 
@@ -97,9 +101,11 @@ def ns(
     Boundary_knots: Vector | None = None,
 ) -> Vector:
     """Cubic splines with no curvature at the outer knots, and straight beyond them."""
-    values, whole = _finite(x), flag(intercept, "intercept")
+    values = _finite(x)
+    whole = flag(intercept, "intercept")
     every = _knots(values, df, knots, Boundary_knots, 1 + whole, 3)
-    splines, ends = _splines(every, 3), every[[0, -1]]
+    splines = _splines(every, 3)
+    ends = every[[0, -1]]
     inside = np.clip(values, *ends)
     columns = splines(inside) + (values - inside)[:, None] * splines(inside, 1)
     q, _ = np.linalg.qr(splines(ends, 2)[:, 1 - whole :].T, mode="complete")
@@ -108,7 +114,8 @@ def ns(
 
 def cyclic(x: Vector, knots: Vector) -> Vector:
     """mgcv's cSplineDes: cubic splines that join up between the first knot and the last."""
-    values, at = _finite(x), np.sort(plain(knots))
+    values = _finite(x)
+    at = np.sort(plain(knots))
     if not 4 <= len(at) <= MAX_DF or values.min() < at[0] or values.max() > at[-1]:
         raise Invalid(f"a cyclic spline needs 4 to {MAX_DF} knots that span its values")
     period = at[-1] - at[0]

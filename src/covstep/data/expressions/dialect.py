@@ -151,7 +151,8 @@ def in_r(tree: Node) -> Node:
         return parse(_CONSTANTS[tree.text])
     if not isinstance(tree, Call):
         return tree
-    name, keys = tree.function.replace("numpy.", "np."), {key for key, _ in tree.named}
+    name = tree.function.replace("numpy.", "np.")
+    keys = {key for key, _ in tree.named}
     if name == "bs" and keys & {"include_intercept", "lower_bound", "upper_bound"}:
         return called(name, _bs, tree.arguments, tree.named)
     if name in REWRITES:

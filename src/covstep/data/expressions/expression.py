@@ -55,7 +55,8 @@ class Expression:
 
     @classmethod
     def bind(cls, written: Node, table: Table) -> "Expression":
-        text, columns = deparse(written), dict[str, None]()
+        text = deparse(written)
+        columns = dict[str, None]()
 
         def bound(node: Node) -> Node:
             if isinstance(node, Call):

@@ -61,8 +61,10 @@ def cut(
     include_lowest: Vector = FALSE,
     right: Vector = TRUE,
 ) -> Vector:
-    values, closed_right = plain(x), flag(right, "right")
-    low, high = np.nanmin(learnt(values)), np.nanmax(learnt(values))
+    values = plain(x)
+    closed_right = flag(right, "right")
+    low = np.nanmin(learnt(values))
+    high = np.nanmax(learnt(values))
     if len(breaks) == 1:
         edges = np.linspace(low, high, count(breaks, "the number of intervals", 2) + 1)
         edges[[0, -1]] += np.array([-1, 1]) * (high - low) / 1000
@@ -78,13 +80,13 @@ def cut(
         ends = [f"{edge + 0:.{digits}g}".replace("inf", "Inf") for edge in edges]
         if len(set(ends)) == len(ends):
             break
-    opens, closes = (
-        ["(" if closed_right else "["] * (last + 1),
-        ["]" if closed_right else ")"] * (last + 1),
-    )
+    opens = ["(" if closed_right else "["] * (last + 1)
+    closes = ["]" if closed_right else ")"] * (last + 1)
     if flag(include_lowest, "include.lowest"):
-        opens[0], closes[-1] = "[", "]"
-        codes[values == edges[0]], codes[values == edges[-1]] = 0, last
+        opens[0] = "["
+        closes[-1] = "]"
+        codes[values == edges[0]] = 0
+        codes[values == edges[-1]] = last
     codes[(codes < 0) | (codes > last)] = np.nan
     if labels is not None and labels.kind == "logical" and not flag(labels, "labels"):
         return number(codes + 1)
@@ -99,7 +101,8 @@ def interaction(*parts: Vector) -> Vector:
     if len({len(part) for part in parts}) > 1:
         raise Invalid("it combines vectors of different lengths")
     cells = np.column_stack([part.values for part in factors])
-    known, codes = ~np.isnan(cells).any(axis=1), np.full(len(cells), np.nan)
+    known = ~np.isnan(cells).any(axis=1)
+    codes = np.full(len(cells), np.nan)
     distinct, codes[known] = np.unique(cells[known].astype(np.intp), axis=0, return_inverse=True)
     names = (".".join(f.levels[i] for f, i in zip(factors[::-1], row[::-1])) for row in distinct)
     return Vector("factor", codes, tuple(names))

@@ -30,7 +30,8 @@ from covstep.data.expressions.vectors import (
 )
 
 Function = Callable[..., Vector]
-_ZERO, _ONE = number(0), number(1)
+_ZERO = number(0)
+_ONE = number(1)
 
 
 def _elementwise(operation: Operation) -> Function:
@@ -69,10 +70,13 @@ def _log(x: Vector, base: Vector | None = None) -> Vector:
 
 def _round(x: Vector, digits: Vector = _ZERO) -> Vector:
     """The nearer of the two candidates as doubles, and the even one on a tie: 0.15 gives 0.1."""
-    values, scale = numbers(x), 10.0 ** count(digits, "digits", -15, 15)
+    values = numbers(x)
+    scale = 10.0 ** count(digits, "digits", -15, 15)
     floor = np.floor(values * scale)
-    down, up = floor / scale, np.ceil(values * scale) / scale
-    below, above = values - down, up - values
+    down = floor / scale
+    up = np.ceil(values * scale) / scale
+    below = values - down
+    above = up - values
     return number(np.where((below < above) | ((below == above) & (floor % 2 == 0)), down, up))
 
 

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from covstep.errors import InputError
 
-MAX_LENGTH, MAX_DEPTH = 100_000, 60
+MAX_LENGTH = 100_000
+MAX_DEPTH = 60
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class Chain:
 
 Node = Name | Literal | Call | Chain
 
-_COMPARISON, _SPECIAL, _POWER = 5, 8, 11
+_COMPARISON = 5
+_SPECIAL = 8
+_POWER = 11
 _INFIX = {
     "~": 1, "|": 2, "||": 2, "&": 3, "&&": 3,
     **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), _COMPARISON),
@@ -86,7 +89,8 @@ class _Parser:
     """By precedence climbing."""
 
     def __init__(self, text: str) -> None:
-        self.text, self.depth = text, 0
+        self.text = text
+        self.depth = 0
         found = ((m.lastgroup or "", m[m.lastgroup or 0]) for m in _TOKEN.finditer(text))
         self.tokens = [("symbol", ""), *reversed(list(found))]
 
@@ -161,7 +165,8 @@ class _Parser:
             if arguments or named:
                 self.expect(",")
             if self.tokens[-1][0] == "name" and self.symbol(2) == "=":
-                name, _ = self.tokens.pop()[1], self.tokens.pop()
+                name = self.tokens.pop()[1]
+                _ = self.tokens.pop()
                 named.append((name, self.expression(0)))
             else:
                 arguments.append(self.expression(0))

@@ -208,10 +208,12 @@ def called(
             raise Invalid(f"{name}() takes no argument {key!r} here. {suggestion(key, known)}")
         if given.setdefault(parameter.name, value) is not value:
             raise Invalid(f"{name}() is given {key!r} twice")
-    left, ordered = list(arguments), list[Any]()
+    left = list(arguments)
+    ordered = list[Any]()
     for p in parameters:
         if p.kind is p.VAR_POSITIONAL and left:
-            ordered, left = [*ordered, *left], []
+            ordered = [*ordered, *left]
+            left = []
         elif p.kind is not p.KEYWORD_ONLY:
             if p.name not in given and not left and p.default is p.empty:
                 raise Invalid(f"{name}() lacks its argument {p.name!r}")
@@ -223,4 +225,5 @@ def called(
     return function(*ordered, **given)
 
 
-TRUE, FALSE = constant(True), constant(False)
+TRUE = constant(True)
+FALSE = constant(False)
