@@ -17,8 +17,10 @@ from covstep_glmmtmb.families import LINKS
 from covstep_glmmtmb.spec import Block, Spec
 from covstep_shared.descent import Descent, descend
 
-GAIN, STALL = 4e-6, 0.004
-"""In deviance: stop below the first, and fail if a fresh Hessian still promises the second."""
+GAIN = 4e-6
+"""A fit has converged when less deviance than this is left to gain."""
+STALL = 0.004
+"""One that no longer moves has failed, if a fresh Hessian still promises this much."""
 COLLAPSED = -4.0
 _STEP = 1e-4
 _RADIUS = 2.0
@@ -51,8 +53,10 @@ class Tape:
         self.size = int(ends[-1])
         self.evaluations = 0
         self.sds = np.concatenate([t[: b.sds] for t, b in zip(self.thetas, spec.blocks)])
-        self.scale, self.shift = np.ones(self.size), np.zeros(self.size)
-        self.scale[self.mean], self.shift[self.sds] = self.unit, math.log(self.unit)
+        self.scale = np.ones(self.size)
+        self.scale[self.mean] = self.unit
+        self.shift = np.zeros(self.size)
+        self.shift[self.sds] = math.log(self.unit)
         if spec.model.family == "gaussian":
             size = np.full(len(spec.y), math.log(spec.y.std() or 1))
             self.shift[self.dispersion] = np.linalg.lstsq(spec.dispersion.w, size)[0]

@@ -12,8 +12,10 @@ from covstep_nlmixr2.optimise.starts import from_initial_values
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.frames import from_r_columns
 
-_FOR_EACH_SUBJECT, _LEAST = 0.005, 0.5
-"""In OFV. nlmixr2 stops its search for each subject's etas early."""
+_FOR_EACH_SUBJECT = 0.005
+"""The difference in OFV that is allowed, since nlmixr2 stops its search for the etas early."""
+_LEAST = 0.5
+"""What is allowed however few the subjects are."""
 
 
 def check(study: Study, model: Mapping[str, Any], spec: Spec, table: Table) -> list[str]:

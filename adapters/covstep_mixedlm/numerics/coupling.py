@@ -10,8 +10,10 @@ from covstep.adapter import Floats
 from covstep_mixedlm.spec import Grouping
 from covstep_shared.by_group import by_group
 
-_SPARSE_COST, _MOST_PAIRS = 25, 30_000_000
-"""A sparse multiplication against a dense one, and how many may be stored."""
+_SPARSE_COST = 25
+"""How many dense multiplications one sparse one costs."""
+_MOST_PAIRS = 30_000_000
+"""How many products of two entries may be stored."""
 
 
 class Coupling:

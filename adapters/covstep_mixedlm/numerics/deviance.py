@@ -26,19 +26,22 @@ VAST = 1e3
 
 
 class Local(NamedTuple):
-    """The deviance about a stack of points, by the free entries of Psi."""
+    """The deviance about a stack of points, with its derivatives by the free entries of Psi."""
 
     deviance: Floats
+    """By model."""
     solution: Floats
-    """(-b, 1) / sqrt(r2)."""
+    """(-b, 1) / sqrt(r2), by (model, column)."""
     gradient: Floats
+    """By (model, entry)."""
     hessian: Floats
+    """By (model, entry, entry)."""
     information: Floats
     """The Hessian's expected value."""
     shares: Floats
-    """tr(T E) / n."""
+    """tr(T E) / n, by (model, entry)."""
     exact: NDArray[np.bool_]
-    """Psi is vast, and what it leaves to the residual variance could be fitted exactly."""
+    """By model: Psi is vast, and what it leaves to the residuals could be fitted exactly."""
 
 
 class Models(NamedTuple):
@@ -46,14 +49,14 @@ class Models(NamedTuple):
 
     columns: Ints
     shared: Ints = np.zeros(0, dtype=np.intp)
-    """What the rows begin with, but for blanks. At one Psi their work is done once."""
+    """The columns that all rows begin with, or have blanks for. At one Psi their work is shared."""
 
     def take(self, models: Ints | slice) -> "Models":
         return Models(self.columns[models], self.shared)
 
 
 class Profile:
-    """Models at a Psi each, or all at one.
+    """The profiled deviance of a stack of models, which have a Psi each or all share one.
 
     The deviance is -inf for a perfect fit, and inf or NaN where the model is singular.
     """
@@ -61,16 +64,23 @@ class Profile:
     def __init__(self, variance: Variance, models: Models) -> None:
         self.variance = variance
         self.models = models
+        self.residual_df = variance.products.records
+        """What r2 is divided by."""
+        self.used = models.columns != variance.products.blank
+        """By (model, column): whether it is not a blank."""
+        self._form_cross_products()
+        self._factorise()
+
+    def _form_cross_products(self) -> None:
+        variance = self.variance
         products = variance.products
+        models = self.models
         columns = models.columns
         shared = len(models.shared)
-        self.residual_df = products.records
-        """What r2 is divided by."""
-        self.used = columns != products.blank
         whitened = apply(variance.whiten, products.c.take(columns[:, shared:], 0))
         self._own = own = flatten(whitened)
         self.s = products.within.take(columns[:, :, None] * len(products.c) + columns[:, None])
-        """[X y]' inv(V) [X y]."""
+        """[X y]' inv(V) [X y], by (model, column, column)."""
         self.s[:, shared:, shared:] += own @ own.mT
         if shared:
             self._shared = rows = flatten(apply(variance.whiten, products.c[models.shared][None]))
@@ -78,16 +88,21 @@ class Profile:
             self.s[:, :shared, shared:] += rows @ own.mT
             self.s[:, shared:, :shared] = self.s[:, :shared, shared:].mT
             self.s *= self.used[:, :, None] & self.used[:, None]
+        # A 1 on the diagonal keeps a blank column from making the matrix singular.
         flatten(self.s[:, None])[:, 0, :: columns.shape[1] + 1] += ~self.used
         if isinstance(variance, JointVariance):
             assert not shared
-            self._met = variance.met(whitened, products.w_z[columns])
-            self.s -= variance.explained(self._met)
+            self._cross_z2 = variance.cross_z2(whitened, products.w_z[columns])
+            self.s -= variance.explained(self._cross_z2)
 
-        self.inverse, self.deviance = np.empty(self.s.shape), np.empty(len(columns))
-        """Of the upper Cholesky factor. It whitens X, and its last column is (-b, 1) / sqrt(r2)."""
-        records = products.records
-        sizes = products.gram.diagonal()[columns[:, -1]].tolist()
+    def _factorise(self) -> None:
+        variance = self.variance
+        responses = self.models.columns[:, -1]
+        self.inverse = np.empty(self.s.shape)
+        """Of the upper Cholesky factor of s. It whitens X, and ends with (-b, 1) / sqrt(r2)."""
+        self.deviance = np.empty(len(responses))
+        records = variance.products.records
+        sizes = variance.products.gram.diagonal()[responses].tolist()
         for member, (s, size) in enumerate(zip(self.s, sizes)):
             upper, failed = lapack.dpotrf(s.T)
             r2 = upper.item(-1) ** 2
@@ -109,36 +124,39 @@ class Profile:
         whitened = rows.reshape(*rows.shape[:2], *variance.f.shape[2:])
         rest: Parts = ()
         if isinstance(variance, JointVariance):
-            predicted, rest = variance.predicted(weights @ self._met)
+            predicted, rest = variance.predicted(weights @ self._cross_z2)
             whitened -= predicted
         return [apply(variance.f.swapaxes(1, 2), whitened), *rest]
 
     def derivatives(self) -> Local:
+        """By the formulas at the top of this file."""
         variance = self.variance
         records = self.variance.products.records
         rows = self._own
         solution = self.inverse[:, :, -1].copy()
-        left, right = variance.pushed(variance.moved(self.zt_vinv(solution[:, None])))
+        left, right = variance.factor_t(variance.times_e(self.zt_vinv(solution[:, None])))
         if isinstance(variance, JointVariance):
-            rows = np.concatenate([rows, self._met], axis=2)
+            rows = np.concatenate([rows, self._cross_z2], axis=2)
         a = left[:, :, : rows.shape[2]] @ rows.mT
         if len(self.models.shared):
             a = np.concatenate([left @ self._shared.mT, a], axis=2) * self.used[:, None]
         # Its last column is u'Eu.
         a = a @ self.inverse
-        single, double = variance.traces
-        gradient = single - records * a[:, :, -1]
+        trace_te, trace_tetf = variance.traces
+        gradient = trace_te - records * a[:, :, -1]
         a[:, :, -1] *= math.sqrt(0.5)
-        hessian = 2 * records * (left @ right.mT - a @ a.mT) - double
-        shares = single / records
-        expected = double - single[:, :, None] * shares[:, None]
+        hessian = 2 * records * (left @ right.mT - a @ a.mT) - trace_tetf
+        shares = trace_te / records
+        expected = trace_tetf - trace_te[:, :, None] * shares[:, None]
         if len(shares) < len(gradient):
             expected, shares = (x.repeat(len(gradient), axis=0) for x in (expected, shares))
         return Local(self.deviance, solution, gradient, hessian, expected, shares, self._exact())
 
     def _exact(self) -> NDArray[np.bool_]:
-        """tr(inv(V)) counts the directions that have the residual variance alone. The fixed effects
-        use up some of them, and each correlation can use up one more.
+        """Whether each model's Psi is vast, and leaves nothing to the residual variance.
+
+        tr(inv(V)) counts the directions that have the residual variance alone. The fixed
+        effects use up some of them, and each correlation can use up one more.
         """
         roots = self.variance.roots
         entries = self.variance.products.entries
@@ -149,9 +167,9 @@ class Profile:
         used = self.used[:, :-1]
         alone = self.variance.products.records - np.vecdot(self.variance.traces[0], psi)
         left = alone - used.sum(axis=1)
-        pulls = self.zt_vinv(self.inverse.mT[:, :-1] * used[:, :, None])
-        for root, pull in zip(entries.split(roots), pulls):
-            left += ((root.mT[:, None] @ pull) ** 2).sum(axis=(1, 2, 3))
+        scores = self.zt_vinv(self.inverse.mT[:, :-1] * used[:, :, None])
+        for root, score in zip(entries.split(roots), scores):
+            left += ((root.mT[:, None] @ score) ** 2).sum(axis=(1, 2, 3))
         return np.asarray(vast & (alone > 0.95) & (left < entries.count - entries.size + 0.5))
 
 
@@ -184,5 +202,5 @@ class Fitted:
 
     def predicted(self, weights: Floats) -> list[Floats]:
         """The random effects of [X y] w, for each grouping factor by (w, effect, level)."""
-        pulls = self.profile.zt_vinv(weights.reshape(1, -1, len(self.s)))
-        return [root @ root.T @ pull[0] for root, pull in zip(self.roots, pulls)]
+        scores = self.profile.zt_vinv(weights.reshape(1, -1, len(self.s)))
+        return [root @ root.T @ score[0] for root, score in zip(self.roots, scores)]

@@ -25,8 +25,8 @@ def log_likelihoods(
     m = sparse.hstack(parts, format="csc")
     owner = np.concatenate(owners)
     lu = splu(sparse.csc_array(m.T @ m + sparse.eye_array(len(owner))))
-    pull = m.T @ residuals
+    score = m.T @ residuals
     log_det = np.bincount(owner, np.log(np.abs(lu.U.diagonal()))[lu.perm_c])
-    squares = np.bincount(units, residuals**2) - np.bincount(owner, pull * lu.solve(pull))
+    squares = np.bincount(units, residuals**2) - np.bincount(owner, score * lu.solve(score))
     constant = np.bincount(units) * math.log(math.tau * fitted.sigma2)
     return np.asarray(-(constant + log_det + squares / fitted.sigma2) / 2)

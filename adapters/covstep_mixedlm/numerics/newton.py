@@ -8,7 +8,7 @@ import numpy as np
 from covstep.adapter import Floats, Ints
 from covstep_mixedlm.numerics.deviance import Local
 from covstep_mixedlm.numerics.entries import Entries
-from covstep_mixedlm.numerics.steps import ERROR, Stepper
+from covstep_mixedlm.numerics.steps import ERROR, StepChooser
 
 JOINED = 0.25
 """A start ends when its Psi is, in relative terms, this near to that of a better one."""
@@ -19,10 +19,13 @@ class Optima(NamedTuple):
     """For each model, the best that its starts found."""
 
     deviance: Floats
+    """By model. Infinite if every start failed, and -inf for a perfect fit."""
     solution: Floats
+    """(-b, 1) / sqrt(r2), by (model, column)."""
     roots: Floats
+    """Of Psi, by (model, row, column)."""
     failures: list[list[str]]
-    """Of the starts that found nothing."""
+    """By model, why each start that found nothing did not."""
 
 
 class Newton:
@@ -30,21 +33,25 @@ class Newton:
 
     def __init__(self, entries: Entries) -> None:
         self._entries = entries
-        self._stepper = Stepper(entries)
+        self._chooser = StepChooser(entries)
 
     def minimise(self, evaluate: Callable[[Ints, Floats], Local], starts: Floats) -> Optima:
-        """`starts` are by (model, start). `evaluate` is given the models' numbers, and roots."""
-        models, each, *shape = starts.shape
+        """Newton's method with backtracking, for every model from each of its starts.
+
+        `starts` are roots of Psi by (model, start, row, column). `evaluate` is given the numbers of
+        some models, and a root for each. Below, a member is one model with one of its starts.
+        """
+        models, per_model, *shape = starts.shape
         points = starts.reshape(-1, *shape).copy()
-        active = np.arange(models * each)
+        active = np.arange(models * per_model)
         deviance = np.full(len(active), np.inf)
         failures = dict[int, str]()
         (roots, move) = np.zeros((2, *points.shape))
         (need, gain) = np.zeros((2, len(active)))
-        local = evaluate(active // each, points)
+        local = evaluate(active // per_model, points)
         solution = local.solution.copy()
         for _ in range(MAX_EVALUATIONS):
-            steps = self._stepper.steps(points[active], local)
+            steps = self._chooser.steps(points[active], local)
             better = local.deviance < (deviance - need)[active]
             if local.exact.any():
                 # A start may just happen to lie there. A descent that leads further out has no end.
@@ -67,26 +74,29 @@ class Newton:
                         failures[member] = failure
                         deviance[member] = np.inf
             active = active[~done]
-            if each > 1 and len(active):
-                active = self._apart(active, points, deviance, each)
+            if per_model > 1 and len(active):
+                active = self._apart(active, points, deviance, per_model)
             if not len(active):
                 break
-            local = evaluate(active // each, points[active])
+            local = evaluate(active // per_model, points[active])
         for member in active.tolist():
             failures[member] = f"the deviance was still falling after {MAX_EVALUATIONS} evaluations"
             deviance[member] = np.inf
 
-        table = deviance.reshape(models, each)
-        said = [list[str]() for _ in range(models)]
+        table = deviance.reshape(models, per_model)
+        reasons = [list[str]() for _ in range(models)]
         best = (table <= table.min(axis=1, keepdims=True) + 1e-6).argmax(axis=1)
-        best += np.arange(models) * each
+        best += np.arange(models) * per_model
         for member in sorted(failures):
-            said[member // each].append(failures[member])
-        return Optima(deviance[best], solution[best], points[best], said)
+            reasons[member // per_model].append(failures[member])
+        return Optima(deviance[best], solution[best], points[best], reasons)
 
-    def _apart(self, active: Ints, points: Floats, deviance: Floats, each: int) -> Ints:
-        """Those that have not joined their model's best start. The others are struck out."""
-        leaders = deviance.reshape(-1, each).argmin(axis=1)[active // each] + active // each * each
+    def _apart(self, active: Ints, points: Floats, deviance: Floats, per_model: int) -> Ints:
+        """The active members that are not yet near their model's best one. The others end."""
+        leaders = (
+            deviance.reshape(-1, per_model).argmin(axis=1)[active // per_model]
+            + active // per_model * per_model
+        )
         near = self._entries.distances(points[active], points[leaders]) < JOINED
         joined = near & (leaders != active)
         deviance[active[joined]] = np.inf
@@ -94,6 +104,7 @@ class Newton:
 
 
 def _failure(deviance: float, gain: float) -> str:
+    """Why a member that can move no further has failed. Empty if it is at its optimum."""
     if deviance == np.inf:
         return "the model is singular at these variances"
     # Rounding in a large deviance can hide the last, tiny gain.

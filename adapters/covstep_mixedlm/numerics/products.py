@@ -17,7 +17,11 @@ _CELLS = 2**18
 
 
 def _qr_by_level(grouping: Grouping) -> tuple[Floats, Floats]:
-    """Gram-Schmidt in all levels at once. A level with too few records gets zero columns."""
+    """Q by (record, effect), and R by (effect, effect, level).
+
+    It is Gram-Schmidt, twice over, in all levels at once. A level with too few records gets zero
+    columns.
+    """
     codes = grouping.codes
     levels = grouping.levels
     size = grouping.size
@@ -36,11 +40,16 @@ def _qr_by_level(grouping: Grouping) -> tuple[Floats, Floats]:
 
 
 class Products:
-    """R_g, C_g and the sums of squares of the remainders. A last, blank column is for padding."""
+    """The cross-products of the columns of `w`, which are all candidates and then the response.
+
+    A last, blank column is added, to pad models that have fewer columns than others.
+    """
 
     def __init__(self, w: Floats, groupings: Sequence[Grouping]) -> None:
-        (first, *others) = groupings
-        (self.records, self.blank) = w.shape
+        first, *others = groupings
+        self.records = len(w)
+        self.blank = w.shape[1]
+        """The blank column's number."""
         self.groupings = groupings
         self.entries = Entries(groupings)
         self.outside = sum(grouping.total for grouping in others)
@@ -54,7 +63,11 @@ class Products:
 
         width = self.blank + 1
         self.c = np.zeros((width, first.size, first.levels))
-        self.within, self.w_z = np.zeros((width, width)), np.zeros((width, self.outside))
+        """C_g, by (column, effect, level)."""
+        self.within = np.zeros((width, width))
+        """The cross-products of the remainders."""
+        self.w_z = np.zeros((width, self.outside))
+        """Those of the remainders with the other factors' random effects."""
         for column, values in zip(self.c, w.T):
             column[:] = [np.bincount(first.codes, own * values, first.levels) for own in basis.T]
         for start in range(0, self.records, step := max(_CELLS // width, 500)):
@@ -67,3 +80,4 @@ class Products:
                 self.w_z[:-1] += remainder @ self.coupling.z[rows]
         flat = self.c[:-1].reshape(self.blank, -1)
         self.gram = (self.within[:-1, :-1] + flat @ flat.T) / self.records
+        """w'w over the number of records."""

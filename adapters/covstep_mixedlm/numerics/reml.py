@@ -48,22 +48,22 @@ class RestrictedProfile(Profile):
         ml = super().derivatives()
         n = self.variance.products.records
         m = self.residual_df
-        single, double = self.variance.traces
+        trace_te, trace_tetf = self.variance.traces
         # What the residuals add to the gradient and the Hessian, for each record.
-        slope = (ml.gradient - single) / n
-        curvature = (ml.hessian + double) / n
+        slope = (ml.gradient - trace_te) / n
+        curvature = (ml.hessian + trace_tetf) / n
         if m < n:
             q = self.changes
-            single = single - q.trace(axis1=2, axis2=3)
-            double = (
-                double - 2 * self.variance.sandwich(self._b) + np.einsum("meij,mfij->mef", q, q)
+            trace_te = trace_te - q.trace(axis1=2, axis2=3)
+            trace_tetf = (
+                trace_tetf - 2 * self.variance.sandwich(self._b) + np.einsum("meij,mfij->mef", q, q)
             )
-        single = np.broadcast_to(single, slope.shape)
+        trace_te = np.broadcast_to(trace_te, slope.shape)
         return ml._replace(
-            gradient=single + m * slope,
-            hessian=m * curvature - double,
-            information=double - single[:, :, None] * single[:, None] / m,
-            shares=single / m,
+            gradient=trace_te + m * slope,
+            hessian=m * curvature - trace_tetf,
+            information=trace_tetf - trace_te[:, :, None] * trace_te[:, None] / m,
+            shares=trace_te / m,
         )
 
 

@@ -17,8 +17,10 @@ from covstep_mixedlm.numerics.entries import Entries
 
 ERROR = 1e-7
 """Stop when less deviance than this is left to gain."""
-LAST_GAIN, LAST_ERROR = 2e-3, 2e-6
-"""Or take one more step on trust, if its gain and the quadratic's error are below these."""
+LAST_GAIN = 2e-3
+"""A step that promises less than this may be taken as the last, without a check."""
+LAST_ERROR = 2e-6
+"""It is, if the error of that promise is below this too."""
 FAR = 0.3
 """Of a step, relative to the standard deviation that it changes."""
 ENOUGH = 0.2
@@ -26,19 +28,24 @@ ENOUGH = 0.2
 
 
 class Steps(NamedTuple):
-    """If `points` gain less than they `need`, halves of `move` from `roots` are tried."""
+    """The next point for each model, and how to back off if it disappoints."""
 
     points: Floats
+    """The roots of Psi to try next, by (model, row, column)."""
     need: Floats
+    """The least fall in deviance at which a point is accepted."""
     roots: Floats
+    """The present points, rotated to their eigenvectors."""
     move: Floats
+    """If a point is not accepted, ever smaller halves of this are added to `roots`."""
     gain: Floats
-    """What is left, by the quadratic."""
+    """The deviance that is left to gain, to second order."""
     last: NDArray[np.bool_]
+    """Whether the point is so near the optimum that it need not be evaluated."""
 
 
-class Stepper:
-    """Holds what depends on the layout of Psi alone."""
+class StepChooser:
+    """Chooses steps. It holds the index arrays that depend on the layout of Psi alone."""
 
     def __init__(self, entries: Entries) -> None:
         self._entries = entries
@@ -66,11 +73,13 @@ class Stepper:
         return gradient @ jacobian.mT, jacobian @ local.hessian @ jacobian.mT + curvature
 
     def steps(self, points: Floats, local: Local) -> Steps:
+        """From `points`, by (model, row, column), where the deviance is as `local` says."""
         entries = self._entries
         axes, sizes = entries.axes(points)
         roots = axes * sizes[:, None]
         gradient, hessian = self._by_lower(axes, roots, local)
         reach = sizes[:, entries.i] + 0.5
+        # Newton's step, with each eigenvalue made positive so that it leads downhill.
         scale = 1 / np.sqrt(np.abs(hessian.diagonal(0, 1, 2)) + 1e-8 / reach**2)[:, :, None]
         values, vectors = np.linalg.eigh(hessian * scale * scale.mT)
         vectors *= scale
@@ -97,12 +106,13 @@ class Stepper:
         step = step * share
         promise = gain * share[:, 0]
         if (stuck := saddle & (gain < 1e-5)).any():
+            # At a saddle the gradient vanishes, so follow the most negative curvature.
             escape = vectors[stuck, :, 0] * np.where(along[stuck, :1] > 0, -1, 1)
             length = 1 / np.abs(escape / reach[stuck]).max(axis=1)
             first[stuck] = step[stuck] = escape * length[:, None]
             promise[stuck] = -values[stuck, 0] * length**2
         points = roots + self._move(axes, first)
-        (scored, expected) = self._scored(roots, local)
+        scored, expected = self._scored(roots, local)
         far &= expected > np.minimum(gain / 2, 0.5) + ERROR
         points[far] = scored[far]
         promise[far] = np.minimum(promise, expected)[far]

@@ -45,11 +45,11 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
         squares += among @ among.mT + 2 * across @ across.mT
         sandwich += variance.sandwich(first)
 
-    single, double = variance.traces
+    trace_te, trace_tetf = variance.traces
     both = np.empty((2, *squares.shape))
     both[..., 0, 0] = products.records
-    both[..., 1:, 1:] = double
-    both[..., 0, 1:] = both[..., 1:, 0] = single
+    both[..., 1:, 1:] = trace_tetf
+    both[..., 0, 1:] = both[..., 1:, 0] = trace_te
     # The ridge leaves a parameter that nothing informs with a huge variance, and no df.
     flatten(both.reshape(2 * models, 1, -1))[..., :: q.shape[1] + 1] *= 1 + 1e-9
     both += 1e-300 * np.eye(q.shape[1])

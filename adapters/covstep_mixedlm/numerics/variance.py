@@ -25,6 +25,7 @@ def apply(blocks: Floats, x: Floats) -> Floats:
 
 
 def flatten(x: Floats) -> Floats:
+    """All axes after the first two as one."""
     return x.reshape(*x.shape[:2], -1)
 
 
@@ -53,7 +54,7 @@ def _inverse_cholesky(v: Floats) -> tuple[Floats, Floats]:
 
 
 class Variance:
-    """With a single grouping factor."""
+    """V for a stack of Psi, where there is a single grouping factor."""
 
     def __init__(self, products: Products, roots: Floats) -> None:
         self.products = products
@@ -64,15 +65,17 @@ class Variance:
         scaled = roots[:, None, :size, :size].mT @ products.r
         self.whiten, self.log_det = _inverse_cholesky(np.einsum("macg,mbcg->mabg", scaled, scaled))
         self.f = np.einsum("mabg,bcg->macg", self.whiten, products.r)
+        """inv(L) R, by (model, effect, effect, level). `whiten` is inv(L), in the same shape."""
         self._t = np.einsum("mabg,macg->mbcg", self.f, self.f)
+        """The blocks of T, which are f'f."""
 
-    def moved(self, parts: Parts) -> Parts:
+    def times_e(self, parts: Parts) -> Parts:
         """E x, for each E and each column x."""
         found = (np.einsum("eab,mpbg->mepag", e, x) for e, x in zip(self._changes, parts))
         return [x.reshape(len(x), -1, *x.shape[3:]) for x in found]
 
-    def pushed(self, parts: Parts) -> tuple[Floats, Floats]:
-        """Two sets of rows whose products are x' T y."""
+    def factor_t(self, parts: Parts) -> tuple[Floats, Floats]:
+        """Two sets of rows, such that left @ right' holds x' T y for all pairs of columns."""
         rows = flatten(apply(self.f, parts[0]))
         return rows, rows
 
@@ -135,15 +138,18 @@ class JointVariance(Variance):
         half = np.ascontiguousarray(self._times(self._split(matrices), blocks).mT)
         return self._times(self._split(half), blocks)
 
-    def met(self, whitened: Floats, within: Floats | float = 0.0) -> Floats:
+    def cross_z2(self, whitened: Floats, within: Floats | float = 0.0) -> Floats:
         """x' inv(V_1) Z_2, from each column's inv(L) C and its remainder's products."""
         gathered = self.products.coupling.gathered(apply(self.whiten.swapaxes(1, 2), whitened))
         return self._times(self._split(gathered + within), self._roots)
 
-    def explained(self, met: Floats) -> Floats:
-        """met N met'. With N itself, the difference that it enters would lose its digits."""
-        uppers = self._uppers * (len(met) // len(self._uppers))
-        half = np.array([lapack.dtrtrs(u, x.T, trans=1)[0].T for u, x in zip(uppers, met)])
+    def explained(self, cross_z2: Floats) -> Floats:
+        """What the other factors explain of some columns: cross_z2 N cross_z2'.
+
+        It is by triangular solves. With N itself, the difference that it enters would lose digits.
+        """
+        uppers = self._uppers * (len(cross_z2) // len(self._uppers))
+        half = np.array([lapack.dtrtrs(u, x.T, trans=1)[0].T for u, x in zip(uppers, cross_z2)])
         return np.asarray(half @ half.mT)
 
     @cached_property
@@ -160,24 +166,24 @@ class JointVariance(Variance):
         _diagonal(left)[:] += 1
         return left
 
-    def predicted(self, met: Floats) -> tuple[Floats, Parts]:
+    def predicted(self, cross_z2: Floats) -> tuple[Floats, Parts]:
         """For some columns x, inv(L) C of the others' predictions, and Z_2' inv(V) x."""
-        solved = self._split(met @ self._n)
+        solved = self._split(cross_z2 @ self._n)
         effects = self._times(solved, [root.mT for root in self._roots])
-        pulls = self._split(self._times(solved, self._inverses))
-        return apply(self.whiten, self.products.coupling.times(effects)), pulls
+        scores = self._split(self._times(solved, self._inverses))
+        return apply(self.whiten, self.products.coupling.times(effects)), scores
 
-    def pushed(self, parts: Parts) -> tuple[Floats, Floats]:
+    def factor_t(self, parts: Parts) -> tuple[Floats, Floats]:
         first = apply(self.f, parts[0])
         rest = self._times(parts[1:], [inverse.mT for inverse in self._inverses])
-        met = self.met(first)
-        both = met @ self._n + rest @ self._left
+        cross_z2 = self.cross_z2(first)
+        both = cross_z2 @ self._n + rest @ self._left
         left = np.concatenate([flatten(first), rest - both, both], axis=2)
-        return left, np.concatenate([flatten(first), met, rest], axis=2)
+        return left, np.concatenate([flatten(first), cross_z2, rest], axis=2)
 
     def sandwich(self, parts: Parts) -> Floats:
         shape = len(parts[0]), self.products.entries.count, -1
-        left, right = (rows.reshape(shape) for rows in self.pushed(self.moved(parts)))
+        left, right = (rows.reshape(shape) for rows in self.factor_t(self.times_e(parts)))
         return np.asarray(left @ right.mT)
 
     @cached_property
@@ -188,8 +194,8 @@ class JointVariance(Variance):
         h = np.einsum("mabg,macg->mbcg", self.f, self.whiten)
         taken = coupling.by_level(self._both_sides(n, [root.mT for root in self._roots]))
         taken = apply(h, apply(h, taken).swapaxes(1, 2))
-        single = self._trace(self._t - taken)
-        double = self._pairs(self._t - 2 * taken)
+        trace_te = self._trace(self._t - taken)
+        trace_tetf = self._pairs(self._t - 2 * taken)
         # The rest of tr(T E T F) is in traces of products: of Y'EY N for the first factor's
         # entries, and of (I - N) E and N E for the others'.
         through = []
@@ -203,13 +209,13 @@ class JointVariance(Variance):
             blocks = [i @ e @ i.mT for i, e in zip(self._inverses, changes[1:])]
             own.append(self._times(self._split(self._left), blocks))
             turned.append(self._times(self._split(n), blocks))
-            single[:, entry] = _diagonal(own[-1]).sum(axis=1)
+            trace_te[:, entry] = _diagonal(own[-1]).sum(axis=1)
         first = len(through)
-        double[:, :first, :first] += _product_traces(through, through)
-        double[:, first:, first:] = _product_traces(own, own)
-        double[:, first:, :first] = _product_traces(turned, through, transpose=False)
-        double[:, :first, first:] = double[:, first:, :first].mT
-        return single, (double + double.mT) / 2
+        trace_tetf[:, :first, :first] += _product_traces(through, through)
+        trace_tetf[:, first:, first:] = _product_traces(own, own)
+        trace_tetf[:, first:, :first] = _product_traces(turned, through, transpose=False)
+        trace_tetf[:, :first, first:] = trace_tetf[:, first:, :first].mT
+        return trace_te, (trace_tetf + trace_tetf.mT) / 2
 
 
 def _diagonal(matrices: Floats) -> Floats:

@@ -14,8 +14,10 @@ from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
 from covstep_nlmixr2.starting import engine_for
 
-_STEP, _POINTS = 1e-3, 400
-"""In standard errors; and for each of the even and the early-dense grids of times."""
+_STEP = 1e-3
+"""Of a central difference, in standard errors."""
+_POINTS = 400
+"""In the even grid of times, and in the grid that is dense after each dose."""
 
 
 def reference_subject(spec: Spec, layout: Layout) -> dict[str, float]:

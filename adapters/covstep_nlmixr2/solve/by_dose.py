@@ -14,8 +14,10 @@ from covstep_nlmixr2.solve.program import Program
 from covstep_nlmixr2.solve.regimen import MODELLED_DURATION, MODELLED_RATE, SAME_TIME
 from covstep_nlmixr2.solve.values import Values
 
-_DECAYS, _MOST_IMPLIED = 25, 5000
+_DECAYS = 25
 """A steady state is reached by dosing until the slowest amount has decayed by exp(-25)."""
+_MOST_IMPLIED = 5000
+"""The most doses that are given for that."""
 
 
 @dataclass(frozen=True, order=True)

@@ -19,8 +19,10 @@ from covstep_shared.r.session import RError
 
 MOST_SUBJECTS = 250
 """In one call of rxode2, which reserves memory for their square."""
-_RTOL, _RTOL_ACROSS_JUMPS = 1e-7, 1e-10
-"""Second differences are taken, and the solver's error across a jump is like noise."""
+_RTOL = 1e-7
+"""The solver's relative tolerance. It is tight, since second differences are taken."""
+_RTOL_ACROSS_JUMPS = 1e-10
+"""Where a rate jumps, the solver's error is like noise, which differences magnify."""
 _FEWEST_DOSES = 8.0
 _MOST_DOSES = 4096
 

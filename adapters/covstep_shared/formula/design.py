@@ -18,8 +18,10 @@ from covstep_shared.formula.values import Values
 
 MAX_COLUMNS = 2000
 MAX_CELLS = 500_000_000
-_BLOCK, _BLOCK_CELLS = 32, 4_000_000
+_BLOCK = 32
 """So many of a wide term's columns are conditioned at once."""
+_BLOCK_CELLS = 4_000_000
+"""Or fewer, if they would hold more numbers than this."""
 Product = tuple[tuple[Expression, int], ...]
 """What a column multiplies: each variable, with the index of its level or of its own column."""
 

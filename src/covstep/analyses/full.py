@@ -8,7 +8,7 @@ from covstep.analyses.analysis import Analysis, Findings
 from covstep.errors import InputError, SearchError, listing
 from covstep.reporting.chapter import Chapter, Grid, Line
 from covstep.reporting.numbers import format_interval
-from covstep.results.intervals import judged, plain_contrast, plain_estimate
+from covstep.results.intervals import plain_contrast, plain_estimate, with_verdict
 from covstep.results.search_result import SearchResult
 from covstep.results.searching import Search
 from covstep.results.tables import Schema
@@ -151,7 +151,7 @@ class Full(Analysis):
                 for e in summary.estimates
             ],
             "full_contrasts": [
-                judged(plain_contrast(c, fit), job.prepared.plan.report.band)
+                with_verdict(plain_contrast(c, fit), job.prepared.plan.report.band)
                 | chosen.get((c.effect, c.label), {})
                 for c in summary.contrasts
             ],

@@ -109,7 +109,8 @@ class ControlStream:
         if not found:
             self._refuse("a $DATA without a file")
         path = path or self.path.parent / found[1].strip("\"'").replace("\\", "/")
-        comment, lists = "#", dict[str, list[str]]()
+        comment = "#"
+        lists: dict[str, list[str]] = {}
         for kind, value, other, setting, _ in _OPTION.findall(found[2].rstrip(", \n")):
             if value.startswith("(") and len(value) > 1:
                 lists.setdefault(kind[:3].upper(), []).extend(_EITHER.split(value[1:-1]))

@@ -21,8 +21,10 @@ from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
 
 MAX_ROWS = 5_000_000
-_FIRST_CHUNK, _CHUNK = 2000, 300
-"""The first decides the decimal mark. The rest are small, to be gone before garbage is sought."""
+_FIRST_CHUNK = 2000
+"""The rows that are read first, and decide the decimal mark."""
+_CHUNK = 300
+"""The rows that are read at a time after those: few, to be freed before garbage is collected."""
 _GLUE = "\0"
 # 1,234 or 1.234 may be a thousand and more; 1,23 and 0,123 can only be decimals.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -180,7 +182,8 @@ def _positional(path: Path, rows: Iterator[Row], width: int, notes: list[str]) -
 
 def _uncommented(rows: Iterator[Row], mark: str, notes: list[str]) -> Iterator[Row]:
     """NONMEM's IGNORE=C. Its @ stands for any letter."""
-    skipped, start = [], re.compile(r"[^\W\d_]|[#@]" if mark == "@" else re.escape(mark))
+    skipped = []
+    start = re.compile(r"[^\W\d_]|[#@]" if mark == "@" else re.escape(mark))
     for number, cells in rows:
         if start.match(cells[0]):
             skipped.append(number)

@@ -21,7 +21,9 @@ from covstep.reporting.numbers import (
 from covstep.reporting.parameters import condition_number, in_natural_units
 from covstep.results.search_result import LEADING, SearchResult
 
-MOST_PAIRS, MOST_TESTS = 15, 1000
+MOST_PAIRS = 15
+"""So many of the most correlated pairs of covariates are shown."""
+MOST_TESTS = 1000
 """Past so many tests, long steps are abridged."""
 
 

@@ -13,7 +13,9 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from matplotlib.transforms import offset_copy
 
-BLUE, ORANGE, GREY = "#1f63a8", "#d9730d", "#8a8f98"
+BLUE = "#1f63a8"
+ORANGE = "#d9730d"
+GREY = "#8a8f98"
 WIDTH = 8.0
 MOST_ROWS = 36
 """More would not fit a page."""

@@ -9,7 +9,13 @@ import pandas as pd
 
 from covstep.adapter.summary import Contrast, Estimate, Summary
 from covstep.plan import ReportSection
-from covstep.results.intervals import Student, judged, moved, plain_contrast, plain_estimate
+from covstep.results.intervals import (
+    Student,
+    at_errors,
+    plain_contrast,
+    plain_estimate,
+    with_verdict,
+)
 from covstep.results.tables import Row
 from covstep.rules.fit import Fit
 from covstep.rules.quadratic import Floats
@@ -64,7 +70,7 @@ class Adjuster:
 
     def contrasts(self) -> list[Row]:
         rows = (self._headed(self._contrast(contrast)) for contrast in self._summary.contrasts)
-        return [judged(row, self._report.band) for row in rows]
+        return [with_verdict(row, self._report.band) for row in rows]
 
     def _estimate(self, estimate: Estimate) -> Row:
         row = plain_estimate(estimate, self._fit)
@@ -89,7 +95,9 @@ class Adjuster:
         part = _Part.of(contrast.weights, summary.covariance, selected)
         student = Student.of(contrast, self._fit)
         if found := self._truncated(contrast.effect, part, student):
-            row |= zip(_COLUMNS, (moved(contrast, student.inflation * x) for x in found.quantiles))
+            row |= zip(
+                _COLUMNS, (at_errors(contrast, student.inflation * x) for x in found.quantiles)
+            )
         return row
 
     def _truncated(self, effect: str, part: _Part, student: Student) -> Truncated | None:

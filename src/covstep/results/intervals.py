@@ -16,7 +16,7 @@ from covstep.rules.reference import LARGE
 
 
 class Student(NamedTuple):
-    """What an estimate over its standard error is referred to."""
+    """The t distribution that an estimate over its standard error is referred to."""
 
     df: float = LARGE
     inflation: float = 1.0
@@ -24,6 +24,7 @@ class Student(NamedTuple):
 
     @classmethod
     def of(cls, figure: Estimate | Contrast, fit: Fit) -> "Student":
+        """By its own degrees of freedom, or else its effect's. Without either, it is normal."""
         stratum = figure.stratum or fit.strata.get(figure.effect or "")
         if not stratum or stratum.residual_df >= LARGE:
             return cls()
@@ -32,10 +33,11 @@ class Student(NamedTuple):
 
     @property
     def quantile(self) -> float:
-        """For a 95% interval."""
+        """The half width of a 95% interval, in inflated standard errors."""
         return float(stdtrit(self.df, 0.975))
 
     def p_value(self, z: float) -> float:
+        """Two-sided, for an estimate that lies `z` standard errors from its null value."""
         return 2 * float(stdtr(self.df, -abs(z) / self.inflation))
 
     def columns(self) -> Row:
@@ -43,9 +45,13 @@ class Student(NamedTuple):
 
 
 def plain_estimate(estimate: Estimate, fit: Fit) -> Row:
-    """A variance's interval is symmetric in its log, and a correlation's in Fisher's z."""
+    """An estimate's row, with its Wald interval and p-value.
+
+    A variance's interval is symmetric in its log, and a correlation's in Fisher's z.
+    """
     row = {key: value for key, value in vars(estimate).items() if key not in ("key", "stratum")}
-    row["null"] = null = estimate.null if estimate.kind == "fixed" else None
+    null = estimate.null if estimate.kind == "fixed" else None
+    row["null"] = null
     value = estimate.value
     se = estimate.se
     student = Student.of(estimate, fit)
@@ -64,16 +70,17 @@ def plain_estimate(estimate: Estimate, fit: Fit) -> Row:
 
 
 def plain_contrast(contrast: Contrast, fit: Fit) -> Row:
+    """A contrast's row, with the backend's normal interval widened to that of t."""
     row = {key: value for key, value in vars(contrast).items() if key not in ("weights", "stratum")}
     if contrast.low is None:
         return row
     student = Student.of(contrast, fit)
     margin = student.quantile * student.inflation
-    ends = {"low": moved(contrast, -margin), "high": moved(contrast, margin)}
+    ends = {"low": at_errors(contrast, -margin), "high": at_errors(contrast, margin)}
     return _labelled(row | ends | student.columns())
 
 
-def judged(row: Row, band: Sequence[float] | None) -> Row:
+def with_verdict(row: Row, band: Sequence[float] | None) -> Row:
     """A contrast with its verdict. With no band, or no interval, there is none."""
     if not band or row["low"] is None or row["scale"] != band_scale(band):
         return row
@@ -84,12 +91,13 @@ def judged(row: Row, band: Sequence[float] | None) -> Row:
 
 
 def _labelled(row: Row) -> Row:
+    """With copies of the interval and p-value, which stay when adjusted ones come first."""
     copies = {f"plain_{key}": row[key] for key in ("low", "high", "p_value") if key in row}
     return row | copies | {"interval": "plain"}
 
 
-def moved(contrast: Contrast, errors: float) -> float:
-    """Its value so many standard errors away, on the scale of its interval."""
+def at_errors(contrast: Contrast, errors: float) -> float:
+    """The value that lies so many standard errors from a contrast: for a ratio, on the log."""
     value = contrast.value
     end = contrast.low if errors < 0 else contrast.high
     assert end is not None

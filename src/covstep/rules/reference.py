@@ -16,7 +16,9 @@ from scipy.special import betainc, betainccinv, betaln, chdtrc, chdtri
 _TINY = 1e-290
 LARGE = 1e12
 """Stands for infinitely many units or degrees of freedom."""
-ROUND, SURE = 100, 0.005
+ROUND = 100
+"""So many data sets are simulated at a time."""
+SURE = 0.005
 """Simulation stops after a round that puts p on one side of the level, but for this chance."""
 
 

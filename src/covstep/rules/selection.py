@@ -24,10 +24,14 @@ from covstep.rules.replay import Finished, Replay
 from covstep.rules.tests import step_test
 from covstep.rules.tests.criterion import penalty
 
-_RIVALS, _RELATED = 10, 0.2
-"""So many candidates are replayed beside an effect, of those that are so correlated with it."""
-_ALIKE, _CLEAR = 0.85, 4.0
-"""A candidate that is so correlated with an effect is another form of it, beyond this |z|."""
+_RIVALS = 10
+"""At most so many candidates are replayed beside an effect."""
+_RELATED = 0.2
+"""They must be correlated with it by more than this."""
+_ALIKE = 0.85
+"""A candidate that is correlated with an effect by more than this is a near duplicate."""
+_CLEAR = 4.0
+"""Beyond this |z|, a near duplicate counts as another form of the effect."""
 _NEAREST_EDGE = 0.05
 """A nearer edge would give an interval that lies wholly beside its estimate."""
 _THICKEST = 1 / 18
