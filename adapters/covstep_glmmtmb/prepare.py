@@ -35,7 +35,7 @@ from covstep_shared.formula.saved import SavedFit, read_saved
 from covstep_shared.formula.starting import separated
 from covstep_shared.formula.terms import Terms
 from covstep_shared.formula.values import Values
-from covstep_shared.r.session import RError, RLost, Session
+from covstep_shared.r.session import Session, started
 
 HOW_TO_GET_R = (
     "Create the R environment from covstep's environment.yml (conda-forge) and run covstep in it, "
@@ -67,12 +67,8 @@ def _read(study: Study) -> tuple[Settings, Session, dict[str, str], Table, Saved
     settings = Settings.parse(study.model, "[model]")
     if (settings.formula is None) == (settings.file is None):
         raise InputError("[model]: glmmtmb needs either a `formula`, or a `file` with a saved fit.")
-    session = Session("covstep_shared.formula", "covstep_glmmtmb")
-    study.cleanup.callback(session.close)
-    try:
-        versions = session.call("versions")
-    except (RError, RLost) as error:
-        raise InputError(f"glmmTMB cannot start: {error}. {HOW_TO_GET_R}") from None
+    packages = "covstep_shared.formula", "covstep_glmmtmb"
+    session, versions = started(study, "glmmTMB", HOW_TO_GET_R, *packages)
     if not settings.file:
         return settings, session, versions, study.table(), None
     settings.refuse("a saved fit", "family", "link", "weights", "dispersion", "zero_inflation")

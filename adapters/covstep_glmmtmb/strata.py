@@ -110,7 +110,7 @@ class Shares:
 
     def __init__(self, strata: Strata, columns: Ints, working: Working) -> None:
         spec = strata.spec
-        (weights, covariances) = working
+        weights, covariances = working
         self._levels = strata.levels
         # With the records weighted, their covariance is V = I + Z Z'.
         root = np.sqrt(weights)[:, None]

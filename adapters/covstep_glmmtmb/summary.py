@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
 from covstep.adapter import (
-    Z95,
     Contrast,
     Estimate,
     Fit,
@@ -26,6 +25,7 @@ from covstep_glmmtmb.families import LINKS
 from covstep_glmmtmb.spec import Block, Matrix
 from covstep_glmmtmb.strata import Shares, Strata, Working
 from covstep_glmmtmb.tape import Tape
+from covstep_shared.formula import summary as shared
 from covstep_shared.formula.contrasts import Contrasts
 from covstep_shared.formula.refit import as_call
 from covstep_shared.formula.values import side_in_r
@@ -75,7 +75,7 @@ class Optimum:
 
     def working(self) -> Working:
         spec = self.spec
-        (_, eta) = self._predictors()
+        _, eta = self._predictors()
         inverse = LINKS[spec.model.link].inverse
         step = 1e-5 * (np.abs(eta) + 1e-3 * self.tape.unit)
         slope = (inverse(eta + step) - inverse(eta - step)) / (2 * step)
@@ -90,7 +90,7 @@ class Optimum:
         tape = self.tape
         records = self.spec.records
         inverse = LINKS[spec.model.link].inverse
-        (fixed, eta) = self._predictors()
+        fixed, eta = self._predictors()
         mean = inverse(eta)
         zero = expit(self._fitted(spec.inflation, tape.inflation)) * bool(len(tape.inflation))
         variance = self._variance(mean)
@@ -101,17 +101,7 @@ class Optimum:
         if spec.model.distribution.dispersion and not len(tape.dispersion):
             # The random effects then take up every record.
             standardised = (observed - population) / (observed - population).std()
-        return pd.DataFrame(
-            {
-                "row": records.row_numbers,
-                "subject": records.subjects.labels(),
-                "observed": observed,
-                "population": population,
-                "individual": observed - residual,
-                "residual": residual,
-                "standardised": standardised,
-            }
-        )
+        return shared.residuals(records, observed, population, residual, standardised)
 
     def _covariance(self, free: Ints) -> Floats | None:
         """Of the parameters. One that is at its edge has no curvature, and counts as known."""
@@ -167,24 +157,14 @@ class Optimum:
         values = back @ self.par[columns]
         own = back @ covariance[:count, :count] @ back.T
         names = [spec.names[column] for column in columns]
-        owners = {index: name for name in self.effects for index in spec.columns[name]}
         shares = Shares(strata, columns, self.working())
 
         def stratum(weights: Floats) -> Stratum:
             return shares.stratum(weights[None] @ back)
 
-        errors = np.sqrt(own.diagonal()).tolist()
-        estimates = [
-            Estimate(
-                name, value, "fixed", se or None, effect=owners.get(index), stratum=stratum(row)
-            )
-            for index, name, value, se, row in zip(
-                columns, names, values.tolist(), errors, np.eye(count)
-            )
-        ]
-        for name in self.effects:
-            if (size := spec.candidates[name].block.fixed) is not None:
-                estimates.append(Estimate(name, size, estimated=False, effect=name))
+        errors = np.sqrt(own.diagonal())
+        of_each = map(stratum, np.eye(count))
+        estimates = list(shared.coefficients(spec, self.effects, columns, values, errors, of_each))
         link = spec.model.link
         contrasts = Contrasts(spec, columns)
         labels = {
@@ -233,14 +213,10 @@ class Optimum:
         stratum: Callable[[Floats], Stratum],
     ) -> Iterator[Contrast]:
         is_ratio = self.spec.model.link in ("log", "logit")
-        for effect, label, weight in contrasts.of(self.effects):
-            margin = Z95 * math.sqrt(max(float(weight @ covariance @ weight), 0))
-            ends = weight @ values + np.array([0, -margin, margin])
-            value, *interval = (np.exp(ends.clip(-300, 300)) if is_ratio else ends).tolist()
-            low, high = interval if margin else (None, None)
-            slopes = {name: w for name, w in zip(names, weight.tolist()) if w}
-            scale: Literal["ratio", "difference"] = "ratio" if is_ratio else "difference"
-            yield Contrast(effect, label, value, low, high, scale, slopes, stratum(weight))
+        for row in contrasts.of(self.effects):
+            *_, weights = row
+            se = math.sqrt(max(float(weights @ covariance @ weights), 0))
+            yield shared.contrast(row, names, values, se, stratum(weights), is_ratio)
 
     def _quadratic(self) -> Quadratic:
         """With the variances held where they are."""
@@ -261,14 +237,12 @@ class Optimum:
         )
 
     def _random_effects(self) -> pd.DataFrame:
-        rows = [
-            (block.group, level, term, value)
+        blocks = (
+            (block.group, block.names, np.linalg.solve(block.a, modes.T))
             for block, modes in zip(self.spec.blocks, self.modes)
             if block.structure != "ar1"
-            for term, values in zip(block.names, np.linalg.solve(block.a, modes.T).tolist())
-            for level, value in zip(self.spec.records.groups[block.group].levels or (), values)
-        ]
-        return pd.DataFrame(rows, columns=["group", "level", "term", "value"])
+        )
+        return shared.random_effects(self.spec.records, blocks)
 
     def _for_plain_fit(self, equation: str) -> dict[str, Any]:
         spec = self.spec

@@ -7,11 +7,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Z95, Contrast, Estimate, Floats, Ints, Stratum, Summary, listing
+from covstep.adapter import Contrast, Estimate, Floats, Ints, Stratum, Summary, listing
 from covstep_mixedlm.groupings import inseparable
 from covstep_mixedlm.numerics.deviance import Fitted
 from covstep_mixedlm.numerics.reml import RestrictedProfile, Satterthwaite
 from covstep_mixedlm.spec import Spec
+from covstep_shared.formula import summary as shared
 from covstep_shared.formula.contrasts import Contrasts
 
 _LABELS = {
@@ -58,17 +59,9 @@ def summarise(
     a = spec.raw_to_orthonormal(gram, columns)
     # The coefficients' covariance is spread @ spread'.
     spread = math.sqrt(fitted.sigma2) * np.linalg.solve(a, fitted.inverse[:-1, :-1])
-    owners = {index: name for name in effects for index in spec.columns[name]}
-    errors = np.linalg.norm(spread, axis=1).tolist()
-    estimates = [
-        Estimate(spec.names[i], value, "fixed", se, effect=owners.get(i), stratum=Stratum(df, df))
-        for i, value, se, df in zip(
-            columns, values.tolist(), errors, satterthwaite.df(spread).tolist()
-        )
-    ]
-    for name in effects:
-        if (size := spec.candidates[name].block.fixed) is not None:
-            estimates.append(Estimate(name, size, estimated=False, effect=name))
+    errors = np.linalg.norm(spread, axis=1)
+    strata = (Stratum(df, df) for df in satterthwaite.df(spread).tolist())
+    estimates = list(shared.coefficients(spec, effects, columns, values, errors, strata))
 
     predicted = [own[0] for own in fitted.predicted(fitted.contrast)]
     natural = [g.to_natural @ b for g, b in zip(spec.groupings, predicted)]
@@ -97,7 +90,9 @@ def summarise(
         contrasts=tuple(
             _contrasts(list(contrasts.of(effects)), names, values, spread, satterthwaite)
         ),
-        random_effects=_random_effects(spec, natural),
+        random_effects=shared.random_effects(
+            spec.records, ((g.name, g.terms, b) for g, b in zip(spec.groupings, natural))
+        ),
         residuals=_residuals(spec, columns, fitted, predicted) if final else None,
     )
 
@@ -110,25 +105,9 @@ def _contrasts(
     satterthwaite: Satterthwaite,
 ) -> Iterator[Contrast]:
     directions = np.array([weights for *_, weights in rows]).reshape(len(rows), len(names)) @ spread
-    margins = (Z95 * np.linalg.norm(directions, axis=1)).tolist()
-    for (effect, label, weights), margin, df in zip(
-        rows, margins, satterthwaite.df(directions).tolist()
-    ):
-        change = float(weights @ values)
-        slopes = {name: weight for name, weight in zip(names, weights.tolist()) if weight}
-        low = change - margin
-        high = change + margin
-        yield Contrast(effect, label, change, low, high, "difference", slopes, Stratum(df, df))
-
-
-def _random_effects(spec: Spec, natural: Sequence[Floats]) -> pd.DataFrame:
-    rows = [
-        (grouping.name, level, term, value)
-        for grouping, by_term in zip(spec.groupings, natural)
-        for term, values in zip(grouping.terms, by_term.tolist())
-        for level, value in zip(spec.records.groups[grouping.name].levels or (), values)
-    ]
-    return pd.DataFrame(rows, columns=["group", "level", "term", "value"])
+    errors = np.linalg.norm(directions, axis=1).tolist()
+    for row, se, df in zip(rows, errors, satterthwaite.df(directions).tolist()):
+        yield shared.contrast(row, names, values, se, Stratum(df, df))
 
 
 def _residuals(
@@ -137,15 +116,6 @@ def _residuals(
     marginal = spec.residuals(columns, fitted.contrast)
     random = sum((g.z * b.T[g.codes]).sum(axis=1) for g, b in zip(spec.groupings, predicted))
     residual = marginal - random
-    subjects = spec.records.subjects
-    return pd.DataFrame(
-        {
-            "row": spec.records.row_numbers,
-            "subject": pd.Categorical.from_codes(subjects.codes, pd.Index(subjects.levels or ())),
-            "observed": spec.response,
-            "population": spec.response - marginal,
-            "individual": spec.response - residual,
-            "residual": residual,
-            "standardised": residual / math.sqrt(fitted.sigma2),
-        }
-    )
+    population = spec.response - marginal
+    standardised = residual / math.sqrt(fitted.sigma2)
+    return shared.residuals(spec.records, spec.response, population, residual, standardised)

@@ -38,7 +38,7 @@ from covstep_nlmixr2.optimise.wiring import Unsolved, Wiring, find_wiring
 from covstep_nlmixr2.solve.regimen import Regimen
 from covstep_nlmixr2.spec import LinCmt, Spec
 from covstep_shared.r.frames import from_r_columns, r_columns
-from covstep_shared.r.session import RError, RLost, Session
+from covstep_shared.r.session import RError, RLost, Session, started
 
 HOW_TO_GET_R = (
     "Create the R environment from covstep's environment.yml (conda-forge) and run covstep in it, "
@@ -73,12 +73,7 @@ def _describe(study: Study) -> tuple[Settings, Session, dict[str, Any], Table]:
         raise InputError("[model]: nlmixr2 needs `file`: an .R model, or an .rds model or fit.")
     else:
         path = study.file(settings.file)
-    session = Session("covstep_nlmixr2")
-    study.cleanup.callback(session.close)
-    try:
-        session.call("versions")
-    except (RError, RLost) as error:
-        raise InputError(f"nlmixr2 cannot start: {error}. {HOW_TO_GET_R}") from None
+    session, _ = started(study, "nlmixr2", HOW_TO_GET_R, "covstep_nlmixr2")
     try:
         model = session.call("describe", path=str(path.resolve()))
     except (RError, RLost) as error:

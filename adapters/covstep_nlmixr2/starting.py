@@ -89,7 +89,7 @@ def start(
     engine, obstacle = engine_for(session, shape, identity, method, data, subjects, inputs.count)
     _refuse_what_rxode2_misses(engine, records, inputs.count)
     everyone = np.arange(subjects[-1] + 1)
-    (trial, varying) = inputs.trial(subjects, terms)
+    trial, varying = inputs.trial(subjects, terms)
     etas = map(input_name, range(len(inputs.thetas), inputs.count - len(inputs.slots)))
     method = replace(method, has_eta_in_doses=not engine.program.dosing.reads.isdisjoint(etas))
     values = engine.values(everyone, trial, varying)

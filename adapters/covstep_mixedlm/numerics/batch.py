@@ -150,7 +150,7 @@ class Batches:
 
         count(np.unique(owners), roots)
         ratios = np.ones(len(roots))
-        (units, residual) = found.T
+        units, residual = found.T
         np.maximum.at(ratios, owners, units / np.maximum(residual, units / 3 + 1e-300))
         if len(spent := np.flatnonzero(ratios >= SPENT)):
             # Rounded, so that models which shared a Psi still do.

@@ -46,8 +46,8 @@ class Newton:
         active = np.arange(models * per_model)
         deviance = np.full(len(active), np.inf)
         failures = dict[int, str]()
-        (roots, move) = np.zeros((2, *points.shape))
-        (need, gain) = np.zeros((2, len(active)))
+        roots, move = np.zeros((2, *points.shape))
+        need, gain = np.zeros((2, len(active)))
         local = evaluate(active // per_model, points)
         solution = local.solution.copy()
         for _ in range(MAX_EVALUATIONS):

@@ -153,7 +153,7 @@ def _freeing(one: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, T
     pairs = [fixed[term.place] for term in one.terms if term.place in fixed]
     if not pairs:
         return one
-    (forced, first) = pairs[0]
+    forced, first = pairs[0]
     name = f"free({one.name})"
     settings = {(term.fixed, other.reference) for other, term in pairs}
     if len(pairs) < len(one.terms) or len(settings) > 1:

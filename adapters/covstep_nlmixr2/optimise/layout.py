@@ -137,7 +137,7 @@ class Layout:
         """With a hinge the coordinates are the slopes below and above it: bounds make a box."""
         to = np.eye(len(self.keys))[:, [self.keys.index(key) for key in self.free]]
         units = np.ones(len(self.free))
-        (lower, upper) = np.full((2, len(self.free)), [[-math.inf], [math.inf]])
+        lower, upper = np.full((2, len(self.free)), [[-math.inf], [math.inf]])
         origins = self._fixed @ to
         for group in self._groups:
             free = {t: c for t, c in zip(group.terms, group.columns) if t.fixed is None}

@@ -75,7 +75,7 @@ class Conditional:
         self.eta = modes - prior.mean[: self.q]
         self.pull = weights @ self.eta
         constant = expansion.extra[0]
-        (slope, second_derivative) = np.split(expansion.extra[1:], 2)
+        slope, second_derivative = np.split(expansion.extra[1:], 2)
         self._extra_slope = slope + second_derivative * self.shift
         extra = constant + ((slope + self._extra_slope) * self.shift).sum(axis=0) / 2
         self.g: Floats = self.total(self.loss[0]) + extra + (self.eta * self.pull).sum(axis=0)

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import psutil
 
-from covstep.adapter import Backend, SearchError
+from covstep.adapter import Backend, InputError, SearchError, Study
 
 # R's model packages free little, so a process that has grown by this much is replaced.
 GROWTH_BYTES = 200 * 2**20
@@ -222,6 +222,18 @@ class Session:
         self._scratch = None
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def started(
+    study: Study, engine: str, advice: str, *packages: str
+) -> tuple[Session, dict[str, str]]:
+    """A session that lasts as long as the study, and the versions of its R packages."""
+    session = Session(*packages)
+    study.cleanup.callback(session.close)
+    try:
+        return session, session.call("versions")
+    except (RError, RLost) as error:
+        raise InputError(f"{engine} cannot start: {error}. {advice}") from None
 
 
 def probe(package: str, summary: str, advice: str, thorough: bool) -> Backend:

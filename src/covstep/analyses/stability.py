@@ -12,6 +12,7 @@ from pydantic import Field
 from covstep.adapter.fitter import Fitter, Resampler
 from covstep.adapter.summary import Z95, Summary
 from covstep.analyses.analysis import Analysis, Findings
+from covstep.analyses.repeating import repeat, workers_for
 from covstep.data.columns import Ints
 from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError, listing
@@ -23,11 +24,9 @@ from covstep.results.tables import Row, Schema
 from covstep.rules.effects import Model, Space, join_names
 from covstep.rules.settings import Rules
 from covstep.running.abilities import Needs
-from covstep.running.driver import JournalCodec
 from covstep.running.job import Job
 from covstep.running.preparing import PreparedSearch
 from covstep.running.samples import Sample, units_of
-from covstep.running.workers import Lost
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -127,8 +126,8 @@ def stand_ins(models: Sequence[Sequence[str]], names: Sequence[str]) -> Iterator
         return
     correlations = np.corrcoef(chosen[varying])
     for pair in np.argwhere(np.triu(correlations <= STAND_IN_CORRELATION)):
-        (first, second) = (names[i] for i in varying[pair])
-        (a, b) = chosen[varying[pair]]
+        first, second = (names[i] for i in varying[pair])
+        a, b = chosen[varying[pair]]
         shares = {"both": a & b, "only_one": a ^ b, "neither": ~(a | b)}
         frequencies = {key: float(share.mean()) for key, share in shares.items()}
         correlation = float(correlations[*pair])
@@ -141,7 +140,7 @@ def stability(result: SearchResult) -> "Figure | None":
     table = result.table("stability_effects").dropna(subset="frequency").head(MOST_ROWS)
     if table.empty:
         return None
-    (figure, axes) = listed(list(table["effect"]), 0.22, right=0.25, top=0.35)
+    figure, axes = listed(list(table["effect"]), 0.22, right=0.25, top=0.35)
     dots = []
     for chosen, colour, meaning in ((True, BLUE, "in the final model"), (False, GREY, "not in it")):
         part = table[table["in_final_model"] == chosen]
@@ -206,8 +205,7 @@ class Stability(Analysis):
         self._bootstrap(prepared)
 
     def width(self, prepared: PreparedSearch) -> int:
-        # Starting a worker costs about as much as twenty searches of a quick backend.
-        return self.replicates if prepared.problem.slow else self.replicates // 20
+        return workers_for(prepared, self.replicates)
 
     def _bootstrap(self, prepared: PreparedSearch) -> Bootstrap:
         units = units_of(prepared)
@@ -236,32 +234,20 @@ class Stability(Analysis):
         # Each replicate also refits the final model, which a repaired fit can change.
         final = prepared.space.ordered(search.trace.final.model)
         stem = digest(prepared.fingerprint, final, draws.seed, draws.strata)
-        tasks = {
-            f"{stem}/{number}": (
-                _replicate,
-                (prepared.space, prepared.rules, draws, number, search.trace.final.model),
-            )
+        tasks = [
+            (_replicate, (prepared.space, prepared.rules, draws, number, search.trace.final.model))
             for number in range(1, self.replicates + 1)
-        }
-        codec = JournalCodec[Row](
-            "replicate",
-            lambda row: None if row["transient"] else row,
-            lambda row: None if row["status"] != "complete" and job.options.retry_failed else row,
-        )
-        done = job.driver.map("resampling", tasks, codec)
-        refits = [found.get("estimates", {}) for found in done if not isinstance(found, Lost)]
-        rows: list[Row] = [
-            {"status": "failed", "selected": [], "fits": 0, "reason": found.reason}
-            if isinstance(found, Lost)
-            else {key: found[key] for key in ("status", "selected", "fits", "reason")}
-            for found in done
         ]
+        rows = repeat(job, "resampling", "replicate", stem, tasks)
+        refits = [row.get("estimates", {}) for row in rows]
         within = f", within each level of {self.stratify}" if self.stratify else ""
         listed = [
             {
-                **row,
                 "replicate": number,
-                "selected": join_names(row["selected"]),
+                "status": row["status"],
+                "selected": join_names(row.get("selected", [])),
+                "fits": row.get("fits", 0),
+                "reason": row["reason"],
                 "scheme": f"seed {self.seed}{within}",
             }
             for number, row in enumerate(rows, 1)

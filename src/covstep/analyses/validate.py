@@ -9,6 +9,7 @@ from pydantic import Field
 
 from covstep.adapter.fitter import Fitter, Validator
 from covstep.analyses.analysis import Analysis, Findings
+from covstep.analyses.repeating import repeat, workers_for
 from covstep.data.columns import Ints
 from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError
@@ -22,11 +23,11 @@ from covstep.rules.fit import Fit
 from covstep.rules.settings import Rules
 from covstep.rules.walk import Walk
 from covstep.running.abilities import Needs
-from covstep.running.driver import Driver, JournalCodec
+from covstep.running.driver import Driver
 from covstep.running.job import Job
 from covstep.running.preparing import PreparedSearch
 from covstep.running.samples import Sample, units_of
-from covstep.running.workers import InlineWorker, Lost
+from covstep.running.workers import InlineWorker
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -121,7 +122,7 @@ def validation(result: SearchResult) -> "Figure":
     from covstep.reporting.style import BLUE, GREY, ORANGE, canvas
 
     table = result.table("validation")
-    (figure, axes) = canvas(2.4)
+    figure, axes = canvas(2.4)
     sizes = table[table["model"] != "selected"]
     chosen = table[table["model"] == "selected"]
     axes.plot(sizes["size"], sizes["training_drop"], "--", color=GREY, label="training subjects")
@@ -176,7 +177,7 @@ class Validate(Analysis):
             )
 
     def width(self, prepared: PreparedSearch) -> int:
-        return self.folds if prepared.problem.slow else self.folds // 20
+        return workers_for(prepared, self.folds)
 
     def run(self, job: Job, search: Search) -> Findings:
         prepared = job.prepared
@@ -184,19 +185,8 @@ class Validate(Analysis):
         folds = Folds(units_of(prepared), self.folds, self.seed)
         largest = len(search.trace.final.model) + BEYOND
         stem = digest(prepared.fingerprint, self.folds, self.seed, largest)
-        tasks = {
-            f"{stem}/{n}": (_fold, (prepared.space, prepared.rules, folds, n, largest))
-            for n in numbers
-        }
-        codec = JournalCodec[Row](
-            "fold",
-            lambda row: None if row.get("transient", True) else row,
-            lambda row: None if row["status"] != "complete" and job.options.retry_failed else row,
-        )
-        rows: list[Row] = [
-            {"status": "failed", "reason": found.reason} if isinstance(found, Lost) else found
-            for found in job.driver.map("cross-validating", tasks, codec)
-        ]
+        tasks = [(_fold, (prepared.space, prepared.rules, folds, n, largest)) for n in numbers]
+        rows = repeat(job, "cross-validating", "fold", stem, tasks)
         done = {number: row["models"] for number, row in zip(numbers, rows) if "models" in row}
         if not done:
             raise SearchError(f"No fold could be searched. The first: {rows[0]['reason']}")

@@ -88,8 +88,8 @@ class Lattice:
             self.text(left + width / 2, bottom - 0.31, text, **look)
 
     def plot(self, kind: str, x: ArrayLike, y: ArrayLike) -> None:
-        (left, bottom, width, height) = self._box
-        (across, up) = self._scales
+        left, bottom, width, height = self._box
+        across, up = self._scales
         self._add(kind, left + width * across.share(x), bottom + height * up.share(y))
 
     def guide(self, slope: int) -> None:
