@@ -1,10 +1,21 @@
 """FOCEi on an expansion of the predictions, in NumPy. The model is only a function to solve.
 
-    population, wiring, layout   from an optimiser's coordinates x to each subject's parameters z
-    residuals, expansion         each record's mean and log variance, as quadratics in z
-    objective                    the OFV and its derivatives on those quadratics
-    descent, fitting             minimise, expand again, and stop when nothing is left to gain
+FOCEi is first-order conditional estimation with interaction, as derived by Wang (2007). Its
+objective function value (OFV) is -2 loglik, less a constant. The terms used here:
+
+    coordinates x   what the optimiser moves: thetas, variances and the effects' coefficients
+    directions z    what differs between subjects: each parameter that has an eta or an effect.
+                    The first q directions are random, and the others are fixed by x.
+    mode            the most likely value of a subject's random directions, given its records
+    expansion       each record's mean and log variance, as quadratics in z about a centre
+
+Read in this order:
+
+    population, wiring, layout   from x to the distribution of each subject's z
+    residuals, expansion         from z to each record's mean and log variance
+    objective                    the OFV and its derivatives on an expansion
+    fitting                      minimise, expand again, and stop when nothing is left to gain
     direct, general              the likelihood with no expansion: a check, and other approximations
 
-Subjects and records are the last axis of every array.
+Subjects and records are the last axis of an array, unless it is a stack of matrices.
 """

@@ -19,7 +19,7 @@ _STEP = 1e-3
 def hessian(surface: Surface, point: Point, free: Floats) -> Floats:
     """Of the OFV along the rows of `free`, by differences of its gradient."""
     up, down = (
-        [surface.on(point, point.x + h * row, point.value, 1e-7).gradient for row in free]
+        [surface.value_at(point, point.x + h * row, point.value, 1e-7).gradient for row in free]
         for h in (_STEP, -_STEP)
     )
     found = np.subtract(up, down) @ free.T / (2 * _STEP)

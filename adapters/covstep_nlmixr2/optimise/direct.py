@@ -112,7 +112,7 @@ class Direct:
         for mean, variance, y, limit, log_slope in moments.swapaxes(0, 1):
             seen = self._predictor.observations.on_scale(y, limit)
             certain = variance == 0
-            loss = seen.loss(mean, np.log(variance + certain))[0]
+            loss = seen.loss(mean, np.log(variance + certain)).value
             losses.append(seen.total(loss + LOG_OF_ZERO * certain - 2 * log_slope))
         return np.asarray(losses + np.einsum("kan,ab,kbn->kn", etas, self._weights, etas))
 
@@ -144,7 +144,7 @@ class Direct:
         variance = at.variance + (at.variance == 0)
         precision = 1 / variance
         if self._method.observed_hessian:
-            precision = seen.on_scale(at.y, at.limit).loss(at.mean, np.log(variance))[3] / 2
+            precision = seen.on_scale(at.y, at.limit).loss(at.mean, np.log(variance)).by_mm / 2
             b = b * (seen.censored == 0)
         each = a[:, None] * a * precision + b[:, None] * b / 2
         hessians = seen.total(each).transpose(2, 0, 1) + self._weights

@@ -20,16 +20,23 @@ from covstep_nlmixr2.optimise.wiring import Solver, Unsolved, Wiring
 
 @dataclass(frozen=True)
 class Expansion:
-    """Quadratics for the mean, or its log, and for the log variance: the first axis of each."""
+    """Two quadratics in z for each record: for its mean, or the log of that, and its log variance.
+
+    These two are the first axis of `value`, `slopes` and `curvatures`.
+    """
 
     observations: Observations
     """On the scale where the error is normal."""
     centre: Floats
+    """By (direction, subject)."""
     value: Floats
+    """By (2, record)."""
     slopes: Floats
+    """By (2, direction, record)."""
     curvatures: Floats
+    """By (2, direction, direction, record)."""
     sign: Floats
-    """Of a mean whose log is expanded. 0 where the mean itself is."""
+    """By record, the sign of a mean whose log is expanded. 0 where the mean itself is."""
     extra: Floats
     """By subject, the part of the OFV that comes from the transform: its value, and its slope and
     curvature along each direction."""
@@ -40,6 +47,7 @@ class Expansion:
         return {f.name: getattr(self, f.name) for f in fields(self)[1:]}
 
     def of(self, subjects: Ints) -> "Expansion":
+        """The part for these subjects."""
         observations, rows = self.observations.of(subjects)
         parts = {
             name: array[..., subjects if name in self._BY_SUBJECT else rows]
@@ -80,15 +88,19 @@ class Predictor:
     def on_scale(
         self, wiring: Wiring, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
     ) -> Floats:
-        """By set and record: the mean, the variance, y, the limit and the transform's log slope."""
+        """Solves the model for several sets of inputs, on the scale where the error is normal.
+
+        The result is by (5, set, record): the mean, the variance, y, the limit of censoring, and
+        the log of the transform's slope at y.
+        """
         observations, places = self.observations.of(subjects)
         # Sets that differ only in what the solver ignores, such as a residual sd, share a solve.
         thetas = {theta.name: index for index, theta in enumerate(wiring.population.thetas)}
         residual = {i for i, theta in enumerate(wiring.population.thetas) if theta.residual}
-        heard = [i for i in range(inputs.shape[1]) if i not in residual & wiring.idle]
-        marks = np.hstack([inputs[:, heard].reshape(len(inputs), -1), *varying.values()])
+        solved_for = [i for i in range(inputs.shape[1]) if i not in residual & wiring.idle]
+        signatures = np.hstack([inputs[:, solved_for].reshape(len(inputs), -1), *varying.values()])
         first: dict[bytes, int] = {}
-        same = [first.setdefault(mark.tobytes(), index) for index, mark in enumerate(marks)]
+        same = [first.setdefault(mark.tobytes(), index) for index, mark in enumerate(signatures)]
         sets = list(first.values())
         outputs = self.solver.solve(
             subjects, inputs[sets], {i: v[sets] for i, v in varying.items()}
@@ -120,7 +132,10 @@ class Predictor:
         return found
 
     def expand(self, layout: Layout, subjects: Ints, centre: Floats) -> Expansion:
-        """Pairs of directions that are both not random get no cross term: no gradient needs it."""
+        """Solves the model on a stencil about each subject's `centre`, and fits the quadratics.
+
+        Two directions that are both not random get no cross term, since no gradient needs it.
+        """
         stencil = _Stencil(layout.room(centre), layout.wiring.random, self.step)
         observations, moments = self.moments(layout, subjects, centre + stencil.moves[..., None])
         mean, variance, y, limit, log_slope = moments
@@ -132,6 +147,7 @@ class Predictor:
             np.where((variance == 0).any(axis=0), variance[0] + certain, variance)
         )
 
+        # A mean that decays is nearly linear in its log, so it is expanded there where that helps.
         plain = stencil.fit(mean)
         logged = stencil.fit(np.log(np.abs(mean)))
         nonlinearity = [np.abs(np.einsum("aan->an", fit[2])).sum(axis=0) for fit in (plain, logged)]
@@ -171,6 +187,7 @@ class _Stencil:
         )
 
     def fit(self, values: Floats) -> tuple[Floats, Floats, Floats]:
+        """The value, slopes and curvatures of the quadratic through `values`, by (move, record)."""
         a = self._a[:, None]
         b = self._b[:, None]
         i = self._i

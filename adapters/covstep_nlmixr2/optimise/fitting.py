@@ -23,17 +23,21 @@ from covstep_nlmixr2.optimise.objective import (
 from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_shared.descent import Descent, descend, positive_definite
 
-# In OFV units. Stop when less than GAIN is left; accept NOISE only where no step can find it.
 GAIN = 0.002
+"""A fit has converged when less OFV than this is left to gain."""
 NOISE = 0.04
+"""So much may be left, if no step can find it."""
 SETTLED = 0.01
 """A mode this near to its centre needs no new expansion."""
 ROUGH = 2.0
 """What is accepted instead of NOISE where the likelihood has kinks, or Laplace's sharp bends."""
 REACH = 3.0
+"""How far from its centre an expansion is trusted to find a mode."""
 MAX_ROUNDS = 100
 _REMEMBERED = 4
+"""How many expansions are kept for other fits to start from."""
 _NUDGE = 0.005
+"""Of a finite difference in x."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +49,15 @@ class Point:
     reach: Floats
     """How far each mode may go from its centre. 0 for one that lies on a kink."""
     value: Value
-    tilt: Floats | None = None
-    """What the general route adds to each subject's OFV: its value at x, and then its slopes."""
+    correction: Floats | None = None
+    """What Laplace's method or quadrature adds to each subject's OFV: its value at x in the first
+    row, and its slope by each coordinate in the others."""
     short: float = 0.0
     """What may be left to gain beyond a kink."""
 
 
 class Surface:
-    """One model's OFV."""
+    """One model's OFV as a function of x. It solves the model only to make an expansion."""
 
     def __init__(
         self,
@@ -73,21 +78,24 @@ class Surface:
         centre = np.vstack([modes, prior.mean[len(modes) :, subjects]])
         return self.predictor.expand(self.layout, subjects, centre)
 
-    def on(self, point: Point, x: Floats, near: Value, tolerance: float = 1e-4) -> Value:
+    def value_at(self, point: Point, x: Floats, near: Value, tolerance: float = 1e-4) -> Value:
         """The OFV at `x`, by the expansion at `point`."""
         prior = self.layout.prior(x)
         value = evaluate(point.expansion, prior, near.modes, point.reach, self.method, tolerance)
-        if point.tilt is None:
+        if point.correction is None:
             return value
-        each = value.each + point.tilt[0] + (x - point.x) @ point.tilt[1:]
-        return replace(value, each=each, scores=value.scores + point.tilt[1:])
+        each = value.each + point.correction[0] + (x - point.x) @ point.correction[1:]
+        return replace(value, each=each, scores=value.scores + point.correction[1:])
 
     def _point(self, x: Floats, prior: Prior, expansion: Expansion, reach: Floats) -> Point:
         start = expansion.centre[: self.layout.wiring.random]
         return Point(x, expansion, reach, evaluate(expansion, prior, start, reach, self.method))
 
     def around(self, x: Floats, modes: Floats) -> Point:
-        """Expanded about `modes` as they are. A step's candidates all ask for their parent's."""
+        """A point that is expanded about `modes` as they are, and remembered.
+
+        All the candidates of a step start from their parent's modes, and so share one expansion.
+        """
         prior = self.layout.prior(x)
         key = digest(self.layout.signature(), modes, prior.mean[len(modes) :])
         expansion = self._memory.pop(key, None) or self._expand(self.everyone, modes, prior)
@@ -98,11 +106,11 @@ class Surface:
 
     def hessian_correction(self, point: Point) -> Floats:
         """What the expansion misses of the OFV's Hessian, which rests on third derivatives."""
-        point = replace(point, tilt=None)
+        point = replace(point, correction=None)
         missed = []
         steps = np.where(self.layout.upper - point.x > _NUDGE, _NUDGE, -_NUDGE)
         for x in (point.x, *(point.x + np.diag(steps))):
-            old = self.on(point, x, point.value, 1e-7)
+            old = self.value_at(point, x, point.value, 1e-7)
             expansion = self._expand(self.everyone, old.modes, old.prior)
             new = evaluate(expansion, old.prior, old.modes, point.reach, self.method, 1e-7)
             missed.append(new.gradient - old.gradient)
@@ -110,16 +118,21 @@ class Surface:
         return np.asarray(found + found.T) / 2
 
     def at(self, x: Floats, guess: Floats | None = None, tolerance: float = SETTLED) -> Point:
+        """A point that is expanded about each subject's mode, which is sought from `guess`."""
         prior = self.layout.prior(x)
         typical = prior.mean[: self.layout.wiring.random]
         expansion = self._expand(self.everyone, typical if guess is None else guess, prior)
-        if guess is not None and len(lost := np.flatnonzero(np.isinf(_height(expansion, prior)))):
+        if guess is not None and len(
+            lost := np.flatnonzero(np.isinf(_g_at_centres(expansion, prior)))
+        ):
             expansion = expansion.patched(lost, self._expand(lost, typical[:, lost], prior))
-        if unsolved := np.isinf(_height(expansion, prior)).sum():
+        if unsolved := np.isinf(_g_at_centres(expansion, prior)).sum():
             raise Unsolved(f"{unsolved} subjects could not be solved")
-        return self._point(x, prior, *self._settled(self.everyone, expansion, prior, tolerance))
+        return self._point(
+            x, prior, *self._centred_on_modes(self.everyone, expansion, prior, tolerance)
+        )
 
-    def _settled(
+    def _centred_on_modes(
         self, subjects: Ints, expansion: Expansion, prior: Prior, tolerance: float
     ) -> tuple[Expansion, Floats]:
         """Move each centre to its mode, in steps that a new solve confirms."""
@@ -134,7 +147,7 @@ class Surface:
             if not len(far := np.flatnonzero(distance > tolerance)):
                 return expansion, np.where(radius > tolerance, REACH, 0.0)
             trial = self._expand(subjects[moving[far]], modes[:, far], prior)
-            better = _height(trial, own.of(far)) < _height(part, own)[far]
+            better = _g_at_centres(trial, own.of(far)) < _g_at_centres(part, own)[far]
             moving = moving[far]
             distance = distance[far]
             radius[moving] = np.where(
@@ -145,11 +158,14 @@ class Surface:
         raise Unsolved(f"the etas of {len(moving)} subjects did not settle")
 
     def other_modes(self, point: Point, everyone: bool) -> Point | None:
-        """Warm etas can stay in a subject's lesser mode. Plain nlmixr2 starts them at zero."""
+        """A better point at the same x, if a subject has a better mode elsewhere.
+
+        Etas that start from a parent's can stay in a lesser mode. nlmixr2 starts them at zero.
+        """
         value = point.value
         q = self.layout.wiring.random
         # A second mode needs a subject that is far out, or whose g is far from quadratic.
-        far_out = (value.at.eta * value.at.pull).sum(axis=0) > q + 3 * math.sqrt(2 * q)
+        far_out = (value.at.eta * value.at.weighted_eta).sum(axis=0) > q + 3 * math.sqrt(2 * q)
         expected = 2 * (value.at.information(q) + value.at.weights)
         flat = np.linalg.slogdet(value.at.rows[:, :, :q])[1] < np.linalg.slogdet(expected)[1] - 0.7
         if not len(subjects := np.flatnonzero(far_out | flat | everyone)):
@@ -165,11 +181,12 @@ class Surface:
         return next(filter(None, found), None)
 
     def _from_other_etas(self, point: Point, subjects: Ints, start: Floats) -> Point | None:
+        """A point with the modes that `subjects` reach from `start`, if any of those is better."""
         value = point.value
         q = self.layout.wiring.random
         prior = value.prior.of(subjects)
         cold = self._expand(subjects, start, value.prior)
-        cold, reach = self._settled(subjects, cold, value.prior, 10 * SETTLED)
+        cold, reach = self._centred_on_modes(subjects, cold, value.prior, 10 * SETTLED)
         other = evaluate(cold, prior, cold.centre[:q], reach, self.method)
         apart = np.abs(other.modes - value.modes[:, subjects]).max(axis=0) > 10 * SETTLED
         if not (better := apart & (other.each < value.each[subjects] + 0.5)).any():
@@ -191,7 +208,7 @@ class Surface:
         """The best x within `radius`, by this point's expansion alone."""
 
         def function(x: Floats, near: Value) -> Value:
-            value = self.on(point, x, near)
+            value = self.value_at(point, x, near)
             if hessian_correction is None:
                 return value
             slope = hessian_correction @ (x - point.x) / len(value.each)
@@ -205,7 +222,7 @@ class Surface:
         return descend(function, Descent(point.x, point.value, hessian), low, high, GAIN / 20)
 
 
-def _height(expansion: Expansion, prior: Prior) -> Floats:
+def _g_at_centres(expansion: Expansion, prior: Prior) -> Floats:
     """g at each centre, where it is exact. Infinite if the subject's stencil did not solve."""
     at = Conditional(expansion, prior, prior.weights, expansion.centre[: len(prior.omega)])
     return np.where(np.isfinite(at.g + at.rows.sum(axis=(1, 2))), at.g, np.inf)
@@ -226,7 +243,7 @@ def minimise(
     thorough: bool,
     report: Callable[[float], None] = lambda ofv: None,
 ) -> Point:
-    """From `x`, with `modes` if they are those of a nearby optimum."""
+    """The optimum from `x`. `modes` are those of a nearby model's optimum, if there is one."""
     here = None
     hessian = None
     change = math.inf
@@ -246,11 +263,14 @@ def minimise(
             here = converge(surface, better, None, report)
             if here.value.total > before - GAIN:
                 break
-    return _collapse(surface, here)
+    return _variances_to_bounds(surface, here)
 
 
 def _trial(surface: Surface, found: Descent[Value], gain: float) -> Point | None:
-    """A large gain shows even if the modes are only roughly right."""
+    """A fresh expansion where a step ended, or None if the model cannot be solved there.
+
+    A large `gain` shows even if the modes are only roughly right, so they are sought less closely.
+    """
     try:
         return surface.at(found.x, found.value.modes, float(np.clip(SETTLED * gain, SETTLED, 0.2)))
     except Unsolved:
@@ -263,24 +283,28 @@ def converge(
     hessian: Floats | None = None,
     report: Callable[[float], None] = lambda ofv: None,
 ) -> Point:
-    here, left = _descend_freshly(surface, here, hessian, 1.0, report)
+    """The nearest optimum. Raises `Unsolved` if more is left to gain than a step can find."""
+    here, left = _trust_region(surface, here, hessian, 1.0, report)
     if left > NOISE and (timed := surface.layout.timed).any():
         # A lag time that sits on a sampling time must not hold the other parameters back.
-        here, left = _descend_freshly(surface, here, None, np.where(timed, 0.0, 1.0), report)
+        here, left = _trust_region(surface, here, None, np.where(timed, 0.0, 1.0), report)
     is_rough = surface.layout.population.has_kinks or surface.method.observed_hessian
     if left > (ROUGH if is_rough else NOISE):
         raise Unsolved(f"the optimiser stalled with about {left:.2g} of OFV left to gain")
     return replace(here, short=left if left > NOISE else 0.0)
 
 
-def _descend_freshly(
+def _trust_region(
     surface: Surface,
     here: Point,
     hessian: Floats | None,
     free: Floats | float,
     report: Callable[[float], None],
 ) -> tuple[Point, float]:
-    """The best point, and the gain that its expansion promises but no step can find."""
+    """The trust-region loop: the best point, and the gain that is promised but cannot be found.
+
+    `free` scales the region's radius along each coordinate, and holds those where it is 0.
+    """
     radius = 1.0
     hessian_correction = None
     poor = 0
@@ -307,8 +331,8 @@ def _descend_freshly(
         elif drift > 2 * SETTLED:
             here = surface.at(here.x, here.value.modes)
             continue
-        poor += (astray := share < 0.25 and gain < 10)
-        if astray and poor % 3 == 2 and not surface.layout.population.has_kinks:
+        poor += (is_poor := share < 0.25 and gain < 10)
+        if is_poor and poor % 3 == 2 and not surface.layout.population.has_kinks:
             # On a flat ridge what the expansion misses decides where the floor lies.
             hessian_correction = np.nan_to_num(surface.hessian_correction(here))
             hessian = None
@@ -316,14 +340,14 @@ def _descend_freshly(
     raise Unsolved(f"the OFV was still falling after {MAX_ROUNDS} expansions")
 
 
-def _collapse(surface: Surface, point: Point) -> Point:
+def _variances_to_bounds(surface: Surface, point: Point) -> Point:
     """Put a variance on its bound where that is no worse, so that it is reported there."""
     layout = surface.layout
     for index, coordinate in enumerate(layout.population.coordinates):
         if coordinate.is_variance and layout.lower[index] < point.x[index] < 0.5:
             x = point.x.copy()
             x[index] = layout.lower[index]
-            if (value := surface.on(point, x, point.value)).total < point.value.total + GAIN:
+            if (value := surface.value_at(point, x, point.value)).total < point.value.total + GAIN:
                 trial = _trial(surface, Descent(x, value, np.empty(0)), 0.0)
                 point = trial if trial and trial.value.total < point.value.total + GAIN else point
     return point

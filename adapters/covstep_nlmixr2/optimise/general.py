@@ -26,7 +26,7 @@ class CorrectedSurface(Surface):
         return super().at(x, guess, min(tolerance, SETTLED))
 
     def _correction(self, point: Point, x: Floats) -> Floats:
-        value = self.on(point, x, point.value, 1e-7)
+        value = self.value_at(point, x, point.value, 1e-7)
         etas = self.layout.etas(value.modes, value.prior)
         direct = Direct(self.layout, self.predictor, self.method, x).evaluate(etas)
         return np.asarray(direct.each - value.each)
@@ -38,5 +38,5 @@ class CorrectedSurface(Surface):
         slopes = (np.array(nearby) - here) / steps[:, None]
         if unsolved := (~np.isfinite(slopes)).any(axis=0).sum():
             raise Unsolved(f"{unsolved} subjects have no likelihood around their etas")
-        tilted = replace(point, tilt=np.vstack([here, slopes]))
-        return replace(tilted, value=self.on(tilted, x, point.value))
+        corrected = replace(point, correction=np.vstack([here, slopes]))
+        return replace(corrected, value=self.value_at(corrected, x, point.value))

@@ -41,6 +41,7 @@ class Prior:
 
     @property
     def weights(self) -> Floats:
+        """W, the inverse of omega."""
         return np.asarray(np.linalg.inv(self.omega), dtype=float)
 
     def of(self, subjects: Ints) -> "Prior":

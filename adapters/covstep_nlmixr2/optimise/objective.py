@@ -6,9 +6,9 @@ For one subject, with records of mean m and log variance s, W = inv(omega) and e
     H    = sum of (a a' exp(-s) + b b' / 2) + W                a = dm/dz and b = ds/dz
     OFV  = g + log|H| + log|omega|, at the mode
 
-FOCE leaves out b b' / 2. The mode moves with the parameters, and
-log|H| with it. So the gradient needs k = inv(g'') d log|H| / dz, which is how much a pull on the
-mode costs.
+FOCE leaves out b b' / 2. The mode moves with the parameters, and log|H| with it. So the gradient
+needs k = inv(g'') d log|H| / dz: a change in g' of d moves the mode, and so log|H| by -k'd
+(Almquist, Leander and Jirstrand, 2015).
 """
 
 from dataclasses import dataclass, replace
@@ -22,17 +22,21 @@ from covstep_nlmixr2.optimise.layout import Prior
 
 MAX_ITERATIONS = 50
 _STRIDE = 0.7
+"""The longest step of a mode along any direction."""
 _OFF_SADDLE = 0.15
+"""The step that takes a mode off a saddle point."""
 _NUDGE = 1e-4
+"""Of a finite difference."""
 
 
 @dataclass(frozen=True)
 class Approximation:
-    """Of the integral over a subject's etas."""
+    """How the integral over a subject's etas is approximated."""
 
     interaction: bool = True
     """Whether the residual variance follows the etas. Under FOCE it is that at etas of 0."""
     observed_hessian: bool = False
+    """Whether H is g'' / 2 itself, as in Laplace's method, and not its expected value."""
     nodes: int = 1
     """Of the quadrature, for each eta."""
 
@@ -43,15 +47,21 @@ class Approximation:
 
 
 def _outer(a: Floats, b: Floats) -> Floats:
+    """The outer product of each record's two vectors, by (direction, direction, record)."""
     return a[:, None] * b
 
 
 def _solve(matrices: Floats, vectors: Floats) -> Floats:
+    """For each subject. `vectors` and the result are by (direction, subject)."""
     return np.asarray(np.linalg.solve(matrices, vectors.T[..., None])[..., 0].T)
 
 
 class Conditional:
-    """g and its derivatives, at given values of the random directions."""
+    """g and its derivatives for every subject, at given values of the random directions.
+
+    `weights` is W, and `modes` are by (random direction, subject). m and s are by record, and a and
+    b by (direction, record).
+    """
 
     def __init__(self, expansion: Expansion, prior: Prior, weights: Floats, modes: Floats) -> None:
         self.expansion = expansion
@@ -60,37 +70,43 @@ class Conditional:
         self.q = len(modes)
         observations = expansion.observations
         self.total = observations.total
+        """Sums over each subject's records."""
         self.shift = np.vstack([modes, prior.mean[self.q :]]) - expansion.centre
+        """z less the centre, by (direction, subject)."""
         shift = self.shift[:, observations.subjects]
         slopes = expansion.slopes + np.einsum("vabn,bn->van", expansion.curvatures, shift)
         level, self.s = (
             expansion.value + np.einsum("van,an->vn", expansion.slopes + slopes, shift) / 2
         )
-        # With m = h(level): h, h' and h''.
+        # What is expanded is a level with m = h(level), where h is exp or nothing. h1 is h', h2 is
+        # h'', and `raw` is the slope of the level.
         self.h2 = expansion.sign * np.exp(level * np.abs(expansion.sign))
         self.m, self.h1 = (np.where(expansion.sign, self.h2, plain) for plain in (level, 1.0))
         self.raw, self.b = slopes
         self.a = self.raw * self.h1
         self.loss = observations.loss(self.m, self.s)
         self.eta = modes - prior.mean[: self.q]
-        self.pull = weights @ self.eta
+        self.weighted_eta = weights @ self.eta
         constant = expansion.extra[0]
         slope, second_derivative = np.split(expansion.extra[1:], 2)
         self._extra_slope = slope + second_derivative * self.shift
         extra = constant + ((slope + self._extra_slope) * self.shift).sum(axis=0) / 2
-        self.g: Floats = self.total(self.loss[0]) + extra + (self.eta * self.pull).sum(axis=0)
+        self.g: Floats = (
+            self.total(self.loss.value) + extra + (self.eta * self.weighted_eta).sum(axis=0)
+        )
 
     @cached_property
     def gradient(self) -> Floats:
+        """g', by (direction, subject)."""
         gradient: Floats = (
-            self.total(self.loss[1] * self.a + self.loss[2] * self.b) + self._extra_slope
+            self.total(self.loss.by_m * self.a + self.loss.by_s * self.b) + self._extra_slope
         )
-        gradient[: self.q] += 2 * self.pull
+        gradient[: self.q] += 2 * self.weighted_eta
         return gradient
 
     @cached_property
     def rows(self) -> Floats:
-        """Of g'', those of the random directions: by subject, row and column."""
+        """The rows of g'' for the random directions, by (subject, row, direction)."""
         _, by_m, by_s, by_mm, by_ms, by_ss = self.loss
         raw = self.raw
         b = self.b
@@ -105,17 +121,17 @@ class Conditional:
         return rows
 
     def information(self, count: int, interaction: bool = True) -> Floats:
-        """What a subject's records say about its first `count` directions."""
+        """H less W for the first `count` directions, by (subject, direction, direction)."""
         a = self.a[:count]
         b = self.b[:count]
         each = _outer(a * np.exp(-self.s), a) + (_outer(b, b / 2) if interaction else 0)
         return self.total(each).transpose(2, 0, 1)
 
     def censored_information(self) -> Floats:
-        """Along the random directions, with a censored record weighed by its loss's curvature."""
+        """The same for the random directions, with a censored record weighed by its curvature."""
         a = self.a[: self.q]
         b = self.b[: self.q] * (self.expansion.observations.censored == 0)
-        return self.total(_outer(a * self.loss[3], a) + _outer(b, b)).transpose(2, 0, 1) / 2
+        return self.total(_outer(a * self.loss.by_mm, a) + _outer(b, b)).transpose(2, 0, 1) / 2
 
     @cached_property
     def curvature(self) -> Floats:
@@ -134,7 +150,7 @@ class Conditional:
         return np.where((size[:, 0] > 1e-12 * size[:, -1])[:, None, None], exact, expected)
 
     def step(self) -> Floats:
-        """Newton's. It would stop at a saddle, so near one it also goes the way that g falls."""
+        """Newton's step to the mode. Near a saddle, where it would stop, it also goes downhill."""
         gradient = self.gradient[: self.q]
         exact = self.rows[:, :, : self.q]
         step = np.nan_to_num(-_solve(self.curvature, gradient), posinf=0, neginf=0)
@@ -178,13 +194,14 @@ def find_modes(
 
 @dataclass(frozen=True)
 class Value:
-    """The objective at one x."""
+    """The OFV and its gradient at one x."""
 
     each: Floats
     """Each subject's OFV."""
     scores: Floats
-    """By coordinate and subject."""
+    """The gradient of each subject's OFV, by (coordinate, subject)."""
     modes: Floats
+    """By (random direction, subject)."""
     log_det: Floats
     """The part of `each` that rests on derivatives of the predictions: log|H omega|."""
     at: Conditional
@@ -192,6 +209,7 @@ class Value:
 
     @property
     def total(self) -> float:
+        """Infinite unless it and its gradient are finite."""
         total = float(self.each.sum())
         return total if np.isfinite(total) and np.isfinite(self.scores).all() else np.inf
 
@@ -200,7 +218,7 @@ class Value:
         return np.asarray(self.scores.sum(axis=1))
 
     def expected_hessian(self, by_subject: bool = False) -> Floats:
-        """Of the OFV, in the model made linear about the modes."""
+        """The OFV's Hessian by the coordinates, in the model made linear about the modes."""
         at = self.at
         prior = self.prior
         q = self.at.q
@@ -212,21 +230,23 @@ class Value:
         out = "nij" if by_subject else "ij"
         hessian = 2 * np.einsum(f"nia,nja->{out}", slopes @ marginal, slopes, optimize=True)
         moving = np.flatnonzero(prior.omega_slopes.any(axis=(1, 2)))
-        turned = marginal[:, None, :q, :q] @ prior.omega_slopes[moving]
-        hessian[..., moving[:, None], moving] += np.einsum(f"niab,njba->{out}", turned, turned)
+        changes = marginal[:, None, :q, :q] @ prior.omega_slopes[moving]
+        hessian[..., moving[:, None], moving] += np.einsum(f"niab,njba->{out}", changes, changes)
         return np.asarray(hessian)
 
 
 def _first_order_slopes(at: Conditional, inverse: Floats, interaction: bool) -> Floats:
-    """Of FOCEi's log|H|, by direction and subject."""
+    """d log|H| / dz under FOCE or FOCEi, by (direction, subject). `inverse` is inv(H)."""
     q = at.q
     expansion = at.expansion
     by_record = inverse.transpose(1, 2, 0)[..., expansion.observations.subjects]
     along_a = np.einsum("abn,bn->an", by_record, at.a[:q]) * np.exp(-at.s)
     along_b = np.einsum("abn,bn->an", by_record, at.b[:q]) * interaction
-    bends = np.einsum("van,vabn->bn", [2 * at.h1 * along_a, along_b], expansion.curvatures[:, :q])
+    from_curvatures = np.einsum(
+        "van,vabn->bn", [2 * at.h1 * along_a, along_b], expansion.curvatures[:, :q]
+    )
     leverage = (along_a * at.raw[:q]).sum(axis=0)
-    return np.asarray(at.total(bends + leverage * (2 * at.h2 * at.raw - at.h1 * at.b)))
+    return np.asarray(at.total(from_curvatures + leverage * (2 * at.h2 * at.raw - at.h1 * at.b)))
 
 
 def _censored_slopes(at: Conditional, prior: Prior, inverse: Floats) -> Floats:
@@ -248,6 +268,7 @@ def evaluate(
     method: Approximation,
     tolerance: float = 1e-4,
 ) -> Value:
+    """Find each subject's mode from `start`, within `reach` of the centre, and the OFV there."""
     at, step = find_modes(expansion, prior, start, reach, tolerance)
     q = at.q
     weights = at.weights
@@ -268,15 +289,16 @@ def evaluate(
     log_det = np.where(broken, np.nan, log_det + (log_det_slopes[:q] * step).sum(axis=0))
     each = at.g + (at.gradient[:q] * step).sum(axis=0) / 2 + log_det
 
+    # The gradient by the prior's mean and by omega, and from those by the coordinates.
     k = _solve(at.curvature, log_det_slopes[:q]) * (reach > 0)
-    pull = weights @ (at.eta + step)
-    give = weights @ k
+    weighted_eta = weights @ (at.eta + step)
+    weighted_k = weights @ k
     others = (
         np.einsum("an,nab->bn", step - k, at.rows[:, :, q:]) + at.gradient[q:] + log_det_slopes[q:]
     )
-    by_mean = np.vstack([2 * (give - pull), others])
+    by_mean = np.vstack([2 * (weighted_k - weighted_eta), others])
     by_omega = (weights - weights @ inverse @ weights).transpose(1, 2, 0) + _outer(
-        2 * give - pull, pull
+        2 * weighted_k - weighted_eta, weighted_eta
     )
     scores = np.einsum("pkn,kn->pn", prior.slopes, by_mean) + np.tensordot(
         prior.omega_slopes, by_omega, 2

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import log_ndtr, ndtri
@@ -15,6 +15,17 @@ _EPSILON = float(np.finfo(float).eps)
 LOG_OF_ZERO = math.log(_EPSILON)
 SMALLEST_VARIANCE = math.sqrt(_EPSILON)
 """Below it nlmixr2 divides a squared residual by 1, but keeps the variance's log."""
+
+
+class Loss(NamedTuple):
+    """Each record's share of the OFV, with its derivatives by the mean m and the log variance s."""
+
+    value: Floats
+    by_m: Floats
+    by_s: Floats
+    by_mm: Floats
+    by_ms: Floats
+    by_ss: Floats
 
 
 @dataclass(frozen=True)
@@ -106,15 +117,21 @@ class Observations:
     def on_scale(self, y: Floats, limit: Floats) -> "Observations":
         return replace(self, y=y, limit=limit)
 
-    def loss(self, m: Floats, s: Floats) -> Floats:
-        """Each record's share of the OFV at mean m and log variance s, and its derivatives.
-
-        In order: the value, and by m, s, mm, ms and ss.
-        """
+    def loss(self, m: Floats, s: Floats) -> Loss:
+        """At mean m and log variance s. What censoring adds is differentiated on a 3 by 3 grid."""
         precision = np.exp(-s)
-        pull = (self.y - m) * precision
-        square = (self.y - m) * pull
-        parts = np.array([square + s, -2 * pull, 1 - square, 2 * precision, 2 * pull, square])
+        weighted_residual = (self.y - m) * precision
+        square = (self.y - m) * weighted_residual
+        parts = np.array(
+            [
+                square + s,
+                -2 * weighted_residual,
+                1 - square,
+                2 * precision,
+                2 * weighted_residual,
+                square,
+            ]
+        )
         if len(at := self.special):
             step = np.array([-1.0, 0.0, 1.0])
             h = 1e-3
@@ -128,7 +145,7 @@ class Observations:
                 (v[2, 2] + v[0, 0] - v[2, 0] - v[0, 2]) / (4 * k * h),
                 (v[1, 2] + v[1, 0] - 2 * v[1, 1]) / h**2,
             ]
-        return parts
+        return Loss(*parts)
 
     def _censoring(self, m: Floats, s: Floats) -> Floats:
         """Beal's M2, M3 and M4, with the constant that nlmixr2 gives them."""
