@@ -238,7 +238,7 @@ class Optimum:
 
     def _random_effects(self) -> pd.DataFrame:
         blocks = (
-            (block.group, block.names, np.linalg.solve(block.a, modes.T))
+            (block.group, block.names, np.asarray(np.linalg.solve(block.a, modes.T), dtype=float))
             for block, modes in zip(self.spec.blocks, self.modes)
             if block.structure != "ar1"
         )
