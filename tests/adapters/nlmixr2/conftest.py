@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from covstep_nlmixr2 import prepare
+from covstep_shared.r import session
 from covstep_shared.r.session import Session
 
 
@@ -15,6 +15,6 @@ def _shared_session():
 @pytest.fixture
 def one_r(_shared_session, monkeypatch):
     """Every plan of a module gets the same R process, which is slow to start."""
-    monkeypatch.setattr(prepare, "Session", lambda _: _shared_session)
+    monkeypatch.setattr(session, "Session", lambda _: _shared_session)
     monkeypatch.setattr(_shared_session, "close", lambda: None)
     return _shared_session

@@ -126,7 +126,6 @@ def test_peaks_troughs_and_a_freed_exponents_p():
     row = rows.loc["v_WT"]
     z = (row["value"] - 0.25) / row["se"] / np.sqrt(59 / 57)
     assert row["plain_p_value"] == pytest.approx(2 * stats.t.sf(z, 57), rel=1e-6, abs=0)
-    # Given that it passed at 0.05, on the normal scale that has the same 95% interval.
-    given = 2 * stats.norm.sf(z * 1.959964 / stats.t.ppf(0.975, 57)) / 0.05
-    assert np.log(row["p_value"]) == pytest.approx(np.log(given), rel=0.1)
+    # Given that it passed at 0.05. So far from the estimate, the edge is known only roughly.
+    assert row["p_value"] == pytest.approx(2 * stats.t.sf(z, 57) / 0.05, rel=0.5, abs=0)
     assert "standard errors" not in [diagnostic.kind for diagnostic in result.diagnostics]
