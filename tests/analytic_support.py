@@ -7,12 +7,13 @@ import numpy as np
 from covstep_nlmixr2.effects.forms import FORMS
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.optimise.expansion import Predictor
-from covstep_nlmixr2.optimise.fitting import Surface, minimise
+from covstep_nlmixr2.optimise.fitting import minimise
 from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
+from covstep_nlmixr2.optimise.surface import Surface
 from covstep_nlmixr2.optimise.wiring import find_wiring
 from likelihood_support import Subject
 

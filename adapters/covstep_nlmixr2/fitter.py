@@ -32,7 +32,7 @@ from covstep_nlmixr2.confirming import confirmations
 from covstep_nlmixr2.export.summary import summarise
 from covstep_nlmixr2.judging import FAILURES, Attempts, fit_of, tolerance_at
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.fitting import Point, Surface, minimise, step_from_parent
+from covstep_nlmixr2.optimise.fitting import minimise, step_from_parent
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.optimise.starts import (
@@ -42,6 +42,7 @@ from covstep_nlmixr2.optimise.starts import (
     from_scattered,
     from_survey,
 )
+from covstep_nlmixr2.optimise.surface import Point, Surface
 from covstep_nlmixr2.scoring import Optimum, scores
 from covstep_nlmixr2.solve.arranging import arranged, padded
 from covstep_nlmixr2.spec import Spec

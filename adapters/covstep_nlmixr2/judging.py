@@ -8,9 +8,9 @@ import numpy as np
 from covstep.adapter import Fit, Floats, Request
 from covstep_nlmixr2 import variances
 from covstep_nlmixr2.optimise.direct import Direct
-from covstep_nlmixr2.optimise.fitting import Point, Surface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
+from covstep_nlmixr2.optimise.surface import Point, Surface
 from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_nlmixr2.spec import ROUGH, TOLERANCE, Spec
 from covstep_shared.r.session import RError, RLost

@@ -11,11 +11,11 @@ from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
 from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
-from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
+from covstep_nlmixr2.optimise.surface import Surface
 from covstep_nlmixr2.optimise.wiring import Wiring
 
 TOLERANCE = 0.025

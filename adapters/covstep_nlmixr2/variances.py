@@ -7,8 +7,8 @@ import numpy as np
 
 from covstep.adapter import Floats, Stratum, listing
 from covstep_nlmixr2.effects.terms import Term
-from covstep_nlmixr2.optimise.fitting import Point
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.surface import Point
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.variance_checks import MANY_CLUSTERS, WithinResiduals, robust_p_values
 

@@ -15,8 +15,8 @@ from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.export.quantities import described, quantity_contrasts, reference_subject
 from covstep_nlmixr2.export.residuals import residuals
 from covstep_nlmixr2.optimise.covariance import METHODS, covariance
-from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.surface import Surface
 from covstep_nlmixr2.scoring import Optimum
 from covstep_nlmixr2.spec import Spec
 from covstep_nlmixr2.variances import robust, theta_strata

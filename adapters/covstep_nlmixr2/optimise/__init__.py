@@ -14,6 +14,7 @@ Read in this order:
     population, wiring, layout   from x to the distribution of each subject's z
     residuals, expansion         from z to each record's mean and log variance
     objective                    the OFV and its derivatives on an expansion
+    surface                      the OFV at any x, with each subject's mode found anew
     fitting                      minimise, expand again, and stop when nothing is left to gain
     direct, general              the likelihood with no expansion: a check, and other approximations
 

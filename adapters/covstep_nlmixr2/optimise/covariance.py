@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.optimise.fitting import Point, Surface
+from covstep_nlmixr2.optimise.surface import Point, Surface
 
 METHODS = {
     "r": "the observed information",

@@ -11,8 +11,8 @@ import numpy as np
 from covstep.adapter import Floats
 from covstep_nlmixr2.optimise.direct import Direct
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.fitting import SETTLED, Point, Surface
 from covstep_nlmixr2.optimise.layout import Prior
+from covstep_nlmixr2.optimise.surface import SETTLED, Point, Surface
 from covstep_nlmixr2.optimise.wiring import Unsolved
 
 _STEP = 0.002

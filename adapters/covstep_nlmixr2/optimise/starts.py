@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from covstep.adapter import Fit, Floats
-from covstep_nlmixr2.optimise.fitting import Surface
 from covstep_nlmixr2.optimise.layout import Layout
+from covstep_nlmixr2.optimise.surface import Surface
 
 Start = Callable[[Surface], tuple[Floats, Floats | None]]
 """Gives x, and the modes if x is a nearby model's optimum."""
