@@ -9,6 +9,7 @@ from covstep.reporting.numbers import format_number
 from covstep.reporting.terminal import Terminal
 from covstep.results.searching import declared
 from covstep.rules.methods import METHODS
+from covstep.rules.methods.method import each_alone
 from covstep.running.preparing import PreparedSearch, prepare_search
 
 
@@ -78,5 +79,5 @@ def _role(prepared: PreparedSearch, name: str) -> str:
 
 def _first_step(prepared: PreparedSearch) -> str:
     if prepared.rules.screen is not None:
-        return f"{len(prepared.space.reachable())} fits, of each candidate alone"
+        return each_alone(prepared.space)
     return METHODS[prepared.rules.method].first_step(prepared.space, prepared.rules)

@@ -83,7 +83,8 @@ class Replay(Stepper):
         self._stratum = stratum
         self._held = search.space.without(search.trace.final.model, free)
         self._free = (search.space.closure(free) | search.trace.final.model) - self._held
-        self._tests = cache(self._find_tests)
+        self._screen_tests = cache(self._find_tests)
+        self._steps: dict[tuple[Direction, Model, int | None, Model], list[ShiftedTest]] = {}
         self._shift = 0.0
         self._model = BASE
         super().__init__(search.space, search.rules, start, self._free)
@@ -109,18 +110,26 @@ class Replay(Stepper):
         self._model = self._held | (model & self._free)
 
     def add(self) -> bool:
-        tests = self._tests("forward", self._model, tuple(self.entrants()))
+        tests = self._step("forward")
         qualified = [test for test in tests if test.passes(self._shift)]
         if qualified:
             self._model |= {min(qualified, key=lambda test: test.weakness(self._shift)).effect}
         return bool(qualified)
 
     def remove(self) -> bool:
-        tests = self._tests("backward", self._model, tuple(self.leavers()))
+        tests = self._step("backward")
         failing = [test for test in reversed(tests) if not test.passes(self._shift)]
         if failing:
             self._model -= {max(failing, key=lambda test: test.weakness(self._shift)).effect}
         return bool(failing)
+
+    def _step(self, direction: Direction) -> list[ShiftedTest]:
+        """The tests of the next step. Most shifts come to the same steps."""
+        key = direction, self._model, self.stage, self.pool
+        if key not in self._steps:
+            names = self.entrants() if direction == "forward" else self.leavers()
+            self._steps[key] = self._find_tests(direction, self._model, tuple(names))
+        return self._steps[key]
 
     def _screened(self) -> Model:
         """The free effects that get through the screen. The others pass it as they really did."""
@@ -128,7 +137,7 @@ class Replay(Stepper):
         for row in self._search.trace.steps[0].comparisons:
             name = row.effect
             if name in self._free:
-                tests = self._tests("screen", row.given, (name,))
+                tests = self._screen_tests("screen", row.given, (name,))
                 passes = all(test.passes(self._shift) for test in tests)
             else:
                 passes = row.decision != "rejected"

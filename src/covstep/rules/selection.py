@@ -9,7 +9,7 @@ A shift is in standard errors of the estimate, as the quadratic likelihood gives
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise, product
@@ -113,7 +113,7 @@ class Selection:
                 return replay
         return None
 
-    def _replays(self) -> Iterator[Replay]:
+    def _replays(self) -> list[Replay]:
         """A quick one among the related candidates, and one that keeps closer to the search."""
         search = self.search
         space = self.search.space
@@ -126,12 +126,11 @@ class Selection:
             # Forward and backward steps by the criterion stand in for it, from the best model.
             search = replace(search, rules=replace(search.rules, method="scm", steered=True))
             leavers = self._needed.intersection(space.removable(final.model))
-            yield Replay(search, self.line, stratum, free, final.model - leavers)
-            yield Replay(search, self.line, stratum, self._needed, final.model)
+            attempts = [(free, final.model - leavers), (self._needed, final.model)]
         else:
             moved = BASE.union(*(fit.model for fit in search.trace.visited))
-            yield Replay(search, self.line, stratum, free, space.start)
-            yield Replay(search, self.line, stratum, free | moved, space.start)
+            attempts = [(free, space.start), (free | moved, space.start)]
+        return [Replay(search, self.line, stratum, *attempt) for attempt in attempts]
 
 
 def reduced_df(search: Finished, effect: str, df: float) -> float:

@@ -14,7 +14,7 @@ from covstep.errors import InputError
 from covstep.rules.comparison import DIGITS, LikelihoodRatio, compare
 from covstep.rules.effects import BASE, Model, Space
 from covstep.rules.fit import Fit
-from covstep.rules.methods.method import Ending, Method
+from covstep.rules.methods.method import Ending, Method, each_alone
 from covstep.rules.settings import Rules
 from covstep.rules.steps import Comparison
 from covstep.rules.tests.criterion import criterion, penalty
@@ -55,7 +55,7 @@ class BestSubset(Method):
         )
 
     def first_step(self, space: Space, rules: Rules) -> str:
-        return f"{len(space.reachable())} fits, of each candidate alone"
+        return each_alone(space)
 
 
 def _limit(pool: Model) -> None:

@@ -76,6 +76,11 @@ def removing(rules: Rules) -> str:
     return step_test(rules).words(rules.stay).removing
 
 
+def each_alone(space: Space) -> str:
+    """The first step of a screen, or of a method that compares whole models, in words."""
+    return f"{len(space.reachable())} fits, of each candidate alone"
+
+
 def first_removals(space: Space, model: Model) -> str:
     """The first step of a method that begins by testing the effects of `model`, in words."""
     return f"the first model and {len(space.removable(model))} fits with one effect removed"
