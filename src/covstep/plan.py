@@ -135,7 +135,8 @@ def used_keys(search: Mapping[str, Any]) -> dict[str, Any]:
 
     def is_used(key: str) -> bool:
         if key == "seed":
-            return TESTS[search.get("test", "auto")].simulates
+            # A stored plan comes here unchecked, so its test may be no key of TESTS.
+            return search.get("test") in [name for name, test in TESTS.items() if test.simulates]
         if key in ("enter", "stay") and "criterion" in search:
             return False
         if key in ("start", "test") and search.get("screen"):

@@ -60,3 +60,12 @@ def test_a_best_subset_table_that_was_pruned_by_bounds_alone_replays():
     assert result.complete
     stored = pd.read_csv(folder / "subsets.csv", keep_default_na=False)
     assert result.subsets["effects"].tolist() == stored["effects"].tolist()
+
+
+def test_a_misspelt_test_in_a_format_1_replay_gets_a_message(tmp_path):
+    folder = shutil.copytree(FIXTURES / "stored/best-subset-1", tmp_path / "copy")
+    plan = folder / "replay.toml"
+    edited = '[search]\ntest = "simulate"\nseed = 2\nscreen = 0.5'
+    plan.write_text(plan.read_text().replace("[search]", edited))
+    with pytest.raises(covstep.InputError, match="not 'simulate'"):
+        covstep.run(plan)
