@@ -20,7 +20,7 @@ import pandas as pd
 
 from covstep.plan import Plan
 from covstep.results.adjusted import Adjuster
-from covstep.rules.replay import Finished
+from covstep.rules.replay import FinishedSearch
 from covstep.running.driver import Driver
 from covstep.running.preparing import prepare_search
 from covstep.running.samples import Sample
@@ -129,7 +129,7 @@ def estimates(case, fitter):
         summary = replace(fitter.summarise(effects, final, False), quadratic=quadratic)
     else:
         summary = fitter.summarise(effects, final, True)
-    search = Finished(case.space, case.rules, replace(trace, final=final), summary.quadratic)
+    search = FinishedSearch(case.space, case.rules, replace(trace, final=final), summary.quadratic)
     rows = pd.DataFrame(Adjuster(summary, final, search, case.plan.report).estimates())
     return rows[rows["effect"].isin(final.model)]
 

@@ -92,4 +92,4 @@ class Study:
 def fitted(surface, x=None, modes=None):
     layout = surface.layout
     with np.errstate(all="ignore"):
-        return minimise(surface, layout.pack(layout.initial, {}) if x is None else x, modes, True)
+        return minimise(surface, layout.encode(layout.initial, {}) if x is None else x, modes, True)

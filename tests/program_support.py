@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from covstep.adapter import Column
+from covstep_nlmixr2.model.regimen import Regimen
 from covstep_nlmixr2.solve.program import Program
-from covstep_nlmixr2.solve.regimen import Regimen
 from covstep_nlmixr2.solve.values import Values
 
 OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.USub: "-", ast.Gt: ">"}

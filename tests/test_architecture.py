@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 import pytest
 
-import covstep.adapter
+import covstep.adapter.toolkit
 from support import ROOT
 
 ADAPTERS = sorted(path.name for path in (ROOT / "adapters").glob("covstep_*"))
@@ -63,6 +63,7 @@ def test_the_engine_imports_no_adapter():
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_an_adapter_uses_only_public_names_and_no_other_adapter(adapter):
     public = {f"covstep.adapter.{name}" for name in covstep.adapter.__all__}
+    public |= {f"covstep.adapter.toolkit.{name}" for name in covstep.adapter.toolkit.__all__}
     ours = {name for _, name in imports(adapter) if name.startswith("covstep")} - public
     assert [name for name in ours if not name.startswith((adapter, "covstep_shared"))] == []
 

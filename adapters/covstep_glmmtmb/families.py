@@ -17,6 +17,7 @@ class Link:
     forward: Callable[[Floats], Floats]
     inverse: Callable[[Floats], Floats]
     has_units: bool = False
+    """Whether the linear predictor's size depends on the response's unit."""
 
 
 LINKS = {
@@ -37,6 +38,7 @@ class Family:
     links: tuple[str, ...]
     """The first is R's default."""
     allows: Callable[[Floats], NDArray[np.bool_]]
+    """Which responses it can have, and below, the same in words."""
     needs: str
     variance: Callable[[Floats, Floats], Floats]
     """From the mean and the exponential of the dispersion model."""

@@ -16,7 +16,7 @@ _EDGE = 1e-10
 
 @dataclass(frozen=True)
 class Estimates:
-    """The given fit's, on the user's own columns."""
+    """The given fit's estimates, on the user's own columns."""
 
     mean: dict[str, float]
     inflation: Floats
@@ -24,7 +24,10 @@ class Estimates:
     covariances: list[Floats]
 
     def parameters(self, spec: Spec) -> Floats | None:
-        """In the tape's order. None if other records have left `spec` with other columns."""
+        """The estimates in the tape's order and on the columns of `spec`.
+
+        None if other records have left `spec` with other columns.
+        """
         sides = (spec.inflation, self.inflation), (spec.dispersion, self.dispersion)
         blocks = list(zip(spec.blocks, self.covariances))
         if any(len(matrix.names) != len(own) for matrix, own in (*sides, *blocks)):
@@ -35,7 +38,10 @@ class Estimates:
 
 
 def check(given: GivenFit, spec: Spec, by_lme4: bool) -> Estimates:
-    """`spec` is the user's formula alone, on the fit's own records."""
+    """Refuses a given fit that is not the model which we read, and gives its estimates.
+
+    `spec` is the user's formula alone, on the fit's own records.
+    """
     given.check_records(
         spec.records, spec.y / spec.trials, spec.frequencies * spec.trials, spec.offset
     )
@@ -53,12 +59,12 @@ def check(given: GivenFit, spec: Spec, by_lme4: bool) -> Estimates:
         dispersion = given.coefficients(given.dispersion, spec.dispersion.w, "dispersion's terms")
     else:
         dispersion = np.empty(0)
-    backs = [np.linalg.inv(block.a) for block in spec.blocks]
+    inverses = [np.linalg.inv(block.a) for block in spec.blocks]
     estimates = Estimates(
         dict(zip(spec.names, np.linalg.solve(spec.a[:-1, :-1], mean).tolist())),
         np.linalg.inv(spec.inflation.a) @ inflation,
         np.linalg.inv(spec.dispersion.a) @ dispersion,
-        [back @ covariance @ back.T for back, covariance in zip(backs, covariances)],
+        [inverse @ covariance @ inverse.T for inverse, covariance in zip(inverses, covariances)],
     )
     if given.loglik is None or (parameters := estimates.parameters(spec)) is None:
         return estimates

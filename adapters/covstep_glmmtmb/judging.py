@@ -9,7 +9,11 @@ from covstep_glmmtmb.spec import Spec
 
 
 def is_separated(spec: Spec, columns: Ints, coefficients: Floats) -> bool:
-    """Whether some change of the coefficients suits every record, and so has no end."""
+    """Whether the outcomes are separated, so that some coefficient has no finite estimate.
+
+    That is so if some change of the coefficients suits every record (Albert and Anderson 1984). A
+    linear program looks for one.
+    """
     x = spec.w[:, columns]
     share = spec.y / spec.trials
     binomial = spec.model.family == "binomial"
@@ -24,14 +28,17 @@ def is_separated(spec: Spec, columns: Ints, coefficients: Floats) -> bool:
 
     ends = x[sign != 0] * sign[sign != 0, None]
     inside = x[sign == 0]
-    found = linprog(
+    solution = linprog(
         -ends.sum(axis=0), -ends, np.zeros(len(ends)), inside, np.zeros(len(inside)), (-1, 1)
     )
-    return bool(found.success and -(found.fun or 0) > 1e-4)
+    return bool(solution.success and -(solution.fun or 0) > 1e-4)
 
 
 def overdispersion(spec: Spec, pearson: Floats, parameters: int) -> list[str]:
-    """Residuals from the subjects' own predictions are small, so this errs towards silence."""
+    """A sentence if Pearson's residuals vary more than a family with no dispersion allows.
+
+    Residuals from the subjects' own predictions are small, so this errs towards silence.
+    """
     if spec.model.distribution.dispersion or spec.trials.max() == 1 == spec.y.max():
         return []
     total = float(spec.frequencies @ pearson**2)

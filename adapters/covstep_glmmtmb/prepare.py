@@ -11,7 +11,6 @@ from pydantic import Field
 
 from covstep.adapter import (
     Column,
-    Expression,
     InputError,
     Outline,
     Problem,
@@ -20,9 +19,9 @@ from covstep.adapter import (
     Table,
     digest,
     listing,
-    parse,
     suggestion,
 )
+from covstep.adapter.toolkit import Expression, parse
 from covstep_glmmtmb.families import FAMILIES
 from covstep_glmmtmb.fitter import ABILITIES, REVISION
 from covstep_glmmtmb.given import check
@@ -32,7 +31,7 @@ from covstep_shared.formula.candidates import read_candidates
 from covstep_shared.formula.model import parse_formula
 from covstep_shared.formula.refit import data_for_refit
 from covstep_shared.formula.saved import SavedFit, read_saved
-from covstep_shared.formula.starting import separated
+from covstep_shared.formula.starting import split_candidates
 from covstep_shared.formula.terms import Terms
 from covstep_shared.formula.values import Values
 from covstep_shared.r.session import Session, started
@@ -64,6 +63,7 @@ class Settings(Section):
 
 
 def _read(study: Study) -> tuple[Settings, Session, dict[str, str], Table, SavedFit | None]:
+    """Starts R, and gives the settings, the session, its versions, the data and any saved fit."""
     settings = Settings.parse(study.model, "[model]")
     if (settings.formula is None) == (settings.file is None):
         raise InputError("[model]: glmmtmb needs either a `formula`, or a `file` with a saved fit.")
@@ -99,6 +99,7 @@ def _model(settings: Settings, table: Table) -> Model:
 
 
 def _side(text: str, table: Table) -> Side:
+    """The formula of `dispersion` or `zero_inflation`."""
     right = text.strip().removeprefix("~")
     if "|" in right or (terms := Terms(parse(right), table)).offsets:
         raise InputError(f"[model]: {text} can have neither random effects nor offsets.")
@@ -112,6 +113,7 @@ def outline(study: Study) -> Outline:
 
 
 def _notes(model: Model, values: Values) -> Iterator[str]:
+    """Notes on what the model assumes about the order of a factor's levels."""
     if isinstance(found := values[model.formula.response], Column) and found.levels:
         yield f"{model.formula.response.text}: the event is {found.levels[-1]}."
     for block in (block for block in model.formula.random if block.structure == "ar1"):
@@ -134,7 +136,7 @@ def prepare(study: Study) -> Problem:
     if saved:
         own = shared.records_as_fitted(study, saved.own_table, model.formula, model.others())
         estimates = check(saved.given, built(model, [], *own), by_lme4=saved.kind != "glmmTMB")
-    formula, candidates, notes = separated(model.formula, declared, values, len(records))
+    formula, candidates, notes = split_candidates(model.formula, declared, values, len(records))
     if saved and saved.kind == "glmerMod" and saved.given.loglik is None:
         notes.append(_OTHER_APPROXIMATION)
     model = replace(model, formula=formula)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from covstep.adapter import Column, Expression, Floats, InputError, Ints, Records, listing
+from covstep.adapter import Column, Floats, InputError, Ints, Records, listing
+from covstep.adapter.toolkit import Expression
 from covstep_glmmtmb.families import FAMILIES, LINKS, Family
 from covstep_shared.formula.candidates import Candidate
-from covstep_shared.formula.design import Design
 from covstep_shared.formula.fixed import Fixed
+from covstep_shared.formula.matrices import Matrix, matrix_of, random_matrices
 from covstep_shared.formula.model import Formula, RandomBlock
 from covstep_shared.formula.terms import Term, term_text
 from covstep_shared.formula.values import Values, one_column
@@ -44,24 +45,9 @@ class Model:
         return FAMILIES[self.family]
 
     def others(self) -> list[Expression]:
+        """The variables that the model reads outside its formula."""
         terms = (*self.dispersion.terms, *self.inflation.terms)
         return [*filter(None, [self.weights]), *(variable for term in terms for variable in term)]
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """Well-scaled columns. The user's own are `w @ a`."""
-
-    w: Floats
-    a: Floats
-    names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, terms: Sequence[Term], values: Values, records: int) -> "Matrix":
-        design = Design(terms, values, records)
-        design.add_all(terms, values)
-        size = len(design.names)
-        return cls(design.w[:, :size], design.a[:size, :size], tuple(design.names))
 
 
 @dataclass(frozen=True)
@@ -73,7 +59,7 @@ class Block(Matrix):
 
     @property
     def sds(self) -> int:
-        """Its parameters are so many log sds, and then those of its correlations."""
+        """How many log sds its parameters begin with. Those of its correlations follow."""
         return 1 if self.structure == "ar1" else len(self.names)
 
     @property
@@ -90,6 +76,7 @@ class Spec(Fixed):
     trials: Floats
     """For the binomial, of which `y` are the successes. Else 1."""
     frequencies: Floats
+    """By record, how many times it counts: glmmTMB's weights."""
     blocks: tuple[Block, ...]
     dispersion: Matrix
     inflation: Matrix
@@ -112,6 +99,7 @@ class Spec(Fixed):
         )
 
     def for_r(self) -> dict[str, Any]:
+        """The arrays that `record_tape` in R/tape.R takes."""
         blocks = [
             {"structure": b.structure, "z": b.w, "codes": self.records.groups[b.group].values}
             for b in self.blocks
@@ -126,40 +114,45 @@ class Spec(Fixed):
 def build(
     model: Model, candidates: Sequence[Candidate], records: Records, values: Values, **more: Any
 ) -> Spec:
+    """The model and its candidates on these records. `more` are further fields of `Spec`."""
     y, trials, frequencies = _outcome(model, records, values)
     # Drawn towards the mean, so that every link is finite. It serves only to start from.
     mean = y.sum() / trials.sum()
     link = LINKS[model.link]
     with np.errstate(all="ignore"):
-        near = link.forward(
+        linked = link.forward(
             y if model.link == "identity" else (np.maximum(y / trials, 0) + mean) / 2
         )
-    if not np.isfinite(near).all() or not np.ptp(y / trials):
+    if not np.isfinite(linked).all() or not np.ptp(y / trials):
         raise InputError(f"{model.formula.response.text} does not vary, or does not suit the link.")
-    blocks = tuple(_block(block, records, values) for block in model.formula.random)
-    if len({(b.group, n) for b in blocks for n in b.names}) < sum(len(b.names) for b in blocks):
-        raise InputError("The formula has the same random effect twice. Keep one.")
+    matrices = random_matrices(model.formula, records, values, drops_aliased=True)
+    blocks = tuple(_block(*pair, values) for pair in zip(model.formula.random, matrices))
     return Spec.of(
-        *(model.formula, candidates, records, values, near),
+        model.formula,
+        candidates,
+        records,
+        values,
+        linked,
         model=model,
         y=y,
         trials=trials,
         frequencies=frequencies,
         blocks=blocks,
-        dispersion=Matrix.of(model.dispersion.terms, values, len(records)),
-        inflation=Matrix.of(model.inflation.terms, values, len(records)),
+        dispersion=matrix_of(model.dispersion.terms, values, len(records))[0],
+        inflation=matrix_of(model.inflation.terms, values, len(records))[0],
         **more,
     )
 
 
 def _outcome(model: Model, records: Records, values: Values) -> tuple[Floats, Floats, Floats]:
+    """By record: the response, the binomial's trials and the frequencies, all checked."""
     formula = model.formula
     family = model.distribution
     ones = np.ones(len(records))
-    found = values[formula.response]
+    response = values[formula.response]
     is_binomial = model.family == "binomial"
-    if is_binomial and isinstance(found, Column) and len(found.levels or ()) == 2:
-        y = found.values
+    if is_binomial and isinstance(response, Column) and len(response.levels or ()) == 2:
+        y = response.values
     else:
         y = one_column(formula.response, records, "the response")
     weights = one_column(model.weights, records, "`weights`") if model.weights else ones
@@ -185,24 +178,22 @@ def _outcome(model: Model, records: Records, values: Values) -> tuple[Floats, Fl
     return y, trials, weights
 
 
-def _block(block: RandomBlock, records: Records, values: Values) -> Block:
-    group = ":".join(block.group)
-    found = Matrix.of(block.terms, values, len(records))
+def _block(block: RandomBlock, matrix: Matrix, values: Values) -> Block:
+    """A random term, on the columns that its covariance structure allows."""
+    group = block.group_name
     text = f"{block.structure}({' + '.join(map(term_text, block.terms))} | {group})"
-    if len(records.groups[group].levels or ()) < 2 or not found.names:
-        raise InputError(f"{text} has only one level, or no column, so its variance is unknowable.")
-    if len(found.names) > (most := MAX_PER_LEVEL[block.structure]):
-        raise InputError(f"{text} has {len(found.names)} random effects; the limit is {most}.")
+    if len(matrix.names) > (most := MAX_PER_LEVEL[block.structure]):
+        raise InputError(f"{text} has {len(matrix.names)} random effects; the limit is {most}.")
     if block.structure == "us":
-        return Block(found.w, found.a, found.names, "us", group)
-    raw = (found.w @ found.a).round(10) if block.structure == "ar1" else found.w @ found.a
+        return Block(matrix.w, matrix.a, matrix.names, "us", group)
+    # Any other structure is tied to the user's own columns, which may only be scaled.
+    raw = matrix.w @ matrix.a
     if block.structure == "ar1":
         (first, *others) = block.terms
-        size = np.ones(len(found.names))
         if others or len(first) != 1 or not isinstance(values[first[0]], Column):
             raise InputError(
                 f"{text} needs one factor and no intercept: ar1(0 + factor(visit) | {group})."
             )
-    else:
-        size = np.sqrt((raw**2).mean(axis=0))
-    return Block(raw / size, np.diag(size), found.names, block.structure, group)
+        return Block(raw.round(10), np.eye(len(matrix.names)), matrix.names, "ar1", group)
+    size = np.sqrt((raw**2).mean(axis=0))
+    return Block(raw / size, np.diag(size), matrix.names, block.structure, group)

@@ -20,12 +20,13 @@ from scipy.sparse.linalg import splu
 from covstep.adapter import Floats, Ints, Stratum
 from covstep_glmmtmb.spec import Block, Spec
 from covstep_shared.by_group import by_group
+from covstep_shared.gram_schmidt import GramSchmidt
 
 Working = tuple[Floats, Sequence[Floats]]
 """The linear model that approximates a fit: each record's weight, and each block's covariance."""
 _SPANNED = 1e-10
 """The share of a column's sum of squares that rounding may leave."""
-_ENDLESS = 1e5
+_INFINITE_DF = 1e5
 """With more df than this, F is chi-square."""
 
 
@@ -36,12 +37,12 @@ class _Level:
     group: str
     codes: Ints
     z: Floats
-    """For the slopes, the intercept too."""
-    spread: int
-    """Over how many random effects its coefficients spread."""
-    left: Floats
-    """Products of what `z` leaves of the conditioned columns within groups, over the records."""
-    above: "_Level | None" = None
+    """By (record, random effect). For the slopes it has the intercept too."""
+    random_effects: int
+    """How many random effects its coefficients are shared among."""
+    within: Floats
+    """The mean cross-products of the conditioned columns' residuals on `z` within groups."""
+    intercepts: "_Level | None" = None
     """For the slopes, the level of their intercepts."""
 
     @property
@@ -49,63 +50,78 @@ class _Level:
         return int(self.codes.max()) + 1
 
     def spans(self, raw: Floats, names: Sequence[str]) -> bool:
-        """Whether it holds some of the user's columns, given by their conditioned coordinates."""
-        if self.above or (self.z == 1).all():
+        """Whether `z` spans some of the user's columns within every group.
+
+        `raw` has those columns' coordinates on the conditioned ones, which are called `names`.
+        """
+        if self.intercepts or (self.z == 1).all():
             # A large offset, as of a date, would hide what varies.
             raw = raw * (np.array(names) != "(Intercept)")[:, None]
-        left = (raw * (self.left @ raw)).sum(axis=0)
+        left = (raw * (self.within @ raw)).sum(axis=0)
         return bool((left <= _SPANNED * (raw**2).sum(axis=0)).all())
 
     def count(self, columns: Ints) -> int:
         """How many of a model's coefficients lie here, however its formula is spelt."""
-        spanned = np.linalg.eigvalsh(self.left[np.ix_(columns, columns)]) <= _SPANNED
-        return int(spanned.sum()) - (self.above.count(columns) if self.above else 0)
+        spanned = np.linalg.eigvalsh(self.within[np.ix_(columns, columns)]) <= _SPANNED
+        return int(spanned.sum()) - (self.intercepts.count(columns) if self.intercepts else 0)
 
 
 class Strata:
-    """For the models of one `Spec`."""
+    """Counts degrees of freedom for the models of one `Spec`."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
 
     @cached_property
     def levels(self) -> list[_Level]:
-        """The coarsest first."""
-        found = []
+        """The levels of every random term, the coarsest first."""
+        levels = []
         ones = np.ones((len(self.spec.w), 1))
         for block in self.spec.blocks:
             intercepts = self._level(block, ones, 1, None) if _has_intercept(block) else None
-            found += [intercepts] if intercepts else []
+            levels += [intercepts] if intercepts else []
             slopes = len(block.names) - bool(intercepts)
             if slopes and block.structure in ("us", "diag"):
-                found.append(self._level(block, block.w, slopes, intercepts))
-        return sorted(found, key=lambda level: level.units)
+                levels.append(self._level(block, block.w, slopes, intercepts))
+        return sorted(levels, key=lambda level: level.units)
 
-    def _level(self, block: Block, z: Floats, spread: int, above: _Level | None) -> _Level:
+    def _level(
+        self, block: Block, z: Floats, random_effects: int, intercepts: _Level | None
+    ) -> _Level:
         codes = self.spec.records.groups[block.group].codes
-        left = _left_within(codes, z, self.spec.w[:, :-1])
-        return _Level(block.group, codes, z, spread, left.T @ left / len(left), above)
+        residuals = _residuals_within(codes, z, self.spec.w[:, :-1])
+        return _Level(
+            block.group,
+            codes,
+            z,
+            random_effects,
+            residuals.T @ residuals / len(residuals),
+            intercepts,
+        )
 
     def of(
         self, columns: Ints, places: Mapping[str, Sequence[int]], working: Callable[[], Working]
     ) -> dict[str, Stratum]:
-        """`places` are those of each effect among a model's `columns`."""
-        found = {}
+        """Each effect's stratum. `places` are those of its columns among the model's `columns`.
+
+        `working` is called only if some effect lies at no one level.
+        """
+        strata = {}
         shares = None
         for name, own in ((name, list(own)) for name, own in places.items() if own):
             raw = self.spec.a[:-1, columns[own]]
-            if home := next((x for x in self.levels if x.spans(raw, self.spec.names)), None):
-                count = max(len(own), math.ceil(home.count(columns) / home.spread))
-                found[name] = Stratum(home.units, max(0, home.units - count))
+            if level := next((x for x in self.levels if x.spans(raw, self.spec.names)), None):
+                count = max(len(own), math.ceil(level.count(columns) / level.random_effects))
+                strata[name] = Stratum(level.units, max(0, level.units - count))
                 continue
-            shares = shares or Shares(self, columns, working())
+            shares = shares or VarianceShares(self, columns, working())
             stratum = shares.stratum(np.eye(len(columns))[own])
             if math.isfinite(stratum.residual_df):
-                found[name] = stratum
-        return found
+                strata[name] = stratum
+        return strata
 
 
-class Shares:
+class VarianceShares:
     """How the variance of one model's coefficients divides among the levels."""
 
     def __init__(self, strata: Strata, columns: Ints, working: Working) -> None:
@@ -116,8 +132,8 @@ class Shares:
         root = np.sqrt(weights)[:, None]
         parts = []
         for block, covariance in zip(spec.blocks, covariances):
-            sizes, axes = np.linalg.eigh(covariance)
-            own = block.w @ (axes * np.sqrt(np.maximum(sizes, 0)))
+            eigenvalues, eigenvectors = np.linalg.eigh(covariance)
+            own = block.w @ (eigenvectors * np.sqrt(np.maximum(eigenvalues, 0)))
             codes = spec.records.groups[block.group].codes
             parts.append(by_group(codes, int(codes.max()) + 1, root * own))
         z = sparse.hstack(parts, format="csc")
@@ -126,31 +142,35 @@ class Shares:
         effects = splu(inner, "MMD_AT_PLUS_A", 0.0).solve(z.T @ x)
         rest = x - z @ effects
         # X' inv(V) X as sums of squares, so that nothing cancels.
-        sizes, axes = np.linalg.eigh(rest.T @ rest + effects.T @ effects)
-        self._whiten = axes / np.sqrt(np.maximum(sizes, 1e-14 * sizes.max(initial=0)))
+        eigenvalues, eigenvectors = np.linalg.eigh(rest.T @ rest + effects.T @ effects)
+        self._whiten = eigenvectors / np.sqrt(
+            np.maximum(eigenvalues, 1e-14 * eigenvalues.max(initial=0))
+        )
 
         # The whitened coefficients are estimated by rest' y. Each level takes its part of that.
         rest = rest @ self._whiten
         pieces = []
         for level in self._levels:
-            left = _left_within(level.codes, root * level.z, rest)
+            left = _residuals_within(level.codes, root * level.z, rest)
             pieces.append(rest - left)
             rest = left
         self._variances = np.array([a.T @ a + (z.T @ a).T @ (z.T @ a) for a in (*pieces, rest)])
-        """By level, and last within all of them."""
+        """The whitened coefficients' covariance that comes from each level, and last from within
+        all.
+        """
         counts = np.linalg.solve(self._variances.sum(axis=0), self._variances).trace(
             axis1=1, axis2=2
         )
 
-        spent = max((level.units for level in self._levels), default=0)
+        between = max((level.units for level in self._levels), default=0)
         # With no dispersion to estimate, nothing is lost to few records.
-        within = max(len(x) - spent, spent) if spec.model.distribution.dispersion else math.inf
+        within = max(len(x) - between, between) if spec.model.distribution.dispersion else math.inf
         self._units = np.array([*(level.units for level in self._levels), within])
-        spreads = [*(level.spread for level in self._levels), 1]
+        spreads = [*(level.random_effects for level in self._levels), 1]
         self._df = np.maximum(self._units - counts / spreads, 1e-3)
 
     def stratum(self, combinations: Floats) -> Stratum:
-        """For the rows, which combine the model's conditioned coefficients."""
+        """The df of a joint test of the rows, which combine the conditioned coefficients."""
         directions = np.linalg.qr((combinations @ self._whiten).T)[0]
         parts = (directions.T @ self._variances @ directions).trace(axis1=1, axis2=2)
         shares = parts / parts.sum()
@@ -159,22 +179,18 @@ class Shares:
         weights = shares * ((groups == groups[:, None]) @ shares)
         by_units = weights @ (1 / self._units)
         by_df = weights @ (1 / self._df)
-        if by_df < 1 / _ENDLESS:
+        if by_df < 1 / _INFINITE_DF:
             return Stratum(math.inf, math.inf)
         return Stratum(round(1 / by_units, 3), round(1 / by_df, 3))
 
 
-def _left_within(codes: Ints, z: Floats, x: Floats) -> Floats:
-    """The residuals of `x` on `z`, by Gram-Schmidt in every group at once."""
-    rest = np.hstack([z, x])
-    members = by_group(codes, int(codes.max()) + 1, np.ones((len(codes), 1))).T
-    whole = (z**2).sum(axis=0)
-    for index in range(z.shape[1]):
-        column = rest[:, index, None].copy()
-        sums = members @ (rest * column)
-        size = np.where(sums[:, index] > 1e-16 * whole[index], sums[:, index], np.inf)
-        rest -= column * (sums / size[:, None])[codes]
-    return rest[:, z.shape[1] :]
+def _residuals_within(codes: Ints, z: Floats, x: Floats) -> Floats:
+    """The residuals of each column of `x`, regressed on `z` within every group."""
+    basis = GramSchmidt(1e-16, codes)
+    for column in z.T:
+        basis.add(column, scale=column @ column)
+    q = by_group(codes, int(codes.max()) + 1, np.column_stack(basis.columns))
+    return np.asarray(x - q @ (q.T @ x))
 
 
 def _has_intercept(block: Block) -> bool:

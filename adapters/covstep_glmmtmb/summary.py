@@ -10,26 +10,20 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from covstep.adapter import (
-    Contrast,
-    Estimate,
-    Fit,
-    Floats,
-    Ints,
-    Quadratic,
-    Stratum,
-    Summary,
-    parse,
-)
+from covstep.adapter import Contrast, Estimate, Fit, Floats, Ints, Quadratic, Stratum, Summary
+from covstep.adapter.toolkit import parse
 from covstep_glmmtmb.families import LINKS
-from covstep_glmmtmb.spec import Block, Matrix
-from covstep_glmmtmb.strata import Shares, Strata, Working
+from covstep_glmmtmb.spec import Block
+from covstep_glmmtmb.strata import Strata, VarianceShares, Working
 from covstep_glmmtmb.tape import Tape
 from covstep_shared.formula import summary as shared
 from covstep_shared.formula.contrasts import Contrasts
+from covstep_shared.formula.matrices import Matrix
 from covstep_shared.formula.refit import as_call
 from covstep_shared.formula.values import side_in_r
 from covstep_shared.r.frames import r_columns
+
+_FLAT = "the likelihood is flat in some direction, so there are no standard errors"
 
 
 class Optimum:
@@ -45,9 +39,11 @@ class Optimum:
         self.columns = columns
         self.x = x
         self.par = tape.natural(x)
+        """glmmTMB's parameters."""
         found = tape.call("random_parts", x)
         self.covariances = list[Floats]()
         self.modes = list[Floats]()
+        """By random term, its predicted effects by (level, effect)."""
         for block, own in zip(self.spec.blocks, found["blocks"]):
             self.modes.append(
                 own["modes"][: len(self.spec.records.groups[block.group].levels or ())]
@@ -55,6 +51,7 @@ class Optimum:
             self.covariances.append(own["covariance"])
 
     def _fitted(self, matrix: Matrix, own: Ints) -> Floats:
+        """The linear predictor of the dispersion or of the zero inflation."""
         return np.asarray(matrix.w @ self.par[own])
 
     def _predictors(self) -> tuple[Floats, Floats]:
@@ -68,12 +65,14 @@ class Optimum:
         )
 
     def _variance(self, mean: Floats) -> Floats:
+        """The family's variance of each record at this mean."""
         dispersion = np.exp(self._fitted(self.spec.dispersion, self.tape.dispersion))
         return np.asarray(
             self.spec.model.distribution.variance(mean, dispersion) / self.spec.trials
         )
 
     def working(self) -> Working:
+        """The linear mixed model that approximates this fit, with the weights of IRLS."""
         spec = self.spec
         _, eta = self._predictors()
         inverse = LINKS[spec.model.link].inverse
@@ -104,20 +103,24 @@ class Optimum:
         return shared.residuals(records, observed, population, residual, standardised)
 
     def _covariance(self, free: Ints) -> Floats | None:
-        """Of the parameters. One that is at its edge has no curvature, and counts as known."""
+        """The covariance of the `free` parameters, or None if this is no maximum.
+
+        A variance at zero has no curvature, and counts as known.
+        """
         information = self.tape.hessian(self.x, free) / 2
-        sizes, axes = np.linalg.eigh(information)
-        if sizes[0] < -0.01:
+        eigenvalues, eigenvectors = np.linalg.eigh(information)
+        if eigenvalues[0] < -0.01:
             return None
-        of_mean = (axes[: len(self.columns)] ** 2).sum(axis=0) > 0.5
-        inverse = np.where((sizes > 0.005) | of_mean, 1 / np.maximum(sizes, 1e-12), 0)
+        of_mean = (eigenvectors[: len(self.columns)] ** 2).sum(axis=0) > 0.5
+        inverse = np.where((eigenvalues > 0.005) | of_mean, 1 / np.maximum(eigenvalues, 1e-12), 0)
         scale = self.tape.scale[free]
-        return np.asarray(scale[:, None] * (axes * inverse @ axes.T) * scale)
+        return np.asarray(scale[:, None] * (eigenvectors * inverse @ eigenvectors.T) * scale)
 
     def _variances(self, block: Block, covariance: Floats, modes: Floats) -> Iterator[Estimate]:
-        back = np.linalg.inv(block.a)
-        natural = back @ covariance @ back.T
-        sds = (modes @ back.T).std(axis=0, ddof=1)
+        """One random term's variances and correlations, on the user's own columns."""
+        to_raw = np.linalg.inv(block.a)
+        natural = to_raw @ covariance @ to_raw.T
+        sds = (modes @ to_raw.T).std(axis=0, ddof=1)
         names = ["ar1"] if block.structure == "ar1" else block.names
         for i, name in enumerate(names):
             shrinkage = 1 - sds[i] / math.sqrt(natural[i, i])
@@ -132,16 +135,17 @@ class Optimum:
                 break
 
     def _others(self, free: Ints, covariance: Floats) -> Iterator[Estimate]:
+        """The estimates other than the mean's: zero inflation, dispersion and random terms."""
         spec = self.spec
         tape = self.tape
         for title, matrix, own in (
             ("zero inflation", spec.inflation, tape.inflation),
             (f"log {spec.model.distribution.dispersion}", spec.dispersion, tape.dispersion),
         ):
-            back = np.linalg.inv(matrix.a)
+            to_raw = np.linalg.inv(matrix.a)
             places = np.flatnonzero(np.isin(free, own))
-            errors = np.sqrt((back @ covariance[np.ix_(places, places)] @ back.T).diagonal())
-            for name, value, se in zip(matrix.names, back @ self.par[own], errors):
+            errors = np.sqrt((to_raw @ covariance[np.ix_(places, places)] @ to_raw.T).diagonal())
+            for name, value, se in zip(matrix.names, to_raw @ self.par[own], errors):
                 yield Estimate(f"{title}: {name}", value, "residual", se or None)
         for parts in zip(spec.blocks, self.covariances, self.modes):
             yield from self._variances(*parts)
@@ -151,18 +155,18 @@ class Optimum:
         columns = self.columns
         count = len(self.columns)
         free = np.append(columns, np.arange(len(self.tape.mean), self.tape.size))
-        found = self._covariance(free)
-        covariance = np.zeros((len(free),) * 2) if found is None else found
-        back = np.linalg.inv(spec.raw_to_orthonormal(self.gram, columns))
-        values = back @ self.par[columns]
-        own = back @ covariance[:count, :count] @ back.T
+        estimated = self._covariance(free)
+        covariance = np.zeros((len(free),) * 2) if estimated is None else estimated
+        to_raw = np.linalg.inv(spec.raw_to_orthonormal(self.gram, columns))
+        values = to_raw @ self.par[columns]
+        of_coefficients = to_raw @ covariance[:count, :count] @ to_raw.T
         names = [spec.names[column] for column in columns]
-        shares = Shares(strata, columns, self.working())
+        shares = VarianceShares(strata, columns, self.working())
 
         def stratum(weights: Floats) -> Stratum:
-            return shares.stratum(weights[None] @ back)
+            return shares.stratum(weights[None] @ to_raw)
 
-        errors = np.sqrt(own.diagonal())
+        errors = np.sqrt(of_coefficients.diagonal())
         of_each = map(stratum, np.eye(count))
         estimates = list(shared.coefficients(spec, self.effects, columns, values, errors, of_each))
         link = spec.model.link
@@ -179,11 +183,10 @@ class Optimum:
         summary = Summary(
             equations=(spec.equation(self.effects),),
             estimates=(*estimates, *self._others(free, covariance)),
-            contrasts=tuple(self._contrasts(contrasts, names, values, own, stratum)),
+            contrasts=tuple(self._contrasts(contrasts, names, values, of_coefficients, stratum)),
             random_effects=self._random_effects(),
-            covariance=None if found is None else pd.DataFrame(own, names, names),
-            flags=("the likelihood is flat in some direction, so there are no standard errors",)
-            * (found is None),
+            covariance=None if estimated is None else pd.DataFrame(of_coefficients, names, names),
+            flags=(_FLAT,) if estimated is None else (),
             labels=labels,
         )
         if not final:
@@ -194,14 +197,13 @@ class Optimum:
         mismatch = (
             f"plain glmmTMB gives it log likelihood {plain['loglik']:.3f}, not {fit.loglik:.3f}"
         )
+        agrees = abs(plain["loglik"] - (fit.loglik or 0)) <= 4 * fit.tolerance
         return replace(
             summary,
             residuals=self.residuals(),
             quadratic=self._quadratic(),
             files={"final_fit.rds": plain["rds"]},
-            failure=""
-            if abs(plain["loglik"] - (fit.loglik or 0)) <= 4 * fit.tolerance
-            else mismatch,
+            failure="" if agrees else mismatch,
         )
 
     def _contrasts(
@@ -219,7 +221,7 @@ class Optimum:
             yield shared.contrast(row, names, values, se, stratum(weights), is_ratio)
 
     def _quadratic(self) -> Quadratic:
-        """With the variances held where they are."""
+        """The log likelihood as a quadratic in every candidate's columns, at fixed variances."""
         tape = self.tape
         spec = self.spec
         information = tape.hessian(self.x, tape.mean) / 2
@@ -245,17 +247,18 @@ class Optimum:
         return shared.random_effects(self.spec.records, blocks)
 
     def _for_plain_fit(self, equation: str) -> dict[str, Any]:
+        """The arguments of `plain_fit` in R/fits.R."""
         spec = self.spec
         tape = self.tape
         model = self.spec.model
         blocks = []
         for block, own, covariance in zip(spec.blocks, tape.thetas, self.covariances):
             theta = self.par[own]
-            back = np.linalg.inv(block.a)
-            theta[: block.sds] += np.log(np.abs(back.diagonal()))[: block.sds]
+            to_raw = np.linalg.inv(block.a)
+            theta[: block.sds] += np.log(np.abs(to_raw.diagonal()))[: block.sds]
             levels = len(spec.records.groups[block.group].levels or ())
             found = {"structure": block.structure, "levels": levels, "theta": theta}
-            blocks.append(found | {"covariance": back @ covariance @ back.T})
+            blocks.append(found | {"covariance": to_raw @ covariance @ to_raw.T})
         sides = {"dispersion": model.dispersion, "inflation": model.inflation}
         return {
             "formula": as_call(parse(equation)),

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from covstep.adapter import Summary, parse
+from covstep.adapter import Summary
+from covstep.adapter.toolkit import parse
 from covstep_mixedlm.numerics.deviance import Fitted
 from covstep_mixedlm.spec import Lme4, Spec
 from covstep_shared.formula.refit import as_call
@@ -13,7 +14,10 @@ _AGREEMENT = 0.02
 
 
 def with_final_fit(summary: Summary, spec: Spec, lme4: Lme4, fitted: Fitted) -> Summary:
-    """`fitted` has the ML likelihood at the variances that lme4 should find, by either method."""
+    """The summary with final_fit.rds, and a failure if lme4 does not find our optimum.
+
+    `fitted` has the ML likelihood at the variances that lme4 should find, by ML or REML.
+    """
     loglik = -float(fitted.profile.deviance[0]) / 2
     blocks = []
     for grouping, root in zip(spec.groupings, fitted.roots):

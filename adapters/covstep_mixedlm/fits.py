@@ -26,11 +26,13 @@ _PERFECT = (
 )
 
 
-class _Laid(NamedTuple):
-    """A request as a row of columns. Its layout depends on the request alone."""
+class _Row(NamedTuple):
+    """A request as the columns to fit. They depend on the request alone, not on its batch."""
 
     shared: tuple[int, ...]
+    """The parent's columns, if the row begins with them, so that their work is shared."""
     row: list[int]
+    """The columns, with blanks for those that it lacks, and last the response."""
     tested: dict[str, list[int]]
     """The effects that get a stratum, with their places in the row."""
 
@@ -45,9 +47,12 @@ class Fits:
         self.entries = products.entries
         self.gram = products.gram
         self.response = products.blank - 1
+        """The response's column."""
         self._blank = products.blank
         self._aliased = len(independent(self.gram, np.arange(self.response))) < self.response
-        self._granule = min(4, max([1, *map(len, spec.columns.values())]))
+        """Whether some candidates' columns span another's."""
+        self._padding = min(4, max([1, *map(len, spec.columns.values())]))
+        """Rows grow from their parent's by multiples of this, with blanks."""
         forced = (one for one in spec.candidates.values() if one.block.forced)
         self._forced = {name for one in forced for name in (one.name, *one.lower)}
         self._a = np.pad(spec.a, (0, 1))
@@ -63,55 +68,61 @@ class Fits:
         )
 
     def columns(self, effects: Sequence[str]) -> Ints:
+        """The model's columns, less any that are aliased."""
         columns = self._spec.chosen(effects)
         return independent(self.gram, columns) if self._aliased else columns
 
     def fitted(self, columns: Ints, fit: Fit) -> Fitted:
+        """The model with these columns, at the variances of `fit`."""
         return self.batches.fitted(np.append(columns, self.response), self.entries.join(fit.warm))
 
     def restricted(self, columns: Ints, fit: Fit) -> tuple[Fitted, tuple[str, ...]]:
         """The same model by REML, and its flags."""
         batches = Batches(self.batches.products, RestrictedProfile)
         row = np.append(columns, self.response)
-        found, sizes = batches.fit(
-            Models(row[None]), self.entries.join(fit.warm)[None], batches.rough
+        optima, sizes = batches.fit(
+            Models(row[None]), self.entries.join(fit.warm)[None], batches.has_few_levels
         )
-        if not math.isfinite(found.deviance[0]):
-            cause = next(iter(found.failures[0]), "its likelihood has no maximum")
+        if not math.isfinite(optima.deviance[0]):
+            cause = next(iter(optima.failures[0]), "its likelihood has no maximum")
             raise SearchError(f"it cannot be fitted by REML: {cause}")
-        return batches.fitted(row, found.roots[0]), self._flags(sizes[0].tolist())
+        return batches.fitted(row, optima.roots[0]), self._flags(sizes[0].tolist())
 
-    def _lay(self, effects: Sequence[str], before: set[str], theirs: tuple[int, ...]) -> _Laid:
-        """A parent has the effects `before`, and the columns `theirs`."""
+    def _row(self, effects: Sequence[str], before: set[str], parent: tuple[int, ...]) -> _Row:
+        """The row for a model whose parent has the effects `before` and the columns `parent`."""
         columns = self.columns(effects).tolist()
         added = set(effects) - before
         have = set(columns)
-        lost = len(theirs) - len(have.intersection(theirs))
+        lost = len(parent) - len(have.intersection(parent))
         # A model that adds must keep all of its parent's columns to share them, for its strata.
-        if self.batches.shares and lost <= (0 if added else len(theirs) / 3):
-            shared = theirs
-            row = [column if column in have else self._blank for column in theirs]
-            row += sorted(have.difference(theirs))
+        if self.batches.shares and lost <= (0 if added else len(parent) / 3):
+            shared = parent
+            row = [column if column in have else self._blank for column in parent]
+            row += sorted(have.difference(parent))
         else:
             shared = ()
             row = columns
         # Padded so that most of a step's models are alike.
-        row += [self._blank] * ((len(theirs) - len(row)) % self._granule)
+        row += [self._blank] * ((len(parent) - len(row)) % self._padding)
         # A model that adds one effect is for testing it. In a small study the others matter too.
-        names = () if len(added) != 1 else effects if self.batches.rough else added
+        names = () if len(added) != 1 else effects if self.batches.has_few_levels else added
         tested = self._places(names, row)
-        return _Laid(shared, [*row, self.response], tested)
+        return _Row(shared, [*row, self.response], tested)
 
     def _places(self, effects: Collection[str], row: Sequence[int]) -> dict[str, list[int]]:
+        """Where each effect's columns stand in the row, if it has any."""
         found = self._spec.places(effects, np.array(row)) if effects else {}
         return {name: places for name, places in found.items() if places}
 
     def of(self, requests: Sequence[Request]) -> Iterator[Fit]:
-        """In batches, which are small where fits are slow, so that each is stored soon."""
+        """The requests' fits, in batches.
+
+        Those are small where fits are slow, to be stored soon.
+        """
         for _, group in groupby(requests, lambda request: (id(request.parent), request.thorough)):
             lead = (own := list(group))[0]
             start = self.entries.join(lead.parent.warm) if lead.parent else None
-            wide = lead.thorough or self.batches.rough
+            wide = lead.thorough or self.batches.has_few_levels
             size = self.batches.at_once(len(self._spec.chosen(lead.effects)) + 1) ** 2
             size = max(size, _SHARING) if self.batches.shares else size
             for first in range(0, len(own), size):
@@ -121,44 +132,45 @@ class Fits:
     def together(
         self, models: Sequence[Sequence[str]], parent: Fit | None, start: Floats | None, wide: bool
     ) -> list[Fit]:
-        """From `start`, and if `wide` from other starts too."""
+        """Fits models of one parent from the root of Psi `start`, and if `wide` from others too."""
         before = self._forced.union(parent.model if parent else ())
-        theirs = tuple(self.columns(list(before)).tolist())
-        laid = [self._lay(effects, before, theirs) for effects in models]
+        parent_columns = tuple(self.columns(list(before)).tolist())
+        rows = [self._row(effects, before, parent_columns) for effects in models]
         alike: dict[tuple[int, int], list[int]] = {}
-        for index, one in enumerate(laid):
+        for index, one in enumerate(rows):
             alike.setdefault((len(one.shared), len(one.row)), []).append(index)
         fits: dict[int, Fit] = {}
         for indices in alike.values():
-            fits |= zip(indices, self._fit([laid[index] for index in indices], start, wide))
+            fits |= zip(indices, self._fit([rows[index] for index in indices], start, wide))
         return [fits[index] for index in range(len(models))]
 
-    def _fit(self, laid: Sequence[_Laid], start: Floats | None, wide: bool) -> Iterator[Fit]:
+    def _fit(self, rows: Sequence[_Row], start: Floats | None, wide: bool) -> Iterator[Fit]:
+        """Fits rows of one length as one stack."""
         spec = self._spec
         entries = self.entries
-        models = Models(np.array([one.row for one in laid]), np.array(laid[0].shared, np.intp))
-        starts = None if start is None else start[None].repeat(len(laid), axis=0)
-        found, sizes = self.batches.fit(models, starts, wide)
-        deviances = found.deviance.tolist()
-        last = found.solution[:, -1:]
+        models = Models(np.array([one.row for one in rows]), np.array(rows[0].shared, np.intp))
+        starts = None if start is None else start[None].repeat(len(rows), axis=0)
+        optima, sizes = self.batches.fit(models, starts, wide)
+        deviances = optima.deviance.tolist()
+        last = optima.solution[:, -1:]
 
         tested = {
             (index, name): places
-            for index, one in enumerate(laid)
+            for index, one in enumerate(rows)
             for name, places in one.tested.items()
             if math.isfinite(deviances[index])
         }
         wanted = [(index, places) for (index, _), places in tested.items()]
-        strata: list[dict[str, Stratum]] = [{} for _ in laid]
-        counted = self.batches.strata(models, found.roots, wanted, start)
+        strata: list[dict[str, Stratum]] = [{} for _ in rows]
+        counted = self.batches.strata(models, optima.roots, wanted, start)
         for (index, name), own in zip(tested, counted):
             strata[index][name] = own
 
-        values = self.coefficients(models.columns[:, :-1], found.solution / last).tolist()
-        roots = entries.split(found.roots)
+        values = self.coefficients(models.columns[:, :-1], optima.solution / last).tolist()
+        roots = entries.split(optima.roots)
         components = variances(spec, roots, last[:, 0] ** -2 / len(spec.w))
-        for index, (one, *warm) in enumerate(zip(laid, *(own.tolist() for own in roots))):
-            retries = tuple(found.failures[index])
+        for index, (one, *warm) in enumerate(zip(rows, *(own.tolist() for own in roots))):
+            retries = tuple(optima.failures[index])
             if not math.isfinite(deviances[index]):
                 reason = _PERFECT if deviances[index] < 0 else retries[0]
                 yield Fit.failed(reason, retries=retries, basis=self._basis)
@@ -178,7 +190,11 @@ class Fits:
             )
 
     def coefficients(self, rows: Ints, contrasts: Floats) -> Floats:
-        """The fixed effects on the raw columns, for models that may have blanks."""
+        """The fixed effects on the raw columns, by (model, column).
+
+        `rows` are the models' columns, which may be blanks, and `contrasts` their (-b, 1) on the
+        conditioned ones.
+        """
         a = self._a.take(rows[:, :, None] * len(self._a) + rows[:, None])
         np.einsum("mii->mi", a)[blank := rows == self._blank] = 1
         for own, row, used in zip(a, rows, ~blank) if self._aliased else ():
@@ -187,6 +203,9 @@ class Fits:
         return np.asarray(np.linalg.solve(a, wanted[..., None])[..., 0])
 
     def _flags(self, sizes: Sequence[float]) -> tuple[str, ...]:
+        """A flag for each grouping factor with a zero among `sizes`, the roots of Psi's
+        eigenvalues.
+        """
         if all(sizes):
             return ()
         return tuple(

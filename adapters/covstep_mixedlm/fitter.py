@@ -52,14 +52,14 @@ ABILITIES = (
 
 
 class MixedFitter:
-    """For one `Spec`."""
+    """Fits any model of one `Spec`."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._fits = Fits(spec)
         self._columns = self._fits.columns
         self._fitted = self._fits.fitted
-        self._every = np.arange(self._fits.response)
+        self._all_columns = np.arange(self._fits.response)
 
     def versions(self) -> Mapping[str, str]:
         return VERSIONS
@@ -103,7 +103,7 @@ class MixedFitter:
         self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
     ) -> dict[str, Prediction]:
         """A score test: the drop in deviance with Psi held where it is."""
-        s = self._fitted(self._every, fit).s
+        s = self._fitted(self._all_columns, fit).s
 
         def unexplained(columns: Ints) -> float:
             chosen = np.append(columns, self._fits.response)
@@ -122,7 +122,10 @@ class MixedFitter:
     def null_drops(
         self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
     ) -> list[float | None]:
-        """On responses simulated from `fit`, which are fitted together as further columns."""
+        """The drops on responses simulated from `fit`: a parametric bootstrap.
+
+        The responses are fitted together, as further columns.
+        """
         spec = self._spec
         entries = self._fits.entries
         start = self._fits.entries.join(fit.warm)
@@ -135,9 +138,9 @@ class MixedFitter:
         for model in (effects, (*effects, added)):
             shared = np.searchsorted(kept, self._columns(model))
             rows = np.array([[*shared, len(kept) + index] for index in range(len(numbers))])
-            found, _ = batches.fit(Models(rows), starts, batches.rough)
-            deviances.append(found.deviance.tolist())
-            starts = np.where(np.isfinite(found.deviance)[:, None, None], found.roots, starts)
+            optima, _ = batches.fit(Models(rows), starts, batches.has_few_levels)
+            deviances.append(optima.deviance.tolist())
+            starts = np.where(np.isfinite(optima.deviance)[:, None, None], optima.roots, starts)
         # The last digits of the cross-products depend on which responses came together.
         return [round(a - b, 5) if math.isfinite(a - b) else None for a, b in zip(*deviances)]
 
@@ -169,7 +172,7 @@ class MixedFitter:
                 at = self._fits.batches.fitted(np.append(columns, self._fits.response), root)
             summary = with_final_fit(summary, self._spec, lme4, at)
         # With the variances held where they are.
-        s = self._fitted(self._every, fit).s / fitted.sigma2
+        s = self._fitted(self._all_columns, fit).s / fitted.sigma2
         weights = self._spec.weights(self._fits.gram, columns, self._fits.response)
         quadratic = Quadratic.profiled(s[:-1, :-1], s[-1, :-1], self._spec.columns, weights)
         return replace(summary, quadratic=quadratic)

@@ -9,7 +9,10 @@ from covstep_shared.formula.given import GivenFit
 
 
 def check(given: GivenFit, spec: Spec) -> None:
-    """`spec` is the user's formula alone, on the fit's own records."""
+    """Refuses a given fit that is not the model which we read.
+
+    `spec` is the user's formula alone, on the fit's own records.
+    """
     given.check_records(spec.records, spec.response, np.ones(len(spec.w)), spec.offset)
     given.coefficients(given.mean, spec.w[:, :-1], "fixed effects")
     blocks = [("us", g.codes, g.z[:, block]) for g in spec.groupings for block in g.blocks]
@@ -26,5 +29,5 @@ def check(given: GivenFit, spec: Spec) -> None:
 
 
 def _root(covariance: Floats) -> Floats:
-    sizes, axes = np.linalg.eigh(covariance)
-    return np.asarray(axes * np.sqrt(np.maximum(sizes, 0)))
+    eigenvalues, eigenvectors = np.linalg.eigh(covariance)
+    return np.asarray(eigenvectors * np.sqrt(np.maximum(eigenvalues, 0)))

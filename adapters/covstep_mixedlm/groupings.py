@@ -1,6 +1,7 @@
 """The random-effects structure: grouping factors, their columns, and how they nest."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -8,9 +9,8 @@ from scipy.linalg import block_diag
 from covstep.adapter import InputError, Records
 from covstep_mixedlm.spec import Grouping, Spec
 from covstep_shared.formula.candidates import Candidate
-from covstep_shared.formula.design import Design
-from covstep_shared.formula.model import Formula, RandomBlock
-from covstep_shared.formula.terms import term_text
+from covstep_shared.formula.matrices import Matrix, random_matrices
+from covstep_shared.formula.model import Formula
 from covstep_shared.formula.values import Values, one_column
 
 MAX_PER_LEVEL = 12
@@ -21,16 +21,19 @@ MAX_OUTSIDE = 3000
 def build(
     formula: Formula, candidates: Sequence[Candidate], records: Records, values: Values
 ) -> Spec:
+    """The formula and its candidates on these records."""
     groupings = _groupings(formula, records, values)
     response = one_column(formula.response, records, "the response")
     return Spec.of(formula, candidates, records, values, response, groupings=groupings)
 
 
 def _groupings(formula: Formula, records: Records, values: Values) -> tuple[Grouping, ...]:
-    blocks: dict[str, list[RandomBlock]] = {}
-    for block in formula.random:
-        blocks.setdefault(":".join(block.group), []).append(block)
-    groupings = [_grouping(name, found, records, values) for name, found in blocks.items()]
+    """The grouping factors, the one with the most random effects first."""
+    by_name: dict[str, list[Matrix]] = {}
+    matrices = random_matrices(formula, records, values, drops_aliased=False)
+    for block, matrix in zip(formula.random, matrices):
+        by_name.setdefault(block.group_name, []).append(matrix)
+    groupings = [_grouping(name, own, records) for name, own in by_name.items()]
     groupings.sort(key=lambda grouping: -grouping.total)
     if (outside := sum(g.total for g in groupings[1:])) > MAX_OUTSIDE:
         raise InputError(
@@ -40,39 +43,28 @@ def _groupings(formula: Formula, records: Records, values: Values) -> tuple[Grou
     return tuple(groupings)
 
 
-def _grouping(
-    name: str, blocks: Sequence[RandomBlock], records: Records, values: Values
-) -> Grouping:
+def _grouping(name: str, matrices: Sequence[Matrix], records: Records) -> Grouping:
+    """One grouping factor, from the columns of each of its random terms."""
     column = records.groups[name]
     levels = len(column.levels or ())
-    if not 1 < levels < len(records):
-        problem = "only one level" if levels == 1 else "a level for every record"
+    if levels >= len(records):
         raise InputError(
-            f"The grouping factor {name} has {problem}, so its variance is unknowable."
+            f"The grouping factor {name} has a level for every record, so its variance is "
+            "unknowable."
         )
-    z = []
-    inverses = []
-    slices = []
-    names: list[str] = []
-    for block in blocks:
-        design = Design(block.terms, values, len(records))
-        for term, columns in zip(block.terms, design.add_all(block.terms, values)):
-            if not columns:
-                raise InputError(
-                    f"The random effect of {term_text(term)} by {name} is constant, or aliased "
-                    "with another. Remove it."
-                )
-        size = len(design.names)
-        z.append(design.w[:, :size])
-        inverses.append(np.linalg.inv(design.a[:size, :size]))
-        slices.append(slice(len(names), len(names) + size))
-        names += design.names
-    if len(set(names)) < len(names):
-        raise InputError(f"The formula gives {name} the same random effect twice. Keep one.")
-    if len(names) > MAX_PER_LEVEL:
-        raise InputError(f"{name} has {len(names)} random effects; the limit is {MAX_PER_LEVEL}.")
-    natural = block_diag(*inverses)
-    return Grouping(name, column.codes, levels, np.hstack(z), natural, tuple(names), tuple(slices))
+    terms = tuple(term for matrix in matrices for term in matrix.names)
+    if len(terms) > MAX_PER_LEVEL:
+        raise InputError(f"{name} has {len(terms)} random effects; the limit is {MAX_PER_LEVEL}.")
+    ends = accumulate((len(matrix.names) for matrix in matrices), initial=0)
+    return Grouping(
+        name=name,
+        codes=column.codes,
+        levels=levels,
+        z=np.hstack([matrix.w for matrix in matrices]),
+        to_natural=block_diag(*(np.linalg.inv(matrix.a) for matrix in matrices)),
+        terms=terms,
+        blocks=tuple(slice(start, stop) for start, stop in pairwise(ends)),
+    )
 
 
 def inseparable(groupings: Sequence[Grouping]) -> list[str]:

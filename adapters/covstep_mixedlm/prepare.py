@@ -22,7 +22,7 @@ from covstep_shared.formula.candidates import read_candidates
 from covstep_shared.formula.given import GivenFit
 from covstep_shared.formula.model import Formula, parse_formula
 from covstep_shared.formula.refit import data_for_refit
-from covstep_shared.formula.starting import separated
+from covstep_shared.formula.starting import split_candidates
 
 # Past either size a fit takes long enough to be worth a worker process.
 SLOW_OUTSIDE = 600
@@ -104,7 +104,7 @@ def prepare(study: Study) -> Problem:
     if base.given and base.own_table:
         own = shared.records_as_fitted(study, base.own_table, base.formula)
         check(base.given, build(base.formula, [], *own))
-    formula, candidates, notes = separated(base.formula, declared, values, len(records))
+    formula, candidates, notes = split_candidates(base.formula, declared, values, len(records))
     spec = build(formula, candidates, records, values)
     lme4 = base.lme4 and replace(base.lme4, data=data_for_refit(table, records, whole=True))
     spec = replace(spec, shown=shared.shown_values(study, records), lme4=lme4)

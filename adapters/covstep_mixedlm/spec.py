@@ -19,6 +19,7 @@ class Grouping:
 
     name: str
     codes: Ints
+    """By record, its level."""
     levels: int
     z: Floats
     """Records by random effects, orthonormal within each block."""
@@ -26,6 +27,7 @@ class Grouping:
     """Turns random effects on `z` into ones on the user's columns."""
     terms: tuple[str, ...]
     blocks: tuple[slice, ...]
+    """The sets of random effects that may correlate, as places among `terms`."""
 
     @property
     def size(self) -> int:
@@ -57,7 +59,7 @@ class Spec(Fixed):
     lme4: Lme4 | None = None
 
     def residuals(self, columns: Ints, contrast: Floats) -> Floats:
-        """The response less a model's fixed effects."""
+        """The response less a model's fixed effects. `contrast` is (-b, 1) on its `columns`."""
         weights = np.zeros(self.w.shape[1])
         weights[np.append(columns, -1)] = contrast
         return self.w @ weights

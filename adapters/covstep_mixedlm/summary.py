@@ -37,8 +37,8 @@ def variances(spec: Spec, roots: Sequence[Floats], sigma2: Floats) -> list[dict[
             for i in range(block.start, block.stop):
                 for j in range(block.start, i):
                     scale = np.sqrt(covariance[:, i, i] * covariance[:, j, j])
-                    found = (covariance[:, i, j] / np.where(scale, scale, np.nan)).clip(-1, 1)
-                    columns[f"cor({terms[j]}, {terms[i]} | {grouping.name})"] = found.tolist()
+                    correlation = (covariance[:, i, j] / np.where(scale, scale, np.nan)).clip(-1, 1)
+                    columns[f"cor({terms[j]}, {terms[i]} | {grouping.name})"] = correlation.tolist()
     columns[_RESIDUAL] = sigma2.tolist()
     rows = zip(*columns.values())
     return [{name: x for name, x in zip(columns, row) if not math.isnan(x)} for row in rows]
@@ -53,14 +53,14 @@ def summarise(
     fitted: Fitted,
     final: bool,
 ) -> Summary:
-    """`fitted` is by REML, and `values` are its fixed effects."""
+    """The summary of a model. `fitted` is by REML, and `values` are its fixed effects."""
     assert isinstance(fitted.profile, RestrictedProfile)
     satterthwaite = Satterthwaite(fitted.profile)
     a = spec.raw_to_orthonormal(gram, columns)
-    # The coefficients' covariance is spread @ spread'.
-    spread = math.sqrt(fitted.sigma2) * np.linalg.solve(a, fitted.inverse[:-1, :-1])
-    errors = np.linalg.norm(spread, axis=1)
-    strata = (Stratum(df, df) for df in satterthwaite.df(spread).tolist())
+    # The coefficients' covariance is root @ root'.
+    root = math.sqrt(fitted.sigma2) * np.linalg.solve(a, fitted.inverse[:-1, :-1])
+    errors = np.linalg.norm(root, axis=1)
+    strata = (Stratum(df, df) for df in satterthwaite.df(root).tolist())
     estimates = list(shared.coefficients(spec, effects, columns, values, errors, strata))
 
     predicted = [own[0] for own in fitted.predicted(fitted.contrast)]
@@ -75,20 +75,20 @@ def summarise(
 
     names = [spec.names[index] for index in columns]
     flags = []
-    if final and (tangled := inseparable(spec.groupings)):
+    if final and (confounded := inseparable(spec.groupings)):
         flags.append(
-            f"the design cannot separate the variances of {listing(tangled)}: other values fit "
+            f"the design cannot separate the variances of {listing(confounded)}: other values fit "
             "equally well. The tests stand, but simplify the random effects before reporting them"
         )
     contrasts = Contrasts(spec, columns)
     return Summary(
         equations=(spec.equation(effects),),
         flags=tuple(flags),
-        covariance=pd.DataFrame(spread @ spread.T, names, names) if final else None,
+        covariance=pd.DataFrame(root @ root.T, names, names) if final else None,
         labels=_LABELS | contrasts.labels(),
         estimates=tuple(estimates),
         contrasts=tuple(
-            _contrasts(list(contrasts.of(effects)), names, values, spread, satterthwaite)
+            _contrasts(list(contrasts.of(effects)), names, values, root, satterthwaite)
         ),
         random_effects=shared.random_effects(
             spec.records, ((g.name, g.terms, b) for g, b in zip(spec.groupings, natural))
@@ -101,10 +101,11 @@ def _contrasts(
     rows: Sequence[tuple[str, str, Floats]],
     names: Sequence[str],
     values: Floats,
-    spread: Floats,
+    root: Floats,
     satterthwaite: Satterthwaite,
 ) -> Iterator[Contrast]:
-    directions = np.array([weights for *_, weights in rows]).reshape(len(rows), len(names)) @ spread
+    """The forest plot's rows. The coefficients' covariance is root @ root'."""
+    directions = np.array([weights for *_, weights in rows]).reshape(len(rows), len(names)) @ root
     errors = np.linalg.norm(directions, axis=1).tolist()
     for row, se, df in zip(rows, errors, satterthwaite.df(directions).tolist()):
         yield shared.contrast(row, names, values, se, Stratum(df, df))

@@ -17,7 +17,10 @@ MOST_RECORDS = 20_000
 def simulate(
     groupings: Sequence[Grouping], roots: Sequence[Floats], rng: np.random.Generator
 ) -> Floats:
-    """A drop depends neither on the fixed effects that both models have, nor on the scale."""
+    """A response from the model with these roots of Psi, no fixed effects and sigma = 1.
+
+    A drop depends neither on the fixed effects that both models have, nor on the scale.
+    """
     noise = rng.standard_normal(len(groupings[0].codes))
     for grouping, root in zip(groupings, roots):
         effects = rng.standard_normal((grouping.levels, grouping.size)) @ root.T
@@ -26,6 +29,7 @@ def simulate(
 
 
 def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
+    """Sentences on skewed counts, an omitted random slope, and serial correlation."""
     records = spec.records
     subject = spec.records.subject
     subjects = records.subjects.codes
@@ -44,23 +48,23 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
     residuals = spec.residuals(columns, fitted.contrast)
     random = list[Floats]()
     for grouping, (effects,) in zip(spec.groupings, fitted.predicted(fitted.contrast)):
-        home = np.empty(subjects.max() + 1, dtype=np.intp)
-        home[subjects] = grouping.codes
-        if (home[subjects] == grouping.codes).all():
+        level_of_subject = np.empty(subjects.max() + 1, dtype=np.intp)
+        level_of_subject[subjects] = grouping.codes
+        if (level_of_subject[subjects] == grouping.codes).all():
             random += list(grouping.z[rows].T)
         else:
             residuals = residuals - np.vecdot(grouping.z, effects.T[grouping.codes])
     within = WithinResiduals(subjects[rows], residuals[rows], random)
-    found = []
+    faults = []
     y = spec.response
     if 0 <= y.min() < 5 and not (y % 1).any() and ((y - y.mean()) ** 3).mean() > y.std() ** 3:
-        found.append(
+        faults.append(
             f"{spec.formula.response.text} looks like skewed counts, which a normal error does not "
             'suit, so no test can be trusted. Use family = "nbinom2" or "poisson", with backend = '
             '"glmmtmb".'
         )
     if slopes := within.omitted({name: values[rows] for name, values in varying.items()}):
-        found.append(
+        faults.append(
             f"The slope of {listing(slopes)} differs between subjects, and the base model does not "
             f"allow for that, so null effects enter too often. Add ({slopes[0]} | {subject})."
         )
@@ -68,33 +72,34 @@ def examine(spec: Spec, columns: Ints, fitted: Fitted) -> list[str]:
             subjects[rows], residuals[rows], [*random, varying[slopes[0]][rows]]
         )
     if correlation := within.serial():
-        found.append(
+        faults.append(
             f"A subject's neighbouring residuals are correlated (by about {correlation:.2f}), so "
             "null effects enter too often. Mend the shape of the trend, or add "
             f"ar1(0 + factor({time or 'visit'}) | {subject}), "
             'with backend = "glmmtmb".'
         )
-    return found
+    return faults
 
 
 def robust(spec: Spec, effects: Sequence[str], columns: Ints, fitted: Fitted) -> dict[str, float]:
+    """By effect, the p-value of a cluster-robust test. Empty if the factors are crossed."""
     if isinstance(units := resampling_units(spec.records), str) or not effects:
         return {}
 
-    def weighted(values: Floats, weights: Floats) -> Floats:
+    def times_vinv(values: Floats, weights: Floats) -> Floats:
         """inv(V) x = x - Z Psi Z' inv(V) x, for rows x that are [X y] times `weights`."""
         for grouping, own in zip(spec.groupings, fitted.predicted(weights)):
             values = values - np.einsum("na,pan->pn", grouping.z, own.take(grouping.codes, 2))
         return values
 
-    (residuals,) = weighted(spec.residuals(columns, fitted.contrast)[None], fitted.contrast)
+    (residuals,) = times_vinv(spec.residuals(columns, fitted.contrast)[None], fitted.contrast)
     scores = np.array([np.bincount(units, spec.w[:, c] * residuals) for c in columns], float).T
     information = fitted.s[:-1, :-1]
     if len(scores) <= MANY_CLUSTERS and len(scores) * len(columns) ** 2 < 1e7:
         x = spec.w.T[columns]
-        turned = weighted(x, np.eye(len(columns) + 1)[:-1])
+        vinv_x = times_vinv(x, np.eye(len(columns) + 1)[:-1])
         members = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])
-        information = np.array([x[:, rows] @ turned[:, rows].T for rows in members])
+        information = np.array([x[:, rows] @ vinv_x[:, rows].T for rows in members])
     return robust_p_values(
         -fitted.contrast[:-1], scores, information, spec.places(effects, columns)
     )

@@ -15,7 +15,7 @@ from covstep_nlmixr2.solve.by_dose import amounts_by_dose
 from covstep_nlmixr2.solve.program import OUTPUT
 
 _MOST_DECIDED = 20
-"""Subjects, since that evaluation is slow."""
+"""The most subjects that `by_dose` is asked about, since it is slow."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Agreement:
 
 
 def _differ(ours: Floats, theirs: Floats, relative: float, floor: Floats) -> Floats:
-    """By observation. The first axis is summed over. What neither could solve is no difference."""
+    """By observation, whether any row differs. What neither side could solve is no difference."""
     close = np.abs(ours - theirs) <= relative * np.abs(ours) + floor
     both_failed = ~np.isfinite(ours) & ~np.isfinite(theirs)
     return np.asarray(~(close | both_failed).all(axis=0))
@@ -37,36 +37,44 @@ def _differ(ours: Floats, theirs: Floats, relative: float, floor: Floats) -> Flo
 def agreement(
     engine: Engine, inputs: Floats, varying: dict[int, Floats], outputs: dict[str, Floats]
 ) -> Agreement:
-    """`outputs` is what rxode2 gave for this one set of inputs, with the probes."""
+    """Holds the exact solver against rxode2, for one set of inputs.
+
+    `outputs` is what rxode2 gave for that set, with the probes.
+    """
     program = engine.program
     subjects = np.arange(inputs.shape[2])
     values = engine.values(subjects, inputs, varying)
     rows = np.flatnonzero(values.regimen.evid == 0)
-    theirs = {state: outputs[f"amount in {state}"] for state in program.live}
-    solved = np.isfinite(sum(theirs.values(), np.zeros((1, len(rows)))))[0]
+    rxode2_amounts = {state: outputs[f"amount in {state}"] for state in program.needed_states}
+    solved = np.isfinite(sum(rxode2_amounts.values(), np.zeros((1, len(rows)))))[0]
 
+    # First the equations, at rxode2's amounts.
     lines = program.slice([*program.outputs.targets, *engine.compiler.shape["probes"]])
-    ours = values.evaluate(lines, rows, theirs)[:, 0]
-    given = np.array([outputs[name.removeprefix(OUTPUT)][0] for name in lines.targets])
-    scale = np.nan_to_num(np.abs(given), posinf=0).max(axis=1, keepdims=True)
-    if _differ(ours, given, 1e-7, 1e-9 * scale + 1e-12)[solved].any():
+    ours = values.evaluate(lines, rows, rxode2_amounts)[:, 0]
+    rxode2_values = np.array([outputs[name.removeprefix(OUTPUT)][0] for name in lines.targets])
+    scale = np.nan_to_num(np.abs(rxode2_values), posinf=0).max(axis=1, keepdims=True)
+    if _differ(ours, rxode2_values, 1e-7, 1e-9 * scale + 1e-12)[solved].any():
         return Agreement("rxode2 reads its equations in another way")
-    # The others may jump at the very time of a sample, and show later if they are wrong.
-    shown = [program.live.index(program.states[number]) for number in program.shown]
-    if not shown:
+    # Then the amounts that predictions read. The others may jump at the very time of a sample, and
+    # show later if they are wrong.
+    read = [
+        program.needed_states.index(program.states[number])
+        for number in program.observed_compartments
+    ]
+    if not read:
         return Agreement()
 
-    amounts = exact.amounts(program, values)[shown, 0]
+    amounts = exact.amounts(program, values)[read, 0]
     owners: Ints = values.regimen.subjects[rows]
     largest = np.zeros((len(subjects), len(amounts)))
     np.fmax.at(largest, owners, np.abs(amounts.T))
     floor = 1e-5 * largest[owners].T + 1e-7
-    differ = _differ(amounts, np.vstack(list(theirs.values()))[shown], 1e-4, floor)
+    differ = _differ(amounts, np.vstack(list(rxode2_amounts.values()))[read], 1e-4, floor)
     disputed = np.unique(owners[differ.astype(bool)])
     for subject in disputed[:_MOST_DECIDED]:
         one = np.array([subject])
         alone = engine.values(one, inputs[..., one], varying)
-        plain = amounts_by_dose(program, alone)[shown]
+        plain = amounts_by_dose(program, alone)[read]
         own = owners == subject
         if _differ(amounts[:, own], plain, 1e-5, floor[:, own]).any():
             return Agreement("its closed form is not what the doses give one by one")

@@ -25,13 +25,16 @@ def _root() -> Path:
 
 
 def contents(private: Path) -> set[str]:
-    """Its files, but for the marks by which rxode2 knows its own folder."""
+    """The files in R's private folder, but for the marks by which rxode2 knows it."""
     files = (path.relative_to(private) for path in private.rglob("*") if path.is_file())
     return {str(path) for path in files if path.suffix != ".md5" or len(path.parts) > 1}
 
 
 def restore(key: str, private: Path) -> bool:
-    """Whether anything was put in `private`. A damaged entry gives nothing."""
+    """Unpacks an entry into `private`, and says whether that added anything.
+
+    A damaged entry adds nothing.
+    """
     entry = _root() / f"{key}.zip"
     present = contents(private)
     try:
@@ -49,7 +52,10 @@ def restore(key: str, private: Path) -> bool:
 
 
 def store(key: str, private: Path, names: Collection[str]) -> None:
-    """A cache that cannot be written costs only time."""
+    """Keeps these files of `private` under `key`.
+
+    A cache that cannot be written costs only time.
+    """
     with suppress(OSError):
         # What is in it gets loaded as code, so it is the user's alone.
         _root().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -59,4 +65,7 @@ def store(key: str, private: Path, names: Collection[str]) -> None:
                     archive.write(private / name, name)
             staged.replace(_root() / f"{key}.zip")
         for old in sorted(_root().iterdir(), key=os.path.getmtime, reverse=True)[MOST_ENTRIES:]:
-            shutil.rmtree(old) if old.is_dir() else old.unlink()
+            if old.is_dir():
+                shutil.rmtree(old)
+            else:
+                old.unlink()

@@ -7,38 +7,41 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import Confirmation, Fit
-from covstep_nlmixr2.judging import FAILURES
-from covstep_nlmixr2.optimise.direct import Direct, Evaluation
+from covstep_nlmixr2.optimise.direct import DirectLikelihood, Evaluation
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, SMALLEST_VARIANCE
 from covstep_nlmixr2.scoring import Optimum, Score, scores
 from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.attempts import FAILURES
 from covstep_shared.r.session import RLost
 
 ENGINE = "nlmixr2"
 
 
 def confirmations(spec: Spec, models: Sequence[tuple[Sequence[str], Fit]]) -> list[Confirmation]:
+    """Has nlmixr2 score each model at covstep's estimates, and judges any difference."""
     optima = [Optimum.of(spec.layout(effects), fit) for effects, fit in models]
-    found = _scores_or_errors(spec, optima, spec.time_limit(models[0][1]))
-    return [_judged(spec, fit, at, score) for (_, fit), at, score in zip(models, optima, found)]
+    results = _scores_or_errors(spec, optima, spec.time_limit(models[0][1]))
+    return [_judged(spec, fit, at, score) for (_, fit), at, score in zip(models, optima, results)]
 
 
 def _scores_or_errors(spec: Spec, optima: Sequence[Optimum], seconds: float) -> list[Score | str]:
+    """nlmixr2's score of each optimum, or the error that it gave."""
     session = spec.engine.session
     with suppress(*FAILURES), session.limit(len(optima) * seconds):
         return list(scores(spec.engine, optima))
     # One bad model, or one crash, must not cost the others their check.
-    found: list[Score | str] = []
+    results: list[Score | str] = []
     for optimum in optima:
         try:
             with session.limit(seconds):
-                found += scores(spec.engine, [optimum])
+                results += scores(spec.engine, [optimum])
         except FAILURES as error:
-            found.append(str(error))
-    return found
+            results.append(str(error))
+    return results
 
 
 def _judged(spec: Spec, fit: Fit, optimum: Optimum, score: Score | str) -> Confirmation:
+    """Confirms a fit if nlmixr2 agrees with it, or else if the direct evaluation does."""
     ofv = fit.deviance - len(spec.observed) * LOG_2PI
     allowed = spec.allowed_gap(fit)
     if isinstance(score, str):
@@ -52,27 +55,30 @@ def _judged(spec: Spec, fit: Fit, optimum: Optimum, score: Score | str) -> Confi
 
     try:
         with spec.engine.session.limit(5 * spec.time_limit(fit)):
-            found = _direct(spec, optimum).evaluate(optimum.etas)
+            direct = _direct(spec, optimum).evaluate(optimum.etas)
     except FAILURES as error:
         failure = f"{difference}, and a direct evaluation failed: {error}"
         return Confirmation(ENGINE, failure=failure, transient=isinstance(error, RLost))
     # On a kink a mode has a slope, and can still not be bettered.
-    unsettled = 0 if optimum.layout.population.has_jumps else found.unsettled.sum()
-    if not abs(gap := found.each.sum() - unsettled - ofv) <= allowed:
+    gain_left = 0 if optimum.layout.population.has_jumps else direct.gain_left.sum()
+    if not abs(gap := direct.each.sum() - gain_left - ofv) <= allowed:
         text = f"a direct evaluation is {gap:+.3g} from covstep's too"
         return Confirmation(ENGINE, failure=f"{difference}, and {text}")
     if isinstance(score, Score):
-        difference += f", likely because {next(_reasons(spec, optimum, found, score))}"
+        difference += f", likely because {next(_reasons(spec, optimum, direct, score))}"
     return Confirmation(ENGINE, difference)
 
 
-def _direct(spec: Spec, optimum: Optimum) -> Direct:
-    """The exact solver cannot judge itself. So rxode2 takes its place, if it predicts otherwise."""
-    own = Direct(optimum.layout, spec.predictor, spec.approximation, optimum.x)
+def _direct(spec: Spec, optimum: Optimum) -> DirectLikelihood:
+    """The direct likelihood, on a solver that can be trusted.
+
+    The exact solver cannot judge itself. So rxode2 takes its place, if it predicts otherwise.
+    """
+    own = DirectLikelihood(optimum.layout, spec.predictor, spec.approximation, optimum.x)
     if not spec.engine.exact or spec.rxode2_misses:
         return own
     by_rxode2 = replace(spec, engine=replace(spec.engine, exact=False)).predictor
-    other = Direct(optimum.layout, by_rxode2, spec.approximation, optimum.x)
+    other = DirectLikelihood(optimum.layout, by_rxode2, spec.approximation, optimum.x)
     ours = own.predictions(optimum.etas)
     theirs = other.predictions(optimum.etas)
     agrees = np.isclose(ours, theirs, rtol=1e-4, atol=1e-6 * np.abs(ours).mean())
@@ -84,7 +90,7 @@ def _reasons(spec: Spec, optimum: Optimum, ours: Evaluation, score: Score) -> It
     engine = spec.engine
     method = spec.approximation
     regimen = engine.regimen
-    old = not engine.estimation.is_mended
+    old = not engine.estimation.is_version_7
     if method.observed_hessian:
         yield "its Laplace gives a censored record the curvature of an observed one"
     if method.nodes > 1 and old:

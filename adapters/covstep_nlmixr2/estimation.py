@@ -1,6 +1,6 @@
 """Which likelihood is compared, and with which of the user's settings."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class Estimation:
     """A `covMethod`."""
     nodes: int = 0
     """Of the quadrature, for each eta."""
-    is_mended: bool = False
+    is_version_7: bool = False
     """Whether nlmixr2est is 7.0.2 or later, with its FOCE and its quadrature put right."""
     has_eta_in_doses: bool = False
     """Whether an eta moves a bioavailability, lag, rate or duration."""
@@ -59,6 +59,7 @@ class Estimation:
     """Of the ODE solver, if the model's rates change for less time than its usual one."""
 
     def for_nlmixr2(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """These settings, with what nlmixr2 needs to evaluate this model accurately."""
         solver = {"hmax": self.longest_step} if self.longest_step else {}
         if self.has_eta_in_doses:
             # For such an eta nlmixr2 takes differences, by default over too long a step.
@@ -69,7 +70,7 @@ class Estimation:
 
     @property
     def interpolation(self) -> str:
-        """Of covariates, between records."""
+        """How covariates are carried between records, such as "locf" or "nocb"."""
         rule = self.settings.get("rxControl", {}).get("covsInterpolation", "locf")
         return rule if isinstance(rule, str) else _INTERPOLATIONS[int(rule)]
 
@@ -78,20 +79,23 @@ class Estimation:
         return self.name != "foce" and bool(self.settings.get("interaction", True))
 
 
-def choose(
-    asked: str | None, control: Mapping[str, Any], model: Mapping[str, Any], session: Session
-) -> Estimation:
-    fit = model["fit"] or {}
-    name = (asked or fit.get("est", "focei")).lower()
+def _method_name(asked: str | None, fit: Mapping[str, Any]) -> str:
+    """The plan's method, or else that of the user's fit, if it can serve."""
+    name: str = (asked or fit.get("est", "focei")).lower()
     if name not in METHODS:
         why = f"{_REFUSED[name]}. Use one of: {listing(METHODS)}." if name in _REFUSED else None
         raise InputError(
             f"[model] estimation {name!r} cannot serve likelihood-ratio tests: "
             + (why or f"it is not a method that covstep knows. {suggestion(name, METHODS)}")
         )
-    known = model["settings_known"]
-    for key in (key for key in control if key not in known):
-        raise InputError(f"[model.control]: unknown key {key!r}. {suggestion(key, known)}")
+    return name
+
+
+def _check_control(control: Mapping[str, Any], known: Collection[str]) -> None:
+    """Refuses a key of `[model.control]` that nlmixr2 lacks, or that would have no effect."""
+    for key in control:
+        if key not in known:
+            raise InputError(f"[model.control]: unknown key {key!r}. {suggestion(key, known)}")
     if idle := [key for key in control if key not in (*_PASSED, "covMethod")]:
         raise InputError(
             f"[model.control]: covstep steers the optimisation itself, so it has no use for "
@@ -104,12 +108,26 @@ def choose(
             f'[model.control]: covMethod is "r", "s", "r,s" or "", and not {covariance!r}.'
         )
 
+
+def _settings(name: str, control: Mapping[str, Any], fit: Mapping[str, Any]) -> dict[str, Any]:
+    """The plan's controls, over those of the user's fit that hold for this method too."""
     inherited = dict(fit.get("control") or {})
     if name != fit.get("est") or name == "saem":
         inherited = {key: inherited[key] for key in ("rxControl", "addProp") if key in inherited}
     settings = inherited | {key: value for key, value in control.items() if key in _PASSED}
     if "rxControl" in inherited and isinstance(settings["rxControl"], dict):
         settings["rxControl"] = inherited["rxControl"] | settings["rxControl"]
+    return settings
+
+
+def choose(
+    asked: str | None, control: Mapping[str, Any], model: Mapping[str, Any], session: Session
+) -> Estimation:
+    """The likelihood for `[model]`'s `estimation` and `control`, checked by nlmixr2."""
+    fit = model["fit"] or {}
+    name = _method_name(asked, fit)
+    _check_control(control, model["settings_known"])
+    settings = _settings(name, control, fit)
     if name == "foce" or (name == "focei" and not settings.get("interaction", True)):
         name = "foce"
         settings.pop("interaction", None)
@@ -127,21 +145,25 @@ def choose(
             "SAEM supplies only the base model's starting values. The numbers compared are "
             "maximised FOCEi likelihoods."
         )
-    run_saem = name == "saem" and fit.get("est") != "saem"
+    version = tuple(map(int, model["versions"]["nlmixr2est"].split(".")))
     return Estimation(
-        likelihood,
-        settings,
-        run_saem,
-        description,
-        tuple(notes),
-        covariance,
-        int(nodes),
-        tuple(map(int, model["versions"]["nlmixr2est"].split("."))) >= (7, 0, 2),
+        name=likelihood,
+        settings=settings,
+        start_with_saem=name == "saem" and fit.get("est") != "saem",
+        description=description,
+        notes=tuple(notes),
+        covariance=control.get("covMethod", "r"),
+        nodes=int(nodes),
+        is_version_7=version >= (7, 0, 2),
     )
 
 
 def check_interpolation(method: Estimation, records: Records, candidates: Iterable[str]) -> None:
-    """A slot holds a function of the covariates, which commutes with carrying a value only."""
+    """Refuses to interpolate a time-varying candidate between records.
+
+    A slot holds a function of the covariate, and interpolating that is not the function of the
+    interpolated covariate.
+    """
     varying = [name for name in dict.fromkeys(candidates) if records.varies_within_subjects(name)]
     if varying and method.interpolation not in ("locf", "nocb"):
         raise InputError(

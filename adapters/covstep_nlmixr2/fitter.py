@@ -30,7 +30,7 @@ from covstep.adapter import (
 from covstep_nlmixr2 import variances
 from covstep_nlmixr2.confirming import confirmations
 from covstep_nlmixr2.export.summary import summarise
-from covstep_nlmixr2.judging import FAILURES, Attempts, fit_of, tolerance_at
+from covstep_nlmixr2.judging import fit_of, tolerance_at
 from covstep_nlmixr2.optimise.expansion import Expansion
 from covstep_nlmixr2.optimise.fitting import minimise, step_from_parent
 from covstep_nlmixr2.optimise.layout import Layout
@@ -46,11 +46,13 @@ from covstep_nlmixr2.optimise.surface import Point, Surface
 from covstep_nlmixr2.scoring import Optimum, scores
 from covstep_nlmixr2.solve.arranging import arranged, padded
 from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.attempts import FAILURES, try_starts
 from covstep_shared.r.frames import r_columns
 
 REVISION = "3"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TRUSTED_DROP = 15.0
+"""A predicted drop in OFV beyond this has no known error."""
 ABILITIES = (Summariser, Confirmer, Restarter, Predictor, Resampler, Validator, Simulator, Examiner)
 
 
@@ -85,7 +87,7 @@ class Nlmixr2Fitter:
         surface = spec.surface(layout)
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
-                point = surface.at(layout.adopt(own, own.resume(fit.warm)[0]))
+                point = surface.at(layout.translated(own, own.warm_start(fit.warm)[0]))
         except FAILURES:
             return np.full(units.max() + 1, np.nan)
         return -(point.value.each + np.bincount(units[spec.observed]) * LOG_2PI) / 2
@@ -98,7 +100,7 @@ class Nlmixr2Fitter:
         with suppress(*FAILURES), np.errstate(all="ignore"):
             surface = self._surface(())
             x, _ = from_initial_values(surface)
-            etas = np.zeros((surface.layout.wiring.random, len(surface.everyone)))
+            etas = np.zeros((surface.layout.wiring.eta_count, len(surface.everyone)))
             scores(self._spec.engine, [Optimum(surface.layout, x, etas)])
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
@@ -113,6 +115,7 @@ class Nlmixr2Fitter:
             return confirmations(self._spec, models)
 
     def _starts(self, request: Request) -> dict[str, Start]:
+        """By name, the starts for a request, in the order in which they are tried."""
         starts: dict[str, Start] = {}
         if request.parent and self._is_new_form(request):
             starts["its form's starts"] = from_parent(request.parent, with_starts=True)
@@ -127,17 +130,18 @@ class Nlmixr2Fitter:
         return starts | {f"scattered start {seed}": from_scattered(centre, seed) for seed in (1, 2)}
 
     def _is_new_form(self, request: Request) -> bool:
-        """A user's form may have no slope at its null, and a worse optimum near its starts."""
+        """Whether the request adds a user's form, which needs two starts.
+
+        Such a form may have no slope at its null, and a worse optimum near its own starts.
+        """
         known = request.parent.warm["coefficients"] if request.parent else None
         terms = (term for name in request.effects for term in self._spec.terms[name])
         return known is not None and any(term.form.own and term.key not in known for term in terms)
 
     def _fit(self, request: Request, starts: Mapping[str, Start]) -> Fit:
-        """Try the starts in order until one converges; if in doubt, until two do."""
-        attempts = Attempts(request, self._surface(request.effects))
+        """The best fit from the first start that converges, or if in doubt the first two."""
+        surface = self._surface(request.effects)
         began = time.monotonic()
-        surface = attempts.surface
-        found = list[tuple[Point, float]]()
         constant = len(self._spec.observed) * LOG_2PI
         label = " + ".join(request.effects) or "the base model"
 
@@ -145,35 +149,30 @@ class Nlmixr2Fitter:
             self._session.check_limit()
             progress(f"{label}: -2 loglik {ofv + constant:.2f} so far")
 
-        for name, start in starts.items():
-            try:
-                self._session.recycle_if_grown()
-                with self._session.limit(self._timeout(request.parent)), np.errstate(all="ignore"):
-                    x, modes = start(surface)
-                    point = minimise(surface, x, modes, request.thorough or modes is None, report)
-                    found.append((point, tolerance_at(self._spec, surface.layout, point)))
-            except FAILURES as error:
-                attempts.note(f"from {name}", error)
-            if len(found) > (request.thorough or self._is_new_form(request)):
-                break
-        if found:
-            attempts.best, attempts.tolerance = min(found, key=lambda pair: pair[0].value.total)
-        attempts.seconds = time.monotonic() - began
-        return fit_of(self._spec, attempts)
+        def optimum_from(start: Start) -> tuple[Point, float]:
+            x, modes = start(surface)
+            point = minimise(surface, x, modes, request.thorough or modes is None, report)
+            return point, tolerance_at(self._spec, surface.layout, point)
+
+        in_doubt = request.thorough or self._is_new_form(request)
+        seconds = self._timeout(request.parent)
+        attempts = try_starts(self._session, seconds, starts, optimum_from, lambda _: in_doubt)
+        return fit_of(self._spec, surface, request.parent, attempts, time.monotonic() - began)
 
     def _from_saem(self, surface: Surface) -> tuple[Floats, None]:
+        """Starts from a run of nlmixr2's SAEM on the base model."""
         engine = self._spec.engine
         population = surface.layout.population
         columns = {"ID": Column(engine.subjects.astype(float) + 1), **engine.data}
         records = arranged(columns, engine.subjects, engine.program, np.zeros(len(engine.subjects)))
         data = r_columns(padded(records).columns)
         etas = [eta.name for eta in population.etas]
-        found = self._session.call("saem_estimates", source=self._spec.source, data=data, etas=etas)
-        known = found["thetas"]
+        saem = self._session.call("saem_estimates", source=self._spec.source, data=data, etas=etas)
+        by_name = saem["thetas"]
         thetas = [
-            known.get(t.name, known.get(t.name.removeprefix("tv."))) for t in population.thetas
+            by_name.get(t.name, by_name.get(t.name.removeprefix("tv."))) for t in population.thetas
         ]
-        return surface.layout.start(np.array(thetas), found["omega"]), None
+        return surface.layout.start(np.array(thetas), saem["omega"]), None
 
     def predict(
         self, effects: tuple[str, ...], fit: Fit, candidates: Sequence[str]
@@ -188,8 +187,8 @@ class Nlmixr2Fitter:
             ):
                 surface = self._surface((*effects, name))
                 df = len(surface.layout.names) - (fit.parameters or 0)
-                before, found = step_from_parent(surface, *surface.layout.resume(fit.warm))
-                drop = max(0.0, before - found.value.total) if df else 0.0
+                before, best = step_from_parent(surface, *surface.layout.warm_start(fit.warm))
+                drop = max(0.0, before - best.value.total) if df else 0.0
                 # The error is of third order in how far the modes move, and so grows with the drop.
                 trusted = fit.route == "expansion" and drop < TRUSTED_DROP
                 predictions[name] = Prediction(drop, df, 0.5 + drop / 10 if trusted else None)
@@ -198,7 +197,7 @@ class Nlmixr2Fitter:
     def null_drops(
         self, effects: tuple[str, ...], fit: Fit, added: str, seed: int, numbers: Sequence[int]
     ) -> list[float | None]:
-        """With the covariate permuted between subjects. The smaller model's fit then stands."""
+        """The drops with the covariate permuted between subjects, which leaves `fit` as it is."""
         spec = self._spec
         request = Request((*effects, added), fit)
         batch = list[Fit]()
@@ -216,7 +215,7 @@ class Nlmixr2Fitter:
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
                 return variances.examine(
-                    surface.layout, surface.around(*surface.layout.resume(fit.warm))
+                    surface.layout, surface.around(*surface.layout.warm_start(fit.warm))
                 )
         except FAILURES as error:
             return [f"The base model's variances could not be checked: {error}."]
@@ -228,10 +227,10 @@ class Nlmixr2Fitter:
                     self._session.limit(max(600.0, 5 * self._timeout(fit))),
                     np.errstate(all="ignore"),
                 ):
-                    found = summarise(self._spec, self._surface(effects), fit, final)
+                    summary = summarise(self._spec, self._surface(effects), fit, final)
             except FAILURES as error:
-                found = Summary(failure=str(error))
+                summary = Summary(failure=str(error))
             # An R that was lost gets one more try.
-            if self._session.pid or not found.failure:
+            if self._session.pid or not summary.failure:
                 break
-        return found
+        return summary

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from covstep.adapter import Floats, InputError, Study, Table, listing, read_as_it_is
-from covstep_nlmixr2.judging import FAILURES
+from covstep.adapter import Floats, InputError, Study, Table, listing
+from covstep.adapter.toolkit import read_as_it_is
 from covstep_nlmixr2.model import events, times
 from covstep_nlmixr2.optimise.starts import from_initial_values
 from covstep_nlmixr2.spec import Spec
+from covstep_shared.r.attempts import FAILURES
 from covstep_shared.r.frames import from_r_columns
 
 _FOR_EACH_SUBJECT = 0.005
@@ -53,6 +54,7 @@ def check(study: Study, model: Mapping[str, Any], spec: Spec, table: Table) -> l
 
 
 def _changes(own: Table, table: Table, names: list[str]) -> Iterator[str]:
+    """How the data in `table` differ from the fit's `own`, in the columns `names`."""
     sizes = len(own.row_numbers), len(table.row_numbers)
     if sizes[0] != sizes[1]:
         yield f"it had {sizes[0]:,} rows, not {sizes[1]:,}"
@@ -68,7 +70,7 @@ def _changes(own: Table, table: Table, names: list[str]) -> Iterator[str]:
 
 
 def _values(table: Table, name: str) -> Floats:
-    """An empty cell is as good as 0."""
+    """A column as numbers, in which an empty cell is as good as 0."""
     column = read_as_it_is(table, name)
     numbers = column.numbers()
     return np.nan_to_num(column.values if numbers is None else numbers)

@@ -1,21 +1,18 @@
 """From the attempts at one model to its fit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from covstep.adapter import Fit, Floats, Request
+from covstep.adapter import Fit, Floats
 from covstep_nlmixr2 import variances
-from covstep_nlmixr2.optimise.direct import Direct
+from covstep_nlmixr2.optimise.direct import DirectLikelihood
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.optimise.surface import Point, Surface
-from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_nlmixr2.spec import ROUGH, TOLERANCE, Spec
-from covstep_shared.r.session import RError, RLost
+from covstep_shared.r.attempts import Attempts
 
-FAILURES = (Unsolved, RError, RLost, np.linalg.LinAlgError)
 _ROUGH = (
     "the likelihood is not smooth, as where a dose begins or ends near a sampling time, and is "
     "known only to within the `tolerance` in fits.csv"
@@ -23,62 +20,51 @@ _ROUGH = (
 _WIDE_STEP = 0.05
 
 
-@dataclass
-class Attempts:
-    """One request on its way to a fit."""
-
-    request: Request
-    surface: Surface
-    best: Point | None = None
-    tolerance: float = TOLERANCE
-    retries: list[str] = field(default_factory=list)
-    lost: bool = False
-    seconds: float = 0.0
-
-    def note(self, what: str, error: Exception) -> None:
-        self.retries.append(f"{what}, {error}")
-        self.lost |= isinstance(error, RLost)
-
-
 def tolerance_at(spec: Spec, layout: Layout, point: Point) -> float:
-    tolerance = TOLERANCE + point.short / 2
+    """How closely the log likelihood at this optimum is known."""
+    tolerance = TOLERANCE + point.gain_left / 2
     if not layout.population.has_jumps:
         return tolerance
     # Beside a jump any two ways to take a derivative differ, and neither is wrong.
     etas = layout.etas(point.value.modes, point.value.prior)
     gaps = []
     for step in (None, _WIDE_STEP):
-        direct = Direct(layout, spec.predictor, spec.approximation, point.x, step)
+        direct = DirectLikelihood(layout, spec.predictor, spec.approximation, point.x, step)
         gaps.append(np.abs(direct.evaluate(etas).each - point.value.each))
     return tolerance + float(np.nansum(np.fmax(*gaps))) / 2
 
 
-def fit_of(spec: Spec, attempts: Attempts) -> Fit:
-    parent = attempts.request.parent
-    layout = attempts.surface.layout
-    if (point := attempts.best) is None:
-        reason = attempts.retries[0]
-        if not parent:
-            reason += ". " + " ".join(_advice(spec, layout, reason))
-        return Fit.failed(reason, retries=tuple(attempts.retries), transient=attempts.lost)
-    is_rough = attempts.tolerance > ROUGH
+def fit_of(
+    spec: Spec,
+    surface: Surface,
+    parent: Fit | None,
+    attempts: Attempts[tuple[Point, float]],
+    seconds: float,
+) -> Fit:
+    """The best of the optima, which come with their tolerances, as a `Fit`."""
+    layout = surface.layout
+    if not attempts.optima:
+        advice = () if parent else _advice(spec, layout, attempts.retries[0])
+        return attempts.failed(" ".join(advice))
+    point, tolerance = min(attempts.optima, key=lambda pair: pair[0].value.total)
+    is_rough = tolerance > ROUGH
     return Fit(
         -(point.value.total + len(spec.observed) * LOG_2PI) / 2,
         len(point.x),
         spec.basis,
-        attempts.tolerance,
+        tolerance,
         estimates=layout.estimates(point.x),
         typical={spec.parameter_of[n]: v for n, v in layout.average_subject(point.x).items()},
         flags=(*_flags(layout, point.x), *([_ROUGH] if is_rough else [])),
-        retries=tuple(attempts.retries),
-        evaluations=attempts.surface.expansions,
+        retries=attempts.retries,
+        evaluations=surface.expansions,
         route="expansion" if spec.approximation.is_first_order else "general",
         strata=variances.strata(spec, layout),
         warm={
-            "u": point.x[: layout.size].tolist(),
+            "u": point.x[: layout.base_size].tolist(),
             "coefficients": dict(zip(layout.keys, layout.coefficients(point.x).tolist())),
             "modes": point.value.modes.tolist(),
-            "base_seconds": parent.warm["base_seconds"] if parent else attempts.seconds,
+            "base_seconds": parent.warm["base_seconds"] if parent else seconds,
         },
     )
 
@@ -107,9 +93,12 @@ def _advice(spec: Spec, layout: Layout, reason: str) -> Iterator[str]:
 
 
 def _flags(layout: Layout, x: Floats) -> Iterator[str]:
+    """A warning for each estimate that is on a bound."""
     for index, name in enumerate(layout.names):
         if x[index] <= layout.lower[index] + 1e-6:
-            collapsed = index < layout.size and layout.population.coordinates[index].is_variance
+            collapsed = (
+                index < layout.base_size and layout.population.coordinates[index].is_variance
+            )
             yield f"{name} collapsed to zero" if collapsed else f"{name} is at its lower bound"
         elif x[index] >= layout.upper[index] - 1e-6:
             yield f"{name} is at its upper bound"

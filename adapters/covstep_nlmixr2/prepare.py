@@ -22,9 +22,9 @@ from covstep.adapter import (
     Study,
     Table,
     digest,
-    limit_candidates,
     suggestion,
 )
+from covstep.adapter.toolkit import limit_candidates
 from covstep_nlmixr2 import estimation, given, starting
 from covstep_nlmixr2.effects import requests
 from covstep_nlmixr2.effects.parameter import Parameter
@@ -32,11 +32,12 @@ from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.fitter import ABILITIES, REVISION
 from covstep_nlmixr2.model import dataset, events, times
+from covstep_nlmixr2.model.regimen import Regimen
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, Endpoint
-from covstep_nlmixr2.optimise.wiring import Unsolved, Wiring, find_wiring
-from covstep_nlmixr2.solve.regimen import Regimen
+from covstep_nlmixr2.optimise.wiring import Wiring, find_wiring
 from covstep_nlmixr2.spec import LinCmt, Spec
+from covstep_shared.r.attempts import Unsolved
 from covstep_shared.r.frames import from_r_columns, r_columns
 from covstep_shared.r.session import RError, RLost, Session, started
 
@@ -64,6 +65,7 @@ class Settings(Section):
 
 
 def _describe(study: Study) -> tuple[Settings, Session, dict[str, Any], Table]:
+    """Starts R, and gives the settings, the session, R's description of the model and the data."""
     settings = Settings.parse(study.model, "[model]")
     if settings.r_object is not None:
         settings.refuse("an R object", "file")
@@ -84,6 +86,7 @@ def _describe(study: Study) -> tuple[Settings, Session, dict[str, Any], Table]:
 
 
 def outline(study: Study) -> Outline:
+    """The base model's columns and parameters, for `covstep init`."""
     _, _, model, _ = _describe(study)
     with_eta = [name for name, has_eta in model["parameters"].items() if has_eta]
     taken = [*events.RESERVED, *times.DATES, *model["covariates"], *model["occasions"]]
@@ -91,6 +94,7 @@ def outline(study: Study) -> Outline:
 
 
 def prepare(study: Study) -> Problem:
+    """Reads the model and the records, resolves the effects, and tries the model once."""
     blocks = study.candidates
     limit_candidates(sum(len(b.parameters) * len(b.covariates) + len(b.effects) for b in blocks))
     settings, session, model, table = _describe(study)
@@ -120,10 +124,10 @@ def prepare(study: Study) -> Problem:
         "describe_population", source=source, slots=[slot.for_r() for slot in slots]
     )
     thetas = [
-        Theta(**t, timed=t["name"].removeprefix("tv.") in model["timed"])
+        Theta(**t, in_dose_timing=t["name"].removeprefix("tv.") in model["timed"])
         for t in population["thetas"]
     ]
-    etas = [Eta(**eta, timed=eta["name"] in model["timed"]) for eta in population["etas"]]
+    etas = [Eta(**eta, in_dose_timing=eta["name"] in model["timed"]) for eta in population["etas"]]
     etas, occasions = dataset.by_occasion(etas, data)
     every_term = [term for own in terms.values() for term in own]
     events.refuse_other_compartments(table.source, records, data, model["states"])
@@ -142,10 +146,10 @@ def prepare(study: Study) -> Problem:
         raise InputError(f"The model cannot be run on {table.source}: {error}.{advice}") from None
     warnings = tuple(text for text in started.warnings if not _ABOUT_SOLVING.search(text))
     _refuse_miswired(wiring, every_term)
-    if method.nodes**wiring.random > MOST_NODES:
+    if method.nodes**wiring.eta_count > MOST_NODES:
         raise InputError(
-            f"[model.control]: nAGQ = {method.nodes} for each of {wiring.random} etas makes more "
-            f'than {MOST_NODES:,} nodes. Lower it, or use estimation = "laplace".'
+            f"[model.control]: nAGQ = {method.nodes} for each of {wiring.eta_count} etas makes "
+            f'more than {MOST_NODES:,} nodes. Lower it, or use estimation = "laplace".'
         )
     adds_sds = method.settings.get("addProp", "combined2")
     endpoints = [
@@ -159,24 +163,24 @@ def prepare(study: Study) -> Problem:
     wiring = replace(wiring, typical_variance=follows_etas and not method.interaction)
     symbols = frozenset([*model["symbols"], "concentration"])
     spec = Spec(
-        source,
-        symbols,
-        settings.timeout,
-        records,
-        engine,
-        wiring,
-        endpoints,
-        endpoint_of,
-        terms,
-        spanned,
-        dataset.readers(model),
-        (*model["covariates"], *model["occasions"]),
-        study.report,
-        _quantities(study.report, model, model["states"], terms),
-        population["parameter_of"],
-        warnings,
-        lincmt,
-        started.rxode2_misses,
+        source=source,
+        symbols=symbols,
+        timeout=settings.timeout,
+        records=records,
+        engine=engine,
+        wiring=wiring,
+        endpoints=endpoints,
+        endpoint_of=endpoint_of,
+        terms=terms,
+        spanned=spanned,
+        readers=dataset.readers(model),
+        base_covariates=(*model["covariates"], *model["occasions"]),
+        report=study.report,
+        quantities=_quantities(study.report, model, model["states"], terms),
+        parameter_of=population["parameter_of"],
+        warnings=warnings,
+        lincmt=lincmt,
+        rxode2_misses=started.rxode2_misses,
     )
     return Problem(
         effects=tuple(one.declare(spanned) for one in resolved),
@@ -243,6 +247,7 @@ def _quantities(
     states: Sequence[str],
     terms: Mapping[str, Sequence[Term]],
 ) -> tuple[Quantity, ...]:
+    """The quantities of `[report]`, checked against the model."""
     found = tuple(
         Quantity.read(q, model["parameters"], model["variables"]) for q in report.quantities
     )
@@ -272,6 +277,7 @@ def _parameter(
 
 
 def _spanned(session: Session, source: str, slot: Slot, data: Any) -> list[Floats]:
+    """The columns that the base model's thetas already estimate in a slot, each by record."""
     try:
         found = session.call(
             "spanned_columns", source=source, slot=slot.for_r(), size=slot.size, data=data
@@ -283,20 +289,23 @@ def _spanned(session: Session, source: str, slot: Slot, data: Any) -> list[Float
 
 
 def _refuse_miswired(wiring: Wiring, terms: Sequence[Term]) -> None:
-    if {direction.carrier for direction in wiring.directions[: wiring.random]} <= wiring.idle:
+    """Refuses etas or effects that reach no prediction, and one effect under two names."""
+    if {
+        direction.moved_input for direction in wiring.directions[: wiring.eta_count]
+    } <= wiring.unused_inputs:
         raise InputError(
             "No prediction depends on any random effect. Check that the data has its doses in a "
             "column named AMT, and that the model's endpoint is the variable that was measured."
         )
-    homes = {slot: direction for direction in wiring.directions for slot in direction.slots}
+    direction_of = {slot: direction for direction in wiring.directions for slot in direction.slots}
     first: dict[object, Term] = {}
     for term in terms:
-        if wiring.slot_input(term.slot) in wiring.idle:
+        if wiring.slot_input(term.slot) in wiring.unused_inputs:
             raise InputError(
                 f"No prediction depends on {term.slot.parameter}, so {term.effect} could only seem "
                 "to have no effect. Name the parameter that the model uses."
             )
-        other = first.setdefault((homes[term.slot], term.covariate.casefold()), term)
+        other = first.setdefault((direction_of[term.slot], term.covariate.casefold()), term)
         if other.slot.parameter != term.slot.parameter:
             raise InputError(
                 f"{other.slot.parameter} and {term.slot.parameter} are one parameter, so "

@@ -31,7 +31,7 @@ class Optimum:
 
     @classmethod
     def of(cls, layout: Layout, fit: Fit) -> "Optimum":
-        x, modes = layout.resume(fit.warm)
+        x, modes = layout.warm_start(fit.warm)
         return cls(layout, x, layout.etas(modes, layout.prior(x)))
 
     def run_in(self, engine: Engine) -> Floats:
@@ -40,7 +40,7 @@ class Optimum:
 
 @dataclass(frozen=True)
 class Score:
-    """By subject. NaN where nlmixr2 could not evaluate it."""
+    """nlmixr2's objective by subject. NaN where it could not evaluate one."""
 
     each: Floats
     """The OFV."""
@@ -49,7 +49,10 @@ class Score:
 
 
 def scores(engine: Engine, optima: Sequence[Optimum]) -> list[Score]:
-    """No subject's score depends on what is scored beside it."""
+    """Scores several models in few calls of nlmixr2, each as a block of subjects.
+
+    No subject's score depends on what is scored beside it.
+    """
     run_in = np.array([optimum.run_in(engine) for optimum in optima]).max(axis=0)
     events = len(engine.subjects) + 2 * (engine.regimen.additional + run_in).sum()
     size = max(1, int(MOST_EVENTS // events))
@@ -58,19 +61,21 @@ def scores(engine: Engine, optima: Sequence[Optimum]) -> list[Score]:
 
 
 def _parameters(optimum: Optimum, root: Floats, linked: Floats) -> dict[str, Any]:
+    """A model's thetas, slots and Cholesky root of omega, as the columns that R/scorer.R reads."""
     layout = optimum.layout
     x = optimum.x
-    found: dict[str, Any] = {input_name(i): theta for i, theta in enumerate(layout.thetas(x))}
-    found |= {f"covstepRoot{i + 1}x{k + 1}": root[i, k] for i, k in zip(*np.nonzero(linked))}
+    columns: dict[str, Any] = {input_name(i): theta for i, theta in enumerate(layout.thetas(x))}
+    columns |= {f"covstepRoot{i + 1}x{k + 1}": root[i, k] for i, k in zip(*np.nonzero(linked))}
     slots = {input_name(layout.wiring.slot_input(s)): v for s, v in layout.offsets(x).items()}
-    return found | slots
+    return columns | slots
 
 
 def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[Score]:
+    """One call of nlmixr2. It is given standard normal etas."""
     population = optima[0].layout.population
     count = len(engine.subjects)
-    linked = np.tril(population.spread(population.in_block))
-    omegas = [population.spread(population.omega(optimum.x)[0]) for optimum in optima]
+    linked = np.tril(population.with_occasions(population.in_block))
+    omegas = [population.with_occasions(population.omega(optimum.x)[0]) for optimum in optima]
     roots = np.linalg.cholesky(omegas)
     blocks = [_parameters(optimum, root, linked) for optimum, root in zip(optima, roots)]
     etas = np.vstack([np.linalg.solve(root, o.etas).T for o, root in zip(optima, roots)])
@@ -80,7 +85,7 @@ def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[S
     for name in blocks[0]:
         data[name] = Column(np.concatenate([np.broadcast_to(b[name], count) for b in blocks]))
     records = padded(arranged(data, ids, engine.program, np.tile(run_in, len(optima))))
-    found = engine.compiler.call_on_shape(
+    scored = engine.compiler.call_on_shape(
         "score",
         linked=linked.astype(float),
         data=r_columns(records.columns),
@@ -88,21 +93,24 @@ def _scores(engine: Engine, optima: Sequence[Optimum], run_in: Floats) -> list[S
         est=engine.estimation.name,
         settings=engine.estimation.for_nlmixr2(engine.settings()),
     )
-    _refuse_surprises(found, etas, len(optima) * int((engine.regimen.evid == 0).sum()))
+    _refuse_surprises(scored, etas, len(optima) * int((engine.regimen.evid == 0).sum()))
     with np.errstate(invalid="ignore"):
-        log_det = np.linalg.slogdet(found["hessians"].reshape(-1, *linked.shape))[1]
-    parts = (np.split(part, len(optima)) for part in (found["ofv"][:, 0], log_det))
+        log_det = np.linalg.slogdet(scored["hessians"].reshape(-1, *linked.shape))[1]
+    parts = (np.split(part, len(optima)) for part in (scored["ofv"][:, 0], log_det))
     return [Score(each, own) for each, own in zip(*parts)]
 
 
-def _refuse_surprises(found: Mapping[str, Any], etas: Floats, observations: int) -> None:
-    """What another version of nlmixr2 might do otherwise, and no error would show."""
-    if found["ofv"].shape != (len(etas), 1) or found["hessians"].size != etas.size * etas.shape[1]:
+def _refuse_surprises(scored: Mapping[str, Any], etas: Floats, observations: int) -> None:
+    """Refuses what another version of nlmixr2 might do otherwise, with no error of its own."""
+    if (
+        scored["ofv"].shape != (len(etas), 1)
+        or scored["hessians"].size != etas.size * etas.shape[1]
+    ):
         raise RError("it does not report each subject's objective and Hessian")
-    solved = np.isfinite(found["ofv"][:, 0])
-    if not np.allclose(found["etas"][solved], etas[solved], atol=1e-6):
+    solved = np.isfinite(scored["ofv"][:, 0])
+    if not np.allclose(scored["etas"][solved], etas[solved], atol=1e-6):
         raise RError("it does not evaluate at the etas that it is given")
     # The constant in its log likelihood shows how many records it used.
-    total = found["ofv"].sum() + observations * LOG_2PI
-    if solved.all() and not np.isclose(total, -2 * found["loglik"], rtol=1e-9, atol=1e-4):
+    total = scored["ofv"].sum() + observations * LOG_2PI
+    if solved.all() and not np.isclose(total, -2 * scored["loglik"], rtol=1e-9, atol=1e-4):
         raise RError("its log likelihood is not that of these subjects and records")

@@ -50,9 +50,11 @@ class Spec:
     endpoint_of: Ints
     """By record."""
     terms: Mapping[str, tuple[Term, ...]]
+    """By effect."""
     spanned: Mapping[Slot, Sequence[Floats]]
     """Columns that the base model's own thetas already estimate."""
     readers: Mapping[str, Callable[[Records], Column]]
+    """By name, how each covariate column of the base model is made from records."""
     base_covariates: tuple[str, ...]
     report: ReportSection
     quantities: tuple[Quantity, ...]
@@ -65,23 +67,27 @@ class Spec:
     """Whether rxode2 gets some subjects' doses wrong, which the exact solver gets right."""
 
     def time_limit(self, parent: Fit | None) -> float:
-        """Seconds for one attempt."""
+        """The seconds that one attempt may take."""
         if self.timeout:
             return self.timeout
         return max(120.0, 20 * float(parent.warm["base_seconds"])) if parent else _BASE_SECONDS
 
     def allowed_gap(self, fit: Fit) -> float:
-        """In -2 loglik, between two evaluations. Each subject's rounding adds to it."""
+        """How far two evaluations of -2 loglik may differ. Each subject's rounding adds to it."""
         subjects = int(self.engine.subjects[-1]) + 1
         return 2 * (fit.tolerance + TOLERANCE * max(0.0, subjects / 100 - 1))
 
     def unremarkable_gap(self, fit: Fit) -> float:
-        """The same, but a user is told of one that only a rough likelihood allows."""
+        """The gap that the user is not told of: the allowed one, had the fit been smooth."""
         return self.allowed_gap(replace(fit, tolerance=min(fit.tolerance, ROUGH)))
 
     @property
     def approximation(self) -> Approximation:
-        """nlmixr2's Laplace is FOCEi, whose curvature is far out for a censored record."""
+        """How the likelihood is approximated.
+
+        nlmixr2's Laplace is FOCEi, whose curvature is far out for a censored record. So with
+        censoring the observed Hessian is used.
+        """
         estimation = self.engine.estimation
         censored = bool(self.predictor.observations.censored.any())
         observed_hessian = estimation.nodes == 1 and censored
@@ -89,11 +95,18 @@ class Spec:
 
     @cached_property
     def basis(self) -> Basis:
-        seen = self.predictor.observations
+        observations = self.predictor.observations
         estimation = self.engine.estimation
         times = self.engine.regimen.time[self.observed]
         return Basis(
-            records=digest(self.observed, times, seen.y, seen.endpoints, seen.censored, seen.limit),
+            records=digest(
+                self.observed,
+                times,
+                observations.y,
+                observations.endpoints,
+                observations.censored,
+                observations.limit,
+            ),
             likelihood=f"{estimation.name} interaction={estimation.interaction:d} "
             f"nAGQ={estimation.nodes} {digest(estimation.settings)[:8]}",
             random_effects=self.wiring.population.structure(),
@@ -101,6 +114,7 @@ class Spec:
         )
 
     def layout(self, effects: Sequence[str]) -> Layout:
+        """The coordinates of the model with these effects, less any aliased coefficient."""
         terms = estimable(unfixed([t for name in effects for t in self.terms[name]]), self.spanned)
         return Layout(self.wiring, self.engine.subjects, terms)
 
@@ -110,6 +124,7 @@ class Spec:
 
     @cached_property
     def observed(self) -> Ints:
+        """The indices of the records that are observations."""
         return np.flatnonzero(self.engine.data["EVID"].values == 0)
 
     @cached_property
@@ -120,15 +135,18 @@ class Spec:
             data[name].values[rows] if name in data else np.full(len(rows), default)
             for name, default in (("DV", 0.0), ("CENS", 0.0), ("LIMIT", np.nan))
         )
-        seen = Observations(self.engine.subjects[rows], self.endpoint_of[rows], y, censored, limit)
+        observations = Observations(
+            self.engine.subjects[rows], self.endpoint_of[rows], y, censored, limit
+        )
         # A wide step hides a solver's noise, and smooths the kinks of an eta on a dose's timing.
         is_smooth = self.engine.exact and not self.wiring.population.has_jumps
         after_dose = self.engine.regimen.after_dose[rows]
         return Predictor(
-            self.engine, self.endpoints, seen, after_dose, 0.001 if is_smooth else 0.01
+            self.engine, self.endpoints, observations, after_dose, 0.001 if is_smooth else 0.01
         )
 
     def learnt_from(self, rows: Ints) -> "Spec":
+        """The same records, with medians and imputed values taken from `rows` alone."""
         records = self.records.learnt_from(rows)
         data = {**self.engine.data, **{name: read(records) for name, read in self.readers.items()}}
         return replace(
@@ -139,6 +157,7 @@ class Spec:
         )
 
     def take(self, rows: Ints, subjects: Ints) -> "Spec":
+        """The records at `rows`, which now belong to `subjects`."""
         estimation = replace(self.engine.estimation, start_with_saem=False)
         return replace(
             self,

@@ -12,9 +12,9 @@ from covstep_nlmixr2.compiler import Compiler
 from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.engine import Engine
 from covstep_nlmixr2.estimation import Estimation
+from covstep_nlmixr2.model.regimen import changes_within
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.solve.program import TIME, Program
-from covstep_nlmixr2.solve.regimen import changes_within
 from covstep_nlmixr2.solve.steps import longest_step, rates_jump
 from covstep_nlmixr2.solve.values import input_name
 from covstep_shared.r.session import Session
@@ -37,13 +37,14 @@ class Started:
     warnings: tuple[str, ...]
     """rxode2's."""
     description: str
+    """Which solver it uses, and why, for the report."""
     notes: tuple[str, ...] = ()
     rxode2_misses: bool = False
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a model is given, in that order."""
+    """What a model is given. Its inputs are the thetas, then the etas, and then the slots."""
 
     thetas: Sequence[Theta]
     etas: Sequence[Eta]
@@ -55,7 +56,10 @@ class Inputs:
         return len(self.thetas) + sum(eta.copies for eta in self.etas) + len(self.slots)
 
     def trial(self, subjects: Ints, terms: Sequence[Term]) -> tuple[Floats, dict[int, Floats]]:
-        """One set: the initial thetas, small etas, and a little of each covariate that changes."""
+        """A set of inputs to try the solvers on, as the two arguments of `Engine.solve`.
+
+        It has the initial thetas, small etas, and a little of each covariate that changes.
+        """
         sds = np.repeat(np.sqrt(self.omega.diagonal()), [eta.copies for eta in self.etas])
         inputs = np.zeros((1, self.count, subjects[-1] + 1))
         inputs[0, : len(self.thetas)] = [[theta.start] for theta in self.thetas]
@@ -79,6 +83,7 @@ def start(
     inputs: Inputs,
     terms: Sequence[Term],
 ) -> Started:
+    """Solves the model once on rxode2, and chooses the exact solver if the two agree."""
     shape = {
         "source": model["source"],
         "slots": [slot.for_r() for slot in inputs.slots],
@@ -107,13 +112,13 @@ def start(
         cmt = np.zeros(len(subjects))
         cmt[regimen.evid == 0] = outputs["CMT"][0]
         engine = replace(engine, cmt=cmt)
-    found = Agreement(obstacle) if obstacle else agreement(engine, trial, varying, outputs)
-    if found.fault:
-        return Started(engine, endpoints, warnings, f"rxode2, since {found.fault}")
+    verdict = Agreement(obstacle) if obstacle else agreement(engine, trial, varying, outputs)
+    if verdict.fault:
+        return Started(engine, endpoints, warnings, f"rxode2, since {verdict.fault}")
 
     notes = []
-    if found.rxode2_misses:
-        labels = np.array(records.subjects.labels())[regimen.first][list(found.rxode2_misses)]
+    if verdict.rxode2_misses:
+        labels = np.array(records.subjects.labels())[regimen.first][list(verdict.rxode2_misses)]
         notes.append(
             f"rxode2 does not give the exact solver's amounts for subjects {listing(labels)}. "
             "Giving their doses one by one bears out the exact solver, which is used."
@@ -141,7 +146,9 @@ def engine_for(
     # rxode2 is left to itself only with boluses, where rounding decides nothing.
     regimen = engine.regimen
     is_delicate = program.has_lag or regimen.is_infusion.any() or (regimen.steady == 2).any()
-    is_delicate |= np.isin(regimen.compartment[regimen.additional > 0], program.shown).any()
+    is_delicate |= np.isin(
+        regimen.compartment[regimen.additional > 0], program.observed_compartments
+    ).any()
     more = {
         "explicit": bool(program.states and is_delicate and not in_doses),
         "probes": {} if obstacle else program.probes,
@@ -151,6 +158,7 @@ def engine_for(
 
 
 def _given(engine: Engine, inputs: int) -> list[str]:
+    """The names that the records and the inputs supply."""
     return [*engine.covariates, *map(input_name, range(inputs))]
 
 
@@ -170,6 +178,7 @@ def _dosing_obstacles(engine: Engine, inputs: int) -> Iterator[str]:
 
 
 def _refuse_what_rxode2_misses(engine: Engine, records: Records, inputs: int) -> None:
+    """Refuses dosing that only rxode2 could solve here, and that it is known to get wrong."""
     regimen = engine.regimen
     program = engine.program
 

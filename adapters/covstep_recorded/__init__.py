@@ -24,9 +24,8 @@ from covstep.adapter import (
     Table,
     digest,
     hookimpl,
-    join_names,
-    split_names,
 )
+from covstep.adapter.toolkit import join_names, split_names
 from covstep_recorded.reading import Model, read_fits, read_predictions, read_simulations
 
 
@@ -170,6 +169,7 @@ def _effects(study: Study) -> tuple[Effect, ...]:
 
 
 def _forced(effects: Sequence[Effect]) -> Model:
+    """The forced effects, with all that they require."""
     forced = {effect.name for effect in effects if effect.forced}
     while more := {need for e in effects if e.name in forced for need in e.requires} - forced:
         forced |= more

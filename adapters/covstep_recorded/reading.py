@@ -11,10 +11,9 @@ from covstep.adapter import (
     Stratum,
     Table,
     read_numbers,
-    split_names,
     suggestion,
-    unescape,
 )
+from covstep.adapter.toolkit import split_names, unescape
 
 Model = frozenset[str]
 
@@ -25,6 +24,7 @@ _CHECKS = ("status", "observations", "tolerance", "units", "residual_df", *_BASI
 
 
 def _texts(table: Table, name: str, required: bool = False) -> list[str]:
+    """A column's cells as text. An absent column is empty, unless it is `required`."""
     if not required and not table.matches(name):
         return [""] * len(table.row_numbers)
     cells = table.cells(table.find(name))
@@ -59,6 +59,7 @@ def _model(cell: str) -> Model:
 
 
 def read_fits(table: Table, forced: Model) -> dict[Model, Fit]:
+    """By model, less the `forced` effects, its fit."""
     for name in table.names:
         # A misspelt `status` would let a failed fit pass for a good one.
         hint = suggestion(name, (check for check in _CHECKS if not table.matches(check)), 0.8)
@@ -103,7 +104,7 @@ def read_fits(table: Table, forced: Model) -> dict[Model, Fit]:
 def _strata(
     where: str, effects: list[str], given: tuple[str, str], decimal: str | None
 ) -> dict[str, Stratum]:
-    """Each cell holds one number for all the effects, or one for each."""
+    """A row's strata. Each `given` cell holds one number for all the effects, or one for each."""
     cells = [cell.replace(decimal or ".", ".").split() for cell in given]
     if not any(cells):
         return {}
@@ -121,12 +122,14 @@ def _strata(
 
 
 def read_simulations(table: Table) -> dict[tuple[Model, str, int], float | None]:
+    """The null drops, by the smaller model, the added effect and the replicate."""
     given = map(_model, _texts(table, "given", True))
     keys = zip(given, _texts(table, "effect", True), _counts(table, "replicate", True))
     return dict(zip(keys, _numbers(table, "statistic", True)))
 
 
 def read_predictions(table: Table) -> dict[tuple[Model, str], Prediction]:
+    """The shortcut's predictions, by the parent model and the added effect."""
     if not len(table.row_numbers):
         return {}
     keys = zip(map(_model, _texts(table, "given", True)), _texts(table, "effect", True))

@@ -7,7 +7,10 @@ from covstep.adapter import Floats, Ints
 
 
 def by_group(codes: Ints, levels: int, columns: Floats) -> sparse.csr_array:
-    """Records by (column, level): each record's `columns` stand at the level that it has."""
+    """Z, by (record, random effect): each record's `columns` stand at its own level.
+
+    The random effects are in the order (column, level).
+    """
     records, size = columns.shape
     indices = np.arange(size) * levels + codes[:, None]
     return sparse.csr_array(

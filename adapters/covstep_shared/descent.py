@@ -11,8 +11,8 @@ from covstep.adapter import Floats
 MAX_ITERATIONS = 80
 
 
-class Sloped(Protocol):
-    """A function's value at one point."""
+class Differentiable(Protocol):
+    """A function's value and gradient at one point."""
 
     @property
     def total(self) -> float: ...
@@ -21,7 +21,7 @@ class Sloped(Protocol):
     def gradient(self) -> Floats: ...
 
 
-V = TypeVar("V", bound=Sloped)
+V = TypeVar("V", bound=Differentiable)
 
 
 @dataclass(frozen=True)
@@ -34,30 +34,36 @@ class Descent(Generic[V]):
 
 
 def positive_definite(hessian: Floats) -> Floats:
-    """Near its bound a variance has almost no curvature, and an idle theta has none."""
+    """The Hessian with a small ridge.
+
+    Near its bound a variance has almost no curvature, and a theta that does nothing has none.
+    """
     return np.asarray(hessian + np.diag(1e-7 * np.abs(hessian.diagonal()) + 1e-4))
 
 
-def newton(hessian: Floats, gradient: Floats, low: Floats, high: Floats) -> Floats:
-    """The step to the quadratic's minimum between `low` and `high`, by an active set."""
+def bounded_newton_step(hessian: Floats, gradient: Floats, low: Floats, high: Floats) -> Floats:
+    """The step to the quadratic's minimum between `low` and `high`, by the active-set method."""
     step = np.zeros(len(gradient))
-    held = np.zeros(len(gradient), dtype=bool)
+    at_bound = np.zeros(len(gradient), dtype=bool)
     for _ in range(3 * len(step)):
+        free = ~at_bound
         slope = gradient + hessian @ step
-        rest = np.zeros(len(step))
-        rest[~held] = -np.linalg.solve(hessian[np.ix_(~held, ~held)], slope[~held])
-        room = np.where(
-            rest, (np.where(rest > 0, high, low) - step) / np.where(rest, rest, 1), np.inf
-        )
+        direction = np.zeros(len(step))
+        direction[free] = -np.linalg.solve(hessian[np.ix_(free, free)], slope[free])
+        # By coordinate, the share of that direction which fits before its bound.
+        to_bound = np.where(direction > 0, high, low) - step
+        room = np.where(direction, to_bound / np.where(direction, direction, 1), np.inf)
         if room.min() < 1:
-            step = step + max(room.min(), 0) * rest
-            held[room.argmin()] = True
+            step = step + max(room.min(), 0) * direction
+            at_bound[room.argmin()] = True
             continue
-        step = step + rest
-        inward = (gradient + hessian @ step) * np.where(step - low < high - step, -1, 1) * held
+        step = step + direction
+        # A coordinate leaves its bound if the quadratic falls towards the inside.
+        side = np.where(step - low < high - step, -1, 1)
+        inward = (gradient + hessian @ step) * side * at_bound
         if inward.max() <= 1e-12:
             break
-        held[inward.argmax()] = False
+        at_bound[inward.argmax()] = False
     return np.asarray(np.clip(step, low, high))
 
 
@@ -68,12 +74,15 @@ def descend(
     high: Floats,
     gain: float,
 ) -> Descent[V]:
-    """Until less than `gain` is left. `function` is given a nearby value, for its modes."""
+    """BFGS with backtracking, between `low` and `high`, until less than `gain` is left.
+
+    `function` is given x and its value at a nearby point, from which it may start an inner search.
+    """
     x = start.x
     here = start.value
     hessian = start.hessian
     for _ in range(MAX_ITERATIONS):
-        step = newton(hessian, here.gradient, low - x, high - x)
+        step = bounded_newton_step(hessian, here.gradient, low - x, high - x)
         if -(here.gradient + hessian @ step / 2) @ step < gain:
             break
         for _ in range(10):
@@ -92,17 +101,22 @@ def descend(
 
 
 def _bfgs(hessian: Floats, step: Floats, change: Floats) -> Floats:
-    """With Powell's damping, to keep it positive definite."""
+    """The BFGS update for this `change` of the gradient, with Powell's damping.
+
+    The damping keeps the Hessian positive definite (Nocedal and Wright 2006, procedure 18.2).
+    """
     expected = hessian @ step
     curvature = float(step @ expected)
-    seen = float(step @ change)
+    observed = float(step @ change)
     if curvature <= 0:
         return hessian
-    if seen < 0.2 * curvature:
-        mix = 0.8 * curvature / (curvature - seen)
+    if observed < 0.2 * curvature:
+        mix = 0.8 * curvature / (curvature - observed)
         change = mix * change + (1 - mix) * expected
-        seen = 0.2 * curvature
-    updated = hessian - np.outer(expected, expected) / curvature + np.outer(change, change) / seen
+        observed = 0.2 * curvature
+    updated = (
+        hessian - np.outer(expected, expected) / curvature + np.outer(change, change) / observed
+    )
     # A step across a jump in the gradient can leave nothing of what was known.
     sizes = np.sqrt(np.abs(updated.diagonal()))
     scaled = updated / np.outer(sizes, sizes)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import fdtrc, ndtr
 
 from covstep.adapter import Floats, Ints
+from covstep_shared.gram_schmidt import GramSchmidt
 
 LEVEL = 0.005
 """Shared among the slopes that are tried, so that few sound models draw a finding."""
@@ -21,48 +22,35 @@ class WithinResiduals:
     """
 
     def __init__(self, subjects: Ints, residuals: Floats, random: Sequence[Floats]) -> None:
-        """A subject's records stand together, in order. Residuals have one variance."""
+        """All three are by record, and `random` has a column for each random effect.
+
+        A subject's records stand together, in order. The residuals have one variance.
+        """
         self._subjects = subjects
-        self._basis = list[Floats]()
+        self._basis = GramSchmidt(1e-12, subjects)
         for column in random:
-            self._basis.append(self._unit(column))
-        self._left = self._less(residuals)
-        self._df = len(subjects) - round(sum(float(unit @ unit) for unit in self._basis))
-
-    def _sums(self, values: Floats) -> Floats:
-        return np.asarray(np.bincount(self._subjects, values), dtype=float)
-
-    def _less(self, column: Floats) -> Floats:
-        for unit in self._basis:
-            column = column - unit * self._sums(unit * column)[self._subjects]
-        return column
-
-    def _unit(self, column: Floats) -> Floats:
-        rest = self._less(self._less(column))
-        size = self._sums(rest**2)
-        whole = self._sums(column**2)
-        return np.asarray(
-            rest / np.sqrt(np.where(size > 1e-12 * whole, size, np.inf))[self._subjects]
-        )
+            self._basis.add(column)
+        self._residuals = self._basis.residuals(residuals)
+        self._df = len(subjects) - round(sum(float(unit @ unit) for unit in self._basis.columns))
 
     def omitted(self, columns: Mapping[str, Floats]) -> list[str]:
-        """The columns whose slopes differ between subjects, by an F test."""
-        found = {}
+        """The columns whose slopes differ between subjects, by an F test. The worst is first."""
+        ratios = {}
         for name, column in columns.items():
-            unit = self._unit(column)
-            slopes = self._sums(unit * self._left)
-            weights = self._sums(unit * column)
+            unit, _ = self._basis.orthonormalised(column)
+            slopes = self._basis.products(unit, self._residuals)
+            weights = self._basis.products(unit, column)
             count = round(float(unit @ unit))
             between = count - 1
             within = self._df - count
-            error = self._left @ self._left - slopes @ slopes
+            error = self._residuals @ self._residuals - slopes @ slopes
             if between < 2 or within < 2 or error <= 0:
                 continue
             spread = slopes @ slopes - (slopes @ weights) ** 2 / (weights @ weights)
             ratio = spread / between / (error / within)
             if ratio > 1.25 and fdtrc(between, within, ratio) < LEVEL / len(columns):
-                found[name] = ratio
-        return sorted(found, key=found.__getitem__, reverse=True)
+                ratios[name] = ratio
+        return sorted(ratios, key=ratios.__getitem__, reverse=True)
 
     def serial(self, follows: Floats | None = None) -> float | None:
         """The correlation of neighbouring residuals, if it is too large for chance.
@@ -77,16 +65,20 @@ class WithinResiduals:
             before = np.append(0, values[:-1] * linked)
             return np.asarray((after + before) / 2)
 
-        turned = list(map(lagged, self._basis))
+        lagged_basis = list(map(lagged, self._basis.columns))
         df = self._df
-        left = self._left
-        if df < 5 or not left.any():
+        residuals = self._residuals
+        if df < 5 or not residuals.any():
             return None
-        trace = -sum(unit @ other for unit, other in zip(self._basis, turned))
-        inner = (self._sums(unit * other) for unit in self._basis for other in turned)
-        square = linked.sum() / 2 - 2 * sum(t @ t for t in turned) + sum(s @ s for s in inner)
+        trace = -sum(unit @ other for unit, other in zip(self._basis.columns, lagged_basis))
+        inner = (
+            self._basis.products(unit, other)
+            for unit in self._basis.columns
+            for other in lagged_basis
+        )
+        square = linked.sum() / 2 - 2 * sum(t @ t for t in lagged_basis) + sum(s @ s for s in inner)
         variance = 2 * (square - trace**2 / df) / (df * (df + 2))
-        excess = float(left @ lagged(left) / (left @ left) - trace / df)
+        excess = float(residuals @ lagged(residuals) / (residuals @ residuals) - trace / df)
         unusual = variance > 1e-12 and ndtr(-excess / math.sqrt(variance)) < LEVEL
         return excess if unusual and excess > 0.05 else None
 
@@ -94,10 +86,11 @@ class WithinResiduals:
 def robust_p_values(
     estimates: Floats, scores: Floats, information: Floats, places: Mapping[str, Sequence[int]]
 ) -> dict[str, float]:
-    """Cluster-robust tests (CR3), from how the estimates move as each cluster is left out.
+    """Cluster-robust Wald tests, from how the estimates move as each cluster is left out.
 
-    `scores` are by cluster and coordinate. `information` is by cluster too, or is the total if
-    they are so many that no one matters. `places` are each effect's coordinates.
+    That is the jackknife estimator CR3 (Bell and McCaffrey 2002). `scores` are by (cluster,
+    coordinate). `information` is by cluster too, or is the total if the clusters are so many that
+    no one matters. `places` are each effect's coordinates.
     """
     if (clusters := len(scores)) < FEWEST_CLUSTERS:
         return {}
@@ -107,13 +100,13 @@ def robust_p_values(
         moves = np.linalg.solve(total - information + ridge, scores[..., None])[..., 0]
     else:
         moves = np.linalg.solve(total + ridge, scores.T).T
-    found = {}
+    p_values = {}
     for name, columns in places.items():
         if 0 < (df := len(columns)) < clusters - 1:
             own = moves[:, columns]
             size = estimates[list(columns)]
             wald = size @ np.linalg.lstsq(own.T @ own * (clusters - 1) / clusters, size)[0]
-            found[name] = float(
+            p_values[name] = float(
                 fdtrc(df, clusters - df, wald * (clusters - df) / (df * (clusters - 1)))
             )
-    return found
+    return p_values

@@ -84,16 +84,18 @@ def _as_plan(
     backend: str | None = None,
     **settings: Any,
 ) -> tuple[Plan, pd.DataFrame | None, dict[str, Any]]:
+    """From the arguments of `search` to a plan, its data frame and the options of the run."""
+
     def take(keys: Iterable[str]) -> dict[str, Any]:
         return {key: settings.pop(key) for key in keys if key in settings}
 
     given = {"candidates": candidates, "forced": forced, "justified": justified}
     arguments = _Arguments.parse({**given, "backend": backend}, "search")
     # In a plan `report` is a table, and as an option it is true or false.
-    shown = settings.pop("report") if isinstance(settings.get("report"), Mapping) else {}
+    report_table = settings.pop("report") if isinstance(settings.get("report"), Mapping) else {}
     options = take(RunOptions.__annotations__)
     tables = {"search": take(SearchSection.model_fields), "data": take(DataSection.model_fields)}
-    tables |= {"forms": settings.pop("forms", {}), "report": shown}
+    tables |= {"forms": settings.pop("forms", {}), "report": report_table}
     known = [*RunOptions.__annotations__, *SearchSection.model_fields, *DataSection.model_fields]
     for key in settings:
         if (hint := suggestion(key, known, cutoff=0.8)).startswith("Did"):
@@ -119,7 +121,7 @@ def _as_plan(
 def _from_file(
     path: Path, out: Location | None, options: Mapping[str, Any], analysis: Analysis | None = None
 ) -> Result:
-    """A JSON file holds the arguments of `search`, with any data frame as its columns."""
+    """Runs a TOML plan, or a JSON file that holds the arguments of `search`."""
     if path.suffix.lower() != ".json":
         return run_plan(read_plan(path), path.parent, None, out, Options(**options), analysis)
     try:
@@ -152,7 +154,7 @@ def run(plan: Location, out: Location | None = None, **options: Unpack[RunOption
 
 
 def analysis_function(name: str) -> Callable[..., Result]:
-    """`covstep.compare` and its like: `run`, with an analysis and its settings."""
+    """Makes `covstep.compare` and its like: `run`, with an analysis and its settings."""
     analysis = named(name)
 
     def function(plan: Location, out: Location | None = None, **given: Any) -> Result:

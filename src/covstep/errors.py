@@ -13,6 +13,7 @@ class SearchError(RuntimeError):
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
+    """The items with commas between them, cut short after `most`."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest

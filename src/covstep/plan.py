@@ -56,6 +56,10 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str) -> Self:
+        """The checked table, or one `InputError` for its first fault.
+
+        `where` begins the message.
+        """
         try:
             return cls.model_validate(given)
         except ValidationError as invalid:
@@ -108,25 +112,26 @@ class SearchSection(Section):
 
     @property
     def steered(self) -> bool:
+        """Whether a criterion decides each step, in place of a test."""
         return "criterion" in self.model_fields_set and METHODS[self.method].takes_steps
 
     def rules(self) -> Rules:
         stay = self.stay or METHODS[self.method].default_stay
         return Rules(
-            self.method,
-            self.enter,
-            stay,
-            self.screen,
-            self.criterion,
-            self.shortcut,
-            self.test,
-            self.seed,
-            self.steered,
+            method=self.method,
+            enter=self.enter,
+            stay=stay,
+            screen=self.screen,
+            criterion=self.criterion,
+            shortcut=self.shortcut,
+            test=self.test,
+            seed=self.seed,
+            steered=self.steered,
         )
 
 
 def _methods_using(key: str) -> list[str]:
-    """Empty for a key that no method is particular about."""
+    """The methods that use a key of `[search]`. Empty for a key that serves them all."""
     return [name for name, method in METHODS.items() if key in method.keys]
 
 
@@ -263,6 +268,7 @@ class Regimen(Section):
 
 
 def band_scale(band: Sequence[float]) -> str:
+    """A band about 1 is for a "ratio", and one about 0 for a "difference"."""
     return "ratio" if band[0] > 0 else "difference"
 
 
@@ -285,6 +291,7 @@ class ReportSection(Section):
         return self
 
     def values_of(self, name: str) -> list[float]:
+        """The values at which the plan wants a covariate shown, whatever its case."""
         return next((v for key, v in self.values.items() if key.casefold() == name.casefold()), [])
 
 
@@ -317,7 +324,10 @@ class Plan(Section):
         return self
 
     def refuse_idle_keys(self) -> None:
-        """A level at its default asks for nothing: `covstep init` writes both."""
+        """Refuses keys of `[search]` that would have no effect.
+
+        A level at its default asks for nothing, since `covstep init` writes both.
+        """
         given = self.search.model_dump(exclude_unset=True)
         if not TESTS[self.search.test].simulates:
             self.search.refuse(f'test = "{self.search.test}"', "seed")

@@ -32,7 +32,7 @@ from covstep.adapter import (
 from covstep.adapter.fitter import ABILITIES, Ability, abilities_of
 from covstep.plan import Plan
 from covstep.rules.fit import Fit
-from covstep.running.driver import dump_fit, load_fit
+from covstep.running.codecs import dump_fit, load_fit
 from covstep.running.preparing import prepare_search
 from covstep.running.samples import Sample
 

@@ -13,7 +13,7 @@ from covstep.plan import ReportSection
 from covstep.results.adjusted import Adjuster
 from covstep.rules.effects import Space
 from covstep.rules.methods import run_method
-from covstep.rules.replay import Finished
+from covstep.rules.replay import FinishedSearch
 from covstep.rules.settings import Rules
 
 UNITS, DF, VALUE, SE, BASE_SE = 40, 34, -0.56, 0.2, 0.1
@@ -28,7 +28,7 @@ def adjuster(replayed=True):
     source = SimpleNamespace(fits=lambda models, parent: [fits[len(model)] for model in models])
     space, rules = Space([Effect("a", "a")]), Rules(test="auto")
     quadratic = Quadratic(np.eye(1), np.array([VALUE / SE]), {"a": [0]}, {"b": np.array([SE])})
-    search = Finished(space, rules, run_method(space, rules, source), quadratic)
+    search = FinishedSearch(space, rules, run_method(space, rules, source), quadratic)
     ends = np.exp(VALUE + 0.3 + np.array([0, -1.959964, 1.959964]) * math.hypot(SE, BASE_SE))
     summary = Summary(
         estimates=(Estimate("b", VALUE, se=SE, effect="a"), Estimate("base", 0.3, se=BASE_SE)),

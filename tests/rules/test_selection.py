@@ -10,7 +10,7 @@ from scipy import integrate, stats
 from covstep.adapter import Basis, Effect, Fit, Prediction, Quadratic, Stratum
 from covstep.rules.effects import Space
 from covstep.rules.methods import run_method
-from covstep.rules.replay import Finished
+from covstep.rules.replay import FinishedSearch
 from covstep.rules.selection import Selection, reduced_df
 from covstep.rules.settings import Rules
 
@@ -63,7 +63,7 @@ class Regression:
         owners = np.array([n for n in sorted(self.columns) for _ in self.columns[n].T])
         places = {name: np.flatnonzero(owners == name).tolist() for name in self.columns}
         quadratic = Quadratic(x.T @ x / variance, x.T @ self.y / variance, places, {})
-        return Finished(space, rules, trace, quadratic)
+        return FinishedSearch(space, rules, trace, quadratic)
 
     def shifted(self, model, name, change):
         """With the first coefficient of `name` changed, and nothing that is independent of it."""

@@ -20,6 +20,7 @@ _CELLS = 2**18
 
 
 def _variance(products: Products, roots: bytes) -> Variance:
+    """V for a stack of roots, which come as bytes so that they can be a cache's key."""
     stack = np.frombuffer(roots).reshape(-1, products.entries.size, products.entries.size)
     return (JointVariance if products.outside else Variance)(products, stack)
 
@@ -32,19 +33,21 @@ class Batches:
         self.products = products
         self.entries = products.entries
         self._fewest = min(grouping.levels for grouping in products.groupings)
-        self.rough = self._fewest < FEW_LEVELS
-        self.shares = not self.rough and not products.outside
+        self.has_few_levels = self._fewest < FEW_LEVELS
+        """Whether every fit needs several starts."""
+        self.shares = not self.has_few_levels and not products.outside
         """Whether shared columns pay: starts are alike, and the columns are most of the work."""
         self._newton = Newton(self.entries)
         # A step's candidates all start from one Psi.
         self._variance = lru_cache(3)(partial(_variance, products))
 
     def at_once(self, width: int, shared: int = 0) -> int:
-        """How many models to evaluate together."""
+        """How many models of `width` columns to evaluate together, if `shared` are in common."""
         cells = (width - shared) * self.products.c[0].size + width**2 + 4 * self.products.outside**2
         return max(1, _CELLS // cells)
 
     def _profiles(self, models: Models, roots: Floats) -> Iterator[tuple[slice, Profile]]:
+        """The models' profiles at their `roots`, in parts that fit the processor's cache."""
         alike = (roots == roots[0]).all()
         width = models.columns.shape[1]
         shared = len(models.shared) * alike
@@ -56,87 +59,107 @@ class Batches:
             yield part, self._profile(variance, models.take(part))
 
     def fitted(self, columns: Ints, root: Floats) -> Fitted:
+        """One model at one root of Psi. `columns` end with the response."""
         profile = self._profile(self._variance(root.tobytes()), Models(columns[None]))
         return Fitted(profile, self.entries.split(root))
 
     def _local(self, models: Models, which: Ints, roots: Floats) -> Local:
-        found = [profile.derivatives() for _, profile in self._profiles(models.take(which), roots)]
-        return Local(*(map(np.concatenate, zip(*found)) if found[1:] else found[0]))
+        """The deviance and its derivatives for the models `which`, each at its own root."""
+        parts = [profile.derivatives() for _, profile in self._profiles(models.take(which), roots)]
+        return Local(*(map(np.concatenate, zip(*parts)) if parts[1:] else parts[0]))
 
     @cached_property
     def _other_starts(self) -> Floats:
+        """Further roots to start from, by (start, row, column)."""
         entries = self.entries
         starts = [size * np.eye(entries.size) for size in (1.0, 0.1, 6.0)]
-        more = min(max(entries.count - 1, 2), 8 if self.rough else 2) * (entries.size > 1)
+        more = min(max(entries.count - 1, 2), 8 if self.has_few_levels else 2) * (entries.size > 1)
         starts += [entries.scattered(101 + number) for number in range(more)]
         # With hardly more records than random effects, there are narrow peaks at large variances.
         effects = sum(grouping.total for grouping in self.products.groupings)
-        if self.rough and self.products.records < 1.5 * effects:
+        if self.has_few_levels and self.products.records < 1.5 * effects:
             starts += [entries.scattered(201 + number) * 7 ** (number % 3) for number in range(36)]
         return np.array(starts)
 
     def fit(self, models: Models, starts: Floats | None, wide: bool) -> tuple[Optima, Floats]:
-        """The optima, and the roots of their eigenvalues. Each model has one start, or none.
+        """The models' optima, and the roots of each Psi's eigenvalues by (model, effect).
 
-        A wide search tries other starts too. So does one that fails, or ends singular; but if it
-        began singular, that was searched widely before, and one start from inside will do.
+        `starts` has one root for each model, or is None. A `wide` search tries other starts too. So
+        does one that fails or ends singular. But if it began singular, that start was searched
+        widely before, and one more from inside will do.
         """
         others = self._other_starts if wide or starts is None else None
-        found, sizes = self._from(models, starts, others)
+        optima, sizes = self._minimise(models, starts, others)
         if starts is None or wide:
-            return found, sizes
-        failed = found.deviance == np.inf
+            return optima, sizes
+        failed = optima.deviance == np.inf
         singular = ~sizes.all(axis=1)
         if not (failed | singular).any():
-            return found, sizes
-        known = ~failed & (self.entries.axes(starts)[1].min(axis=1) < 1e-9)
-        for doubtful, count in ((singular & known, 1), ((singular | failed) & ~known, None)):
+            return optima, sizes
+        began_singular = ~failed & (self.entries.axes(starts)[1].min(axis=1) < 1e-9)
+        for doubtful, count in (
+            (singular & began_singular, 1),
+            ((singular | failed) & ~began_singular, None),
+        ):
             if len(which := np.flatnonzero(doubtful)):
                 others = self._other_starts[:count]
-                again, sizes[which] = self._from(models.take(which), found.roots[which], others)
-                for whole, part in zip(found[:3], again[:3]):
+                again, sizes[which] = self._minimise(
+                    models.take(which), optima.roots[which], others
+                )
+                for whole, part in zip(optima[:3], again[:3]):
                     whole[which] = part
                 for model, failures in zip(which, again.failures):
-                    found.failures[model] += failures
-        return found, sizes
+                    optima.failures[model] += failures
+        return optima, sizes
 
-    def _from(
+    def _minimise(
         self, models: Models, starts: Floats | None, others: Floats | None
     ) -> tuple[Optima, Floats]:
+        """Minimises each model from its own start and from all the `others`."""
         stack = [] if starts is None else [starts[:, None]]
         stack += [] if others is None else [others[None].repeat(len(models.columns), axis=0)]
-        found = self._newton.minimise(partial(self._local, models), np.concatenate(stack, axis=1))
-        return found, self._snap(models, found)
+        optima = self._newton.minimise(partial(self._local, models), np.concatenate(stack, axis=1))
+        return optima, self._zero_small_variances(models, optima)
 
-    def _snap(self, models: Models, found: Optima) -> Floats:
-        """Set to zero the variances that are on their way there, where that costs nothing."""
-        axes, sizes = self.entries.axes(found.roots)
+    def _zero_small_variances(self, models: Models, optima: Optima) -> Floats:
+        """Sets to zero the variances that are on their way there, if that costs nothing.
+
+        It changes the roots in `optima`, and gives the roots of their eigenvalues.
+        """
+        axes, sizes = self.entries.axes(optima.roots)
         for limit in (3e-2, 1e-3):
             if not len(which := np.flatnonzero(((sizes > 0) & (sizes < limit)).any(axis=1))):
                 break
-            snapped = sizes[which] * (sizes[which] >= limit)
-            roots = axes[which] * snapped[:, None]
+            zeroed = sizes[which] * (sizes[which] >= limit)
+            roots = axes[which] * zeroed[:, None]
             profiles = self._profiles(models.take(which), roots)
             deviance = np.concatenate([profile.deviance for _, profile in profiles])
-            free = np.isfinite(deviance) & (deviance <= found.deviance[which] + 2 * LAST_ERROR)
-            sizes[which[free]] = snapped[free]
-            found.roots[which[free]] = roots[free]
+            is_no_worse = np.isfinite(deviance) & (
+                deviance <= optima.deviance[which] + 2 * LAST_ERROR
+            )
+            sizes[which[is_no_worse]] = zeroed[is_no_worse]
+            optima.roots[which[is_no_worse]] = roots[is_no_worse]
         return sizes
 
     def strata(
         self, models: Models, roots: Floats, effects: Sequence[Tested], start: Floats | None = None
     ) -> list[Stratum]:
-        """Where a large model's Psi has hardly left `start`, that stands in, to share the work.
+        """The stratum of each of the `effects`, at its model's root.
 
-        The limit on that keeps the change in a p-value of 0.05 to about a thousandth of itself.
+        Where a large model's Psi has hardly left `start`, that stands in, to share the work. The
+        limit on that keeps the change in a p-value of 0.05 to about a thousandth of itself.
         """
         if not effects:
             return []
         # Where the model is singular they stay as they are: with no df, so with no test.
-        found = np.tile([1.0, 0.0], (len(effects), 1))
+        table = np.tile([1.0, 0.0], (len(effects), 1))
         owners = np.array([m for m, _ in effects])
         near = np.zeros(len(roots), dtype=bool)
-        if start is not None and not self.rough and self.at_once(models.columns.shape[1]) < 24:
+        if (
+            start is not None
+            and not self.has_few_levels
+            and self.at_once(models.columns.shape[1]) < 24
+        ):
             near = self.entries.distances(roots, start[None]) < min(self._fewest / 1e4, 0.1)
             roots = np.where(near[:, None, None], start, roots)
 
@@ -146,14 +169,14 @@ class Batches:
                     usable = np.flatnonzero(np.isfinite(profile.deviance)).tolist()
                     place = dict(zip(own[part][usable].tolist(), usable))
                     those = {i: (place[m], at) for i, (m, at) in enumerate(effects) if m in place}
-                    found[list(those)] = degrees(profile, list(those.values()))
+                    table[list(those)] = degrees(profile, list(those.values()))
 
         count(np.unique(owners), roots)
         ratios = np.ones(len(roots))
-        units, residual = found.T
+        units, residual = table.T
         np.maximum.at(ratios, owners, units / np.maximum(residual, units / 3 + 1e-300))
         if len(spent := np.flatnonzero(ratios >= SPENT)):
             # Rounded, so that models which shared a Psi still do.
             ratios = np.where(near, (20 * ratios).round() / 20, ratios)
             count(spent, unshrunk(self.products, roots, np.maximum(ratios, SPENT)))
-        return [Stratum(*pair) for pair in found.tolist()]
+        return [Stratum(*pair) for pair in table.tolist()]

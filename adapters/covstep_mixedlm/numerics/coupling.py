@@ -20,17 +20,20 @@ class Coupling:
     """C_g for the random effects of the other factors. Most levels meet only a few of them."""
 
     def __init__(self, first: Grouping, basis: Floats, others: Sequence[Grouping]) -> None:
-        """`basis` is Q_g."""
+        """`basis` is Q_g of the `first` factor, by (record, effect)."""
         self.z = sparse.hstack([by_group(g.codes, g.levels, g.z) for g in others], format="csr")
         c = sparse.csr_array(by_group(first.codes, first.levels, basis).T @ self.z)
         size = first.size
         rows, self._outside = c.shape
         self._shape = (size, rows // size)
         self._c = c
-        self._turned = c.T
+        self._c_transposed = c.T
         count = (np.diff(c.indptr).reshape(self._shape).sum(axis=0).astype(float) ** 2).sum()
         cells = rows * self._outside
         self._pairs: Any = None
+        """If C is sparse enough, the outer products of each level's rows, by (effect, effect,
+        level).
+        """
         if count * _SPARSE_COST + 1e5 < cells * self._outside and count < max(_MOST_PAIRS, cells):
             parts = [c[a * self._shape[1] : (a + 1) * self._shape[1]] for a in range(size)]
             self._pairs = sparse.vstack([_row_pairs(a, b) for a in parts for b in parts], "csr")
@@ -42,28 +45,28 @@ class Coupling:
 
     def times(self, x: Floats) -> Floats:
         """C_g x, by (..., random effect, level)."""
-        found = np.ascontiguousarray((self._c @ x.reshape(-1, self._outside).T).T)
-        return found.reshape(*x.shape[:-1], *self._shape)
+        product = np.ascontiguousarray((self._c @ x.reshape(-1, self._outside).T).T)
+        return product.reshape(*x.shape[:-1], *self._shape)
 
     def gathered(self, x: Floats) -> Floats:
-        """The sum of C_g' x_g."""
-        found = np.ascontiguousarray((self._turned @ x.reshape(-1, self._c.shape[0]).T).T)
-        return found.reshape(*x.shape[:-2], -1)
+        """The sum over levels of C_g' x_g, for x by (..., effect, level)."""
+        product = np.ascontiguousarray((self._c_transposed @ x.reshape(-1, self._c.shape[0]).T).T)
+        return product.reshape(*x.shape[:-2], -1)
 
     def summed(self, blocks: Floats) -> Floats:
-        """The sum of C_g' M_g C_g."""
+        """The sum over levels of C_g' M_g C_g, for `blocks` M by (model, effect, effect, level)."""
         if self._pairs is not None:
-            found = np.array([own.ravel() @ self._pairs for own in blocks])
-            return found.reshape(len(blocks), self._outside, -1)
+            product = np.array([own.ravel() @ self._pairs for own in blocks])
+            return product.reshape(len(blocks), self._outside, -1)
         flat = self._dense.reshape(-1, self._outside)
         weighted = np.einsum("mabg,bgx->magx", blocks, self._dense)
         return np.asarray(flat.T @ weighted.reshape(len(blocks), *flat.shape))
 
     def by_level(self, matrices: Floats) -> Floats:
-        """C_g K C_g'."""
+        """C_g K C_g' by (model, effect, effect, level), for each of the `matrices` K."""
         if self._pairs is not None:
-            found = np.array([self._pairs @ own.ravel() for own in matrices])
-            return found.reshape(len(matrices), self._shape[0], *self._shape)
+            product = np.array([self._pairs @ own.ravel() for own in matrices])
+            return product.reshape(len(matrices), self._shape[0], *self._shape)
         return np.asarray(np.vecdot((self._dense @ matrices[:, None])[:, :, None], self._dense))
 
 

@@ -15,7 +15,9 @@ class Entries:
     def __init__(self, groupings: Sequence[Grouping]) -> None:
         ends = np.cumsum([0, *(grouping.size for grouping in groupings)]).tolist()
         self.size = ends[-1]
+        """Psi has this many rows."""
         self.factors = [slice(start, stop) for start, stop in pairwise(ends)]
+        """Each grouping factor's rows, and below, each block's that may correlate."""
         self.blocks = [
             slice(start + block.start, start + block.stop)
             for start, grouping in zip(ends, groupings)
@@ -28,6 +30,7 @@ class Entries:
             for j in range(b.start, i + 1)
         ]
         self.i, self.j = np.array(pairs).T
+        """Each free entry's row and column, in the lower triangle."""
         self.count = len(pairs)
         self.local = [
             (factor, i - place.start, j - place.start)
@@ -39,17 +42,19 @@ class Entries:
         lower = np.zeros((self.count, self.size, self.size))
         lower[range(self.count), self.i, self.j] = 1
         self.lower = lower.reshape(self.count, -1)
+        """By (entry, flattened Psi): 1 where the entry stands."""
         self.whole = np.maximum(lower, lower.mT)
-        """How each free entry changes Psi."""
+        """How each free entry changes Psi, by (entry, row, column)."""
         self.changes = [self.whole[:, place, place].copy() for place in self.factors]
-        self.fine = np.repeat(
+        """The same for each grouping factor's own rows."""
+        self.resolution = np.repeat(
             [np.bincount(g.codes).max() ** -0.5 for g in groupings], np.diff(ends)
         )
         """By row, the least relative standard deviation that any level would notice."""
-        self._floor = 1 + 1e-12 * np.eye(self.size), np.diag(self.fine**2)
+        self._floor = 1 + 1e-12 * np.eye(self.size), np.diag(self.resolution**2)
 
     def distances(self, roots: Floats, others: Floats) -> Floats:
-        """How far each Psi is from the other, relative to that one."""
+        """For stacks of roots, how far each Psi is from the other's, relative to that one."""
         theirs = others @ others.mT
         change = np.linalg.solve(
             theirs * self._floor[0] + self._floor[1], roots @ roots.mT - theirs
@@ -57,10 +62,11 @@ class Entries:
         return np.asarray(np.abs((change * change.mT).reshape(len(change), -1).sum(axis=1)) ** 0.5)
 
     def split(self, root: Floats) -> list[Floats]:
-        """By grouping factor."""
+        """Each grouping factor's block of a root, or of a stack of roots."""
         return [root[..., place, place] for place in self.factors]
 
     def join(self, roots: Sequence[Sequence[Sequence[float]]]) -> Floats:
+        """One root from each grouping factor's block."""
         whole = np.zeros((self.size, self.size))
         for place, root in zip(self.factors, roots):
             whole[place, place] = root
@@ -80,6 +86,7 @@ class Entries:
         return axes, sizes
 
     def scattered(self, seed: int) -> Floats:
+        """A random root to start from."""
         rng = np.random.default_rng(seed)
         lower = np.zeros((self.size, self.size))
         lower[self.i, self.j] = rng.standard_normal(self.count)

@@ -16,7 +16,10 @@ from covstep_shared.by_group import by_group
 def log_likelihoods(
     groupings: Sequence[Grouping], residuals: Floats, fitted: Fitted, units: Ints
 ) -> Floats:
-    """By unit. With V = I + M M', all that is needed is I + M'M, which has a block for each."""
+    """Each unit's log likelihood, for `residuals` from the fixed effects of `fitted`.
+
+    With V = I + M M', Woodbury's identity needs only I + M'M, which has a block for each unit.
+    """
     parts = []
     owners = []
     for grouping, root in zip(groupings, fitted.roots):

@@ -58,10 +58,10 @@ class Newton:
                 new, old = (np.linalg.norm(x[active], axis=(1, 2)) for x in (points, roots))
                 local.deviance[local.exact & better & (old > 0) & (new > old)] = -np.inf
             done = steps.last | (local.deviance == -np.inf)
-            found = local.deviance - steps.gain * done, local.solution, *steps[:-1]
+            reached = local.deviance - steps.gain * done, local.solution, *steps[:-1]
             moved = active[better]
             all_better = better.all()
-            for whole, new in zip((deviance, solution, points, need, roots, move, gain), found):
+            for whole, new in zip((deviance, solution, points, need, roots, move, gain), reached):
                 whole[moved] = new if all_better else new[better]
             if not all_better:
                 back = active[~better]

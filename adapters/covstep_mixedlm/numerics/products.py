@@ -12,6 +12,7 @@ import numpy as np
 from covstep.adapter import Floats
 from covstep_mixedlm.numerics.entries import Entries
 from covstep_mixedlm.spec import Grouping
+from covstep_shared.gram_schmidt import GramSchmidt
 
 _CELLS = 2**18
 
@@ -19,24 +20,13 @@ _CELLS = 2**18
 def _qr_by_level(grouping: Grouping) -> tuple[Floats, Floats]:
     """Q by (record, effect), and R by (effect, effect, level).
 
-    It is Gram-Schmidt, twice over, in all levels at once. A level with too few records gets zero
-    columns.
+    A level with too few records gets zero columns.
     """
-    codes = grouping.codes
-    levels = grouping.levels
-    size = grouping.size
-    q = grouping.z.copy("F")
-    r = np.zeros((size, size, levels))
-    for b in range(size):
-        before = np.bincount(codes, q[:, b] ** 2, levels)
-        for a in [*range(b)] * 2:
-            overlap = np.bincount(codes, q[:, a] * q[:, b], levels)
-            q[:, b] -= q[:, a] * overlap[codes]
-            r[a, b] += overlap
-        after = np.bincount(codes, q[:, b] ** 2, levels)
-        r[b, b] = np.where(after > 1e-22 * before, np.sqrt(after), 0.0)
-        q[:, b] /= np.where(r[b, b] > 0, r[b, b], np.inf)[codes]
-    return q, r
+    basis = GramSchmidt(1e-22, grouping.codes)
+    r = np.zeros((grouping.size, grouping.size, grouping.levels))
+    for index, column in enumerate(grouping.z.T):
+        r[: index + 1, index] = basis.add(column)
+    return np.array(basis.columns).T, r
 
 
 class Products:

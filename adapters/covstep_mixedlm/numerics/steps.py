@@ -88,7 +88,7 @@ class StepChooser:
         step = -np.vecdot(vectors, lengths[:, None])
         gain = np.vecdot(along, lengths) / 2
 
-        relative = np.abs(step / (sizes + entries.fine).take(entries.i, 1)).max(axis=1)
+        relative = np.abs(step / (sizes + entries.resolution).take(entries.i, 1)).max(axis=1)
         saddle = values[:, 0] < -1e-6
         # The quadratic's error shrinks with the step, except along a narrow valley.
         trusted = (gain * relative <= LAST_ERROR) & (gain <= LAST_GAIN) & (values[:, 0] > 0.3)

@@ -27,7 +27,10 @@ SPENT = 1.3
 
 
 def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
-    """Each effect's units and residual df. No shared column may be its own, or blank."""
+    """Each effect's units and residual df, by (effect, 2).
+
+    No shared column may be an effect's own, or blank.
+    """
     variance = profile.variance
     shared = len(profile.models.shared)
     products = variance.products
@@ -46,19 +49,20 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
         sandwich += variance.sandwich(first)
 
     trace_te, trace_tetf = variance.traces
-    both = np.empty((2, *squares.shape))
-    both[..., 0, 0] = products.records
-    both[..., 1:, 1:] = trace_tetf
-    both[..., 0, 1:] = both[..., 1:, 0] = trace_te
+    # M, under ML and then under REML.
+    information = np.empty((2, *squares.shape))
+    information[..., 0, 0] = products.records
+    information[..., 1:, 1:] = trace_tetf
+    information[..., 0, 1:] = information[..., 1:, 0] = trace_te
     # The ridge leaves a parameter that nothing informs with a huge variance, and no df.
-    flatten(both.reshape(2 * models, 1, -1))[..., :: q.shape[1] + 1] *= 1 + 1e-9
-    both += 1e-300 * np.eye(q.shape[1])
+    flatten(information.reshape(2 * models, 1, -1))[..., :: q.shape[1] + 1] *= 1 + 1e-9
+    information += 1e-300 * np.eye(q.shape[1])
     twice = squares.copy()
     twice[:, 1:, 1:] = sandwich
-    both[1] += squares - 2 * twice
-    weights = np.linalg.inv(both).reshape(2, models, -1)
+    information[1] += squares - 2 * twice
+    weights = np.linalg.inv(information).reshape(2, models, -1)
 
-    found = np.empty((len(effects), 2))
+    table = np.empty((len(effects), 2))
     q = q.reshape(models, -1, width, width)
     # An effect that has all of a model's own columns needs no directions picked out.
     counts = profile.used[:, shared:-1].sum(axis=1).tolist()
@@ -72,9 +76,9 @@ def degrees(profile: Profile, effects: Sequence[Tested]) -> Floats:
             own = u @ own @ u.mT
         own = flatten(own)
         spread = (own @ own.mT).reshape(len(own), -1)
-        found[which] = size / np.vecdot(weights[:, owners], spread).T
-    found[:, 1] = found[:, 1].clip(0, found[:, 0])
-    return found.round(3)
+        table[which] = size / np.vecdot(weights[:, owners], spread).T
+    table[:, 1] = table[:, 1].clip(0, table[:, 0])
+    return table.round(3)
 
 
 def covariance_changes(
@@ -92,8 +96,10 @@ def covariance_changes(
 
 
 def unshrunk(products: Products, roots: Floats, ratios: Floats) -> Floats:
-    """Where coefficients use up much of a stratum, ML shrinks its variance, most of all when D is
-    large. Unequal group sizes would then cost too many df, so this undoes the shrinkage.
+    """The roots, with ML's shrinkage of the variances undone by each model's `ratios`.
+
+    Where coefficients use up much of a stratum, ML shrinks its variance. Unequal group sizes would
+    then cost too many df.
     """
     noise = np.array(
         [g.levels / products.records for g in products.groupings for _ in range(g.size)]

@@ -81,9 +81,9 @@ class Variance:
 
     def sandwich(self, parts: Parts) -> Floats:
         """x' E T F x, summed over the columns."""
-        return self._pairs(np.einsum("mpag,mpbg->mabg", parts[0], parts[0]))
+        return self._trace_pairs(np.einsum("mpag,mpbg->mabg", parts[0], parts[0]))
 
-    def _pairs(self, other: Floats) -> Floats:
+    def _trace_pairs(self, other: Floats) -> Floats:
         """The first factor's sum over levels of tr(E T F other)."""
         size, levels = other.shape[2:]
         sums = self._t.reshape(-1, size**2, levels) @ other.reshape(-1, size**2, levels).mT
@@ -91,12 +91,13 @@ class Variance:
         return np.asarray(self._flat @ sums @ self._flat.T)
 
     def _trace(self, blocks: Floats) -> Floats:
+        """The first factor's sum over levels of tr(E block), for each E."""
         return np.asarray(np.vecdot(flatten(blocks.sum(axis=3)[:, None]), self._flat))
 
     @cached_property
     def traces(self) -> tuple[Floats, Floats]:
         """tr(T E) and tr(T E T F)."""
-        return self._trace(self._t), self._pairs(self._t)
+        return self._trace(self._t), self._trace_pairs(self._t)
 
 
 class JointVariance(Variance):
@@ -126,6 +127,7 @@ class JointVariance(Variance):
             self.log_det[member] += np.nan if failed else 2 * np.log(upper.diagonal()).sum()
 
     def _split(self, x: Floats) -> Parts:
+        """Rows of the joint system as `Parts`, one for each of the other factors."""
         spans = zip(self._ends, self._ends[1:], self._roots)
         return [x[..., a:b].reshape(*x.shape[:2], root.shape[1], -1) for a, b, root in spans]
 
@@ -135,6 +137,7 @@ class JointVariance(Variance):
         return np.concatenate(found, axis=2) if found[1:] else found[0]
 
     def _both_sides(self, matrices: Floats, blocks: Sequence[Floats]) -> Floats:
+        """B' M B for each of the `matrices` M, where B repeats each factor's block by level."""
         half = np.ascontiguousarray(self._times(self._split(matrices), blocks).mT)
         return self._times(self._split(half), blocks)
 
@@ -160,7 +163,7 @@ class JointVariance(Variance):
         return np.asarray(whole)
 
     @cached_property
-    def _left(self) -> Floats:
+    def _i_minus_n(self) -> Floats:
         """I - N. Near a variance of zero it is tiny, and must be formed before it is multiplied."""
         left = -self._n
         _diagonal(left)[:] += 1
@@ -177,7 +180,7 @@ class JointVariance(Variance):
         first = apply(self.f, parts[0])
         rest = self._times(parts[1:], [inverse.mT for inverse in self._inverses])
         cross_z2 = self.cross_z2(first)
-        both = cross_z2 @ self._n + rest @ self._left
+        both = cross_z2 @ self._n + rest @ self._i_minus_n
         left = np.concatenate([flatten(first), rest - both, both], axis=2)
         return left, np.concatenate([flatten(first), cross_z2, rest], axis=2)
 
@@ -195,7 +198,7 @@ class JointVariance(Variance):
         taken = coupling.by_level(self._both_sides(n, [root.mT for root in self._roots]))
         taken = apply(h, apply(h, taken).swapaxes(1, 2))
         trace_te = self._trace(self._t - taken)
-        trace_tetf = self._pairs(self._t - 2 * taken)
+        trace_tetf = self._trace_pairs(self._t - 2 * taken)
         # The rest of tr(T E T F) is in traces of products: of Y'EY N for the first factor's
         # entries, and of (I - N) E and N E for the others'.
         through = []
@@ -207,7 +210,7 @@ class JointVariance(Variance):
                 through.append(self._both_sides(coupling.summed(blocks), self._roots) @ n)
                 continue
             blocks = [i @ e @ i.mT for i, e in zip(self._inverses, changes[1:])]
-            own.append(self._times(self._split(self._left), blocks))
+            own.append(self._times(self._split(self._i_minus_n), blocks))
             turned.append(self._times(self._split(n), blocks))
             trace_te[:, entry] = _diagonal(own[-1]).sum(axis=1)
         first = len(through)

@@ -18,17 +18,25 @@ with_inputs <- function(shape) {
   named <- which(is.na(thetas$err) | thetas$name %in% all_symbols(model$code))
   by_occasion <- function(eta) {
     numbers <- seq(to = last[[eta]], length.out = copies[[eta]])
-    if (length(numbers) == 1) return(input(numbers))
+    if (length(numbers) == 1) {
+      return(input(numbers))
+    }
     occasion <- as.name(paste0("covstepOccasion", match(eta, names(copies))))
     on_occasions(lapply(numbers, input), occasion, seq_along(numbers) + 0)
   }
   zero <- setdiff(eta_rows(model$ini)$name, names(copies))
-  head <- c(Map(assigning, thetas$name[named], lapply(named, input)),
-            Map(assigning, names(copies), lapply(names(copies), by_occasion)),
-            lapply(zero, assigning, 0))
+  head <- c(
+    Map(assigning, thetas$name[named], lapply(named, input)),
+    Map(assigning, names(copies), lapply(names(copies), by_occasion)),
+    lapply(zero, assigning, 0)
+  )
   list(code = c(unname(head), model$code), thetas = thetas$name, random = sum(copies))
 }
 
+# Code that has each of the `values` on the occasion of its level.
 on_occasions <- function(values, occasion, levels) {
-  chain("+", Map(function(value, level) bquote(.(value) * (.(occasion) == .(level))), values, levels))
+  chain(
+    "+",
+    Map(function(value, level) bquote(.(value) * (.(occasion) == .(level))), values, levels)
+  )
 }

@@ -5,13 +5,17 @@ with_indicators <- function(code, covariates) {
   indicators <- list()
   is_covariate <- function(x) is.name(x) && as.character(x) %in% covariates
   is_comparison <- function(x) {
-    is_call_to(x, c("==", "!=")) && any(vapply(x[-1], is.character, NA)) && any(vapply(x[-1], is_covariate, NA))
+    is_call_to(x, c("==", "!=")) &&
+      any(vapply(x[-1], is.character, NA)) &&
+      any(vapply(x[-1], is_covariate, NA))
   }
   code <- lapply(code, rewrite, is_comparison, function(x) {
     wanted <- list(column = all.vars(x), level = Find(is.character, as.list(x)))
     if (!list(wanted) %in% indicators) {
       name <- gsub("[^A-Za-z0-9]+", "_", paste(wanted$column, "is", wanted$level))
-      indicators[[rev(make.unique(c(all_symbols(code), names(indicators), name), "_"))[1]]] <<- wanted
+      indicators[[rev(make.unique(c(all_symbols(code), names(indicators), name), "_"))[
+        1
+      ]]] <<- wanted
     }
     call(as.character(x[[1]]), as.name(names(indicators)[match(list(wanted), indicators)]), 1)
   })
@@ -20,10 +24,17 @@ with_indicators <- function(code, covariates) {
 
 # rxode2 works out gamma() as its logarithm, and nlmixr2 turns the other two into gamma().
 with_true_gamma <- function(x) {
-  rewrite(x, function(y) is_call_to(y, c("gamma", "gammafn", "factorial")) && length(y) == 2, function(y) {
-    argument <- with_true_gamma(y[[2]])
-    call("exp", call("lgamma", if (is_call_to(y, "factorial")) call("+", argument, 1) else argument))
-  })
+  rewrite(
+    x,
+    function(y) is_call_to(y, c("gamma", "gammafn", "factorial")) && length(y) == 2,
+    function(y) {
+      argument <- with_true_gamma(y[[2]])
+      call(
+        "exp",
+        call("lgamma", if (is_call_to(y, "factorial")) call("+", argument, 1) else argument)
+      )
+    }
+  )
 }
 
 # rxode2 cannot compile a - -b.
@@ -40,14 +51,25 @@ with_zero_lags <- function(source) {
   ui <- from_source(source)
   code <- ui$lstExpr
   targets <- vapply(calls_to(code, c("<-", "=")), function(x) target_name(x[[2]]), "")
-  states <- Filter(function(state) sprintf("f(%s)", state) %in% targets && !sprintf("alag(%s)", state) %in% targets, ui$state)
+  states <- Filter(
+    function(state) {
+      sprintf("f(%s)", state) %in% targets && !sprintf("alag(%s)", state) %in% targets
+    },
+    ui$state
+  )
   lags <- lapply(states, function(state) call("<-", call("alag", as.name(state)), 0))
-  rebuilt_source(ui, ui$iniDf, append(code, lags, max(which(vapply(code, function(x) length(calls_to(x, "dt")) > 0, NA)))))
+  rebuilt_source(
+    ui,
+    ui$iniDf,
+    append(code, lags, max(which(vapply(code, function(x) length(calls_to(x, "dt")) > 0, NA))))
+  )
 }
 
 # tad() has no value until a dose has been given, and nlmixr2 then gives the subject up.
 with_dose_times <- function(code) {
-  if (length(calls_to(code, c("is.na", "is.nan", "is.finite")))) return(code)
+  if (length(calls_to(code, c("is.na", "is.nan", "is.finite")))) {
+    return(code)
+  }
   lapply(code, rewrite, function(x) is_call_to(x, c("tad", "tlast")), function(x) {
     x[[1]] <- as.name(paste0(x[[1]], 0))
     x
@@ -56,7 +78,9 @@ with_dose_times <- function(code) {
 
 # `names`, and every variable that is worked out from them.
 dependants <- function(code, names) {
-  for (x in assignments(code)) if (any(all.names(x[[3]]) %in% names)) names <- c(names, as.character(x[[2]]))
+  for (x in assignments(code)) {
+    if (any(all.names(x[[3]]) %in% names)) names <- c(names, as.character(x[[2]]))
+  }
   names
 }
 
@@ -70,19 +94,26 @@ with_sharp_switches <- function(code, moving) {
     call(operator, call("*", 1e100, gap), 0)
   }
   is_switch <- function(x) {
-    arguments <- if (is_call_to(x, "abs")) 1 else if (is_call_to(x, c("<", "<=", ">", ">=", "==", "!=", "min", "max"))) 2
+    arguments <- if (is_call_to(x, "abs")) {
+      1
+    } else if (is_call_to(x, c("<", "<=", ">", ">=", "==", "!=", "min", "max"))) {
+      2
+    }
     identical(length(x) - 1, arguments) && any(all.names(x) %in% moving)
   }
-  sharpened <- function(x) rewrite(x, is_switch, function(y) {
-    a <- sharpened(y[[2]])
-    b <- if (length(y) > 2) sharpened(y[[3]])
-    switch(as.character(y[[1]]),
-      abs = call("ifelse", compared(">", a, 0), a, call("-", a)),
-      min = call("ifelse", compared("<", a, b), a, b),
-      max = call("ifelse", compared(">", a, b), a, b),
-      compared(as.character(y[[1]]), a, b)
-    )
-  })
+  sharpened <- function(x) {
+    rewrite(x, is_switch, function(y) {
+      a <- sharpened(y[[2]])
+      b <- if (length(y) > 2) sharpened(y[[3]])
+      switch(
+        as.character(y[[1]]),
+        abs = call("ifelse", compared(">", a, 0), a, call("-", a)),
+        min = call("ifelse", compared("<", a, b), a, b),
+        max = call("ifelse", compared(">", a, b), a, b),
+        compared(as.character(y[[1]]), a, b)
+      )
+    })
+  }
   lapply(code, sharpened)
 }
 
@@ -99,21 +130,34 @@ with_occasions_written_out <- function(model, estimates, levels) {
     own <- eta_rows(ini)[eta_rows(ini)$name == etas[i], ]
     parts <- lapply(which(root[i, ] != 0), function(k) {
       name <- if (k == i) paste0("sd.", etas[i]) else paste0(etas[i], ".on.", etas[k])
-      thetas[[name]] <<- list(theta = name, value = root[i, k], lower = if (k == i) 0 else -Inf, upper = Inf, fixed = own$fix)
+      thetas[[name]] <<- list(
+        theta = name,
+        value = root[i, k],
+        lower = if (k == i) 0 else -Inf,
+        upper = Inf,
+        fixed = own$fix
+      )
       copies <- lapply(standard(k, seq_along(levels[[etas[i]]])), as.name)
       call("*", as.name(name), on_occasions(copies, as.name(own$condition), levels[[etas[i]]]))
     })
     lines <- c(lines, assigning(etas[i], chain("+", parts)))
   }
-  kept <- ini[is.na(ini$neta1) | ini$name %in% setdiff(ini$name[!occasion_rows(ini)], names(levels)), ]
+  kept <- ini[
+    is.na(ini$neta1) | ini$name %in% setdiff(ini$name[!occasion_rows(ini)], names(levels)),
+  ]
   numbers <- sort(unique(kept$neta1))
   kept[c("neta1", "neta2")] <- lapply(kept[c("neta1", "neta2")], match, numbers)
-  names <- unlist(lapply(names(levels), function(name) standard(match(name, etas), seq_along(levels[[name]]))))
+  names <- unlist(lapply(names(levels), function(name) {
+    standard(match(name, etas), seq_along(levels[[name]]))
+  }))
   added <- eta_rows(ini)[rep(1, length(names)), ]
   added[c("name", "est", "fix", "condition", "label")] <- list(names, 1, TRUE, "id", NA_character_)
   added$neta1 <- added$neta2 <- length(numbers) + seq_along(names)
   zero <- lapply(setdiff(eta_rows(ini[occasion_rows(ini), ])$name, names(levels)), assigning, 0)
-  list(ini = coefficient_rows(rbind(kept, added), unname(thetas)), code = c(lines, zero, model$code))
+  list(
+    ini = coefficient_rows(rbind(kept, added), unname(thetas)),
+    code = c(lines, zero, model$code)
+  )
 }
 
 # rxode2 prints a block of omega row by row, and for occasions cannot read that back.
@@ -133,7 +177,7 @@ with_joined_blocks <- function(ini) {
   call("ini", as.call(lines))
 }
 
-# nlmixr2 takes no zero inside a block of omega, so a covariance that is next to nothing stands there.
+# nlmixr2 takes no zero inside a block of omega, so a tiny covariance stands in its place.
 with_whole_blocks <- function(ini) {
   etas <- eta_rows(ini)
   block <- etas$neta1
@@ -143,20 +187,35 @@ with_whole_blocks <- function(ini) {
     block[block %in% joined] <- min(joined)
   }
   ini <- ini[is.na(ini$neta1) | ini$neta1 == ini$neta2 | ini$est != 0, ]
-  for (i in seq_along(block)) for (j in which(block == block[i] & etas$neta1 < etas$neta1[i])) {
-    if (any(ini$neta1 %in% etas$neta1[i] & ini$neta2 %in% etas$neta1[j])) next
-    entry <- etas[i, ]
-    entry[c("neta2", "name", "label")] <- list(etas$neta1[j], sprintf("(%s,%s)", etas$name[j], etas$name[i]), NA_character_)
-    entry$est <- 1e-10 * sqrt(etas$est[i] * etas$est[j])
-    ini <- rbind(ini, entry)
+  for (i in seq_along(block)) {
+    for (j in which(block == block[i] & etas$neta1 < etas$neta1[i])) {
+      if (any(ini$neta1 %in% etas$neta1[i] & ini$neta2 %in% etas$neta1[j])) {
+        next
+      }
+      entry <- etas[i, ]
+      entry[c("neta2", "name", "label")] <- list(
+        etas$neta1[j],
+        sprintf("(%s,%s)", etas$name[j], etas$name[i]),
+        NA_character_
+      )
+      entry$est <- 1e-10 * sqrt(etas$est[i] * etas$est[j])
+      ini <- rbind(ini, entry)
+    }
   }
   ini[order(!is.na(ini$neta1), ini$ntheta, ini$neta1, ini$neta2), ]
 }
 
-# rxode2 writes expit(x, low, high) out as a sum with no brackets, so a factor multiplies only `low`.
+# rxode2 writes expit(x, low, high) as a sum with no brackets, so a factor multiplies only `low`.
 with_bracketed_links <- function(x) {
-  if (!is.call(x)) return(x)
+  if (!is.call(x)) {
+    return(x)
+  }
   parts <- lapply(as.list(x)[-1], with_bracketed_links)
-  bracketed <- function(part) if (is_call_to(part, c("expit", "probitInv"))) call("(", part) else part
-  as.call(c(x[[1]], if (is_call_to(x, c("*", "/", "^", "**", "-"))) lapply(parts, bracketed) else parts))
+  bracketed <- function(part) {
+    if (is_call_to(part, c("expit", "probitInv"))) call("(", part) else part
+  }
+  as.call(c(
+    x[[1]],
+    if (is_call_to(x, c("*", "/", "^", "**", "-"))) lapply(parts, bracketed) else parts
+  ))
 }

@@ -2,15 +2,31 @@
 
 LINKS <- c("expit", "probitInv", "pnorm", "phi", "plogis")
 
-ERROR_SIZES <- c("add", "prop", "propT", "propF", "pow", "powT", "powF", "lnorm", "logitNorm", "probitNorm")
+ERROR_SIZES <- c(
+  "add",
+  "prop",
+  "propT",
+  "propF",
+  "pow",
+  "powT",
+  "powF",
+  "lnorm",
+  "logitNorm",
+  "probitNorm"
+)
 
+# The rows of the ini block that are thetas, and no part of a residual model.
 theta_rows <- function(ini) !is.na(ini$ntheta) & is.na(ini$err)
 
-is_exponential <- function(x) is_call_to(x, "exp") || (is_call_to(x, c("^", "**")) && is.numeric(x[[2]]))
+is_exponential <- function(x) {
+  is_call_to(x, "exp") || (is_call_to(x, c("^", "**")) && is.numeric(x[[2]]))
+}
 
 is_one_plus_exp <- function(x) {
   parts <- summands_of(x)
-  is_call_to(x, "+") && length(parts) == 2 && any(vapply(parts, identical, NA, 1)) &&
+  is_call_to(x, "+") &&
+    length(parts) == 2 &&
+    any(vapply(parts, identical, NA, 1)) &&
     any(vapply(parts, is_call_to, NA, "exp"))
 }
 
@@ -18,13 +34,17 @@ is_one_plus_exp <- function(x) {
 scale_of <- function(expanded, thetas, etas) {
   parts <- factors_of(expanded)
   lead <- Filter(function(x) mentions(x, etas), parts)
-  if (!length(lead)) lead <- Filter(function(x) mentions(x, thetas), parts)
+  if (!length(lead)) {
+    lead <- Filter(function(x) mentions(x, thetas), parts)
+  }
   if (any(vapply(lead, is_one_plus_exp, NA))) {
     bare <- Filter(Negate(is_one_plus_exp), lead)
     inner <- unlist(lapply(Filter(is_one_plus_exp, lead), all.vars))
     if (all(unlist(lapply(bare, all.vars)) %in% inner)) return("logistic")
   }
-  if (is_call_to(lead[[1]], LINKS)) return("link")
+  if (is_call_to(lead[[1]], LINKS)) {
+    return("link")
+  }
   if (any(vapply(lead, is_exponential, NA))) "log" else "plain"
 }
 
@@ -56,6 +76,7 @@ typical_name <- function(name) paste0("tv.", name)
 
 slot_parameters <- function(slots) unique(vapply(slots, `[[`, "", "parameter"))
 
+# A variable's definition, with those of all earlier variables written into it.
 expansion_of <- function(name, code) {
   known <- definitions(code)
   inline(known[[name]], known[seq_len(match(name, names(known)) - 1)])
@@ -66,10 +87,15 @@ parameter_names <- function(ui) {
   thetas <- ui$iniDf$name[theta_rows(ui$iniDf)]
   sizes <- ui$iniDf$name[ui$iniDf$err %in% ERROR_SIZES]
   known <- definitions(ui$lstExpr)
-  static <- Filter(function(name) {
-    expanded <- expansion_of(name, ui$lstExpr)
-    mentions(expanded, thetas) && !mentions(expanded, ui$state) && !"linCmt" %in% all.names(expanded)
-  }, names(known))
+  static <- Filter(
+    function(name) {
+      expanded <- expansion_of(name, ui$lstExpr)
+      mentions(expanded, thetas) &&
+        !mentions(expanded, ui$state) &&
+        !"linCmt" %in% all.names(expanded)
+    },
+    names(known)
+  )
   has_eta <- lapply(known[static], mentions, eta_rows(ui$iniDf)$name)
   c(has_eta, sapply(setdiff(c(thetas, sizes), static), function(name) FALSE, simplify = FALSE))
 }
@@ -80,18 +106,32 @@ describe_parameter <- function(source, name, data) {
   expanded <- expansion_of(name, model$code)
   etas <- eta_rows(model$ini)$name
   scale <- scale_of(expanded, model$ini$name[theta_rows(model$ini)], etas)
-  values <- tryCatch(value_of(model, name, initial_values(model$ini), as_frame(data)), error = function(e) NA)
+  values <- tryCatch(
+    value_of(model, name, initial_values(model$ini), as_frame(data)),
+    error = function(e) NA
+  )
   is_shift <- scale == "plain" && name %in% shifts_of(model$code)
   is_single <- name %in% names(definitions(model$code, only_certain = TRUE))
-  ways <- switch(scale, log = "whole", link = "link", logistic = "logistic", plain =
-    if (is_shift) "beside"
-    else if (!mentions(expanded, etas) && isTRUE(all(values > 0))) "whole"
-    else c("typical", "beside"))
+  ways <- switch(
+    scale,
+    log = "whole",
+    link = "link",
+    logistic = "logistic",
+    plain = if (is_shift) {
+      "beside"
+    } else if (!mentions(expanded, etas) && isTRUE(all(values > 0))) {
+      "whole"
+    } else {
+      c("typical", "beside")
+    }
+  )
   at <- which(vapply(model$code, function(x) name %in% assigned_names(list(x)), NA))
   if (!is_single && ways[1] != "whole") {
     stop("it is assigned more than once and is not log-normal")
   }
-  if (name %in% all_symbols(model$code[setdiff(min(at):max(at), at)])) stop("it is used before its last assignment")
+  if (name %in% all_symbols(model$code[setdiff(min(at):max(at), at)])) {
+    stop("it is used before its last assignment")
+  }
   needed <- switch(scale, link = LINKS, logistic = "exp")
   if (length(needed) && !length(calls_to(definitions(model$code)[[name]], needed))) {
     stop("its transformation is applied in another variable; name that one")
@@ -100,32 +140,50 @@ describe_parameter <- function(source, name, data) {
   is_share <- is_bare && isTRUE(all(values > 0 & values < 1))
   is_size <- name %in% parsed(source)$iniDf$name[parsed(source)$iniDf$err %in% ERROR_SIZES]
   reach <- if (is_bare && !is_size) range_of(model, name, as_frame(data)) else c(0, Inf)
-  is_logit <- scale == "logistic" || scale == "link" && !length(calls_to(expanded, setdiff(LINKS, c("expit", "plogis"))))
+  is_logit <- scale == "logistic" ||
+    scale == "link" && !length(calls_to(expanded, setdiff(LINKS, c("expit", "plogis"))))
   size <- mean(abs(values))
   list(
-    factor = ways[1], other = rev(ways)[1],
+    factor = ways[1],
+    other = rev(ways)[1],
     size = if (!is_shift && isTRUE(size > 1e-5)) size else 1,
     # For the levels of a factor, where the parameter may change its sign.
-    signed = if (reach[1] < 0) "beside" else if (scale == "log" && is_single && isTRUE(all(values < 0))) "added",
+    signed = if (reach[1] < 0) {
+      "beside"
+    } else if (scale == "log" && is_single && isTRUE(all(values < 0))) {
+      "added"
+    },
     is_fraction = is_share && reach[1] >= 0 && reach[2] >= 0.99 && reach[2] <= 1,
     additive = if (is_single && (scale != "log" || has_typical_value(model, name))) "added",
     proportional = if (ways[1] == "typical" || is_shift) "typical" else "whole",
-    logit = if (is_logit) ways[1] else if (is_share) "odds"
+    logit = if (is_logit) {
+      ways[1]
+    } else if (is_share) {
+      "odds"
+    }
   )
 }
 
 # The values that a parameter takes as its thetas go to their bounds, one at a time and all at once.
 range_of <- function(model, name, data) {
-  ini <- model$ini[theta_rows(model$ini) & !model$ini$fix & model$ini$name %in% all.vars(expansion_of(name, model$code)), ]
+  ini <- model$ini[
+    theta_rows(model$ini) &
+      !model$ini$fix &
+      model$ini$name %in% all.vars(expansion_of(name, model$code)),
+  ]
   far <- 1e3 * pmax(abs(ini$est), 1)
-  ends <- lapply(list(pmax(ini$lower, -far), pmin(ini$upper, far)), function(x) as.list(setNames(x, ini$name)))
+  ends <- lapply(list(pmax(ini$lower, -far), pmin(ini$upper, far)), function(x) {
+    as.list(setNames(x, ini$name))
+  })
   corners <- c(ends, do.call(c, lapply(ends, function(end) split(end, seq_along(end)))))
   at <- function(corner) value_of(model, name, modifyList(initial_values(model$ini), corner), data)
   tryCatch(range(unlist(lapply(corners, at)), na.rm = TRUE), error = function(e) c(0, Inf))
 }
 
+# The thetas' initial values, and 0 for each eta.
 initial_values <- function(ini) as.list(setNames(ifelse(is.na(ini$ntheta), 0, ini$est), ini$name))
 
+# A parameter's value for each record of `data`.
 value_of <- function(model, name, values, data) {
   values <- c(values, data, list(t = data$TIME, time = data$TIME))
   eval(expansion_of(name, model$code), values, asNamespace("rxode2"))
@@ -146,7 +204,9 @@ spanned_columns <- function(source, slot, size, data) {
   model <- promote(parsed(source), slot$parameter)
   ini <- model$ini[theta_rows(model$ini), ]
   certain <- definitions(model$code, only_certain = TRUE)
-  if (!slot$parameter %in% names(certain)) return(list())
+  if (!slot$parameter %in% names(certain)) {
+    return(list())
+  }
   uses <- table(all_symbols(model$code))
   private <- certain[setdiff(intersect(names(certain), names(uses)[uses == 2]), slot$parameter)]
   own <- intersect(ini$name[!ini$fix], all.vars(inline(certain[[slot$parameter]], private)))

@@ -21,9 +21,9 @@ class Form:
     factor: str = "exp(terms)"
     """In R, where `terms` is the sum of the terms that share it."""
     one_plus: bool = False
-    """Its factor is 1 + terms, and is kept positive. Otherwise it is exp(terms)."""
+    """Whether its factor is 1 + terms, and is kept positive. Otherwise it is exp(terms)."""
     always_multiplies: bool = False
-    """It is a factor even on a parameter whose random effect is added."""
+    """Whether it is a factor even on a parameter whose random effect is added."""
     extends: str | None = None
     """The form whose slope it changes above the reference. All others exclude each other."""
     needs_positive: bool = False
@@ -40,11 +40,11 @@ def _centred(x: Floats, m: float) -> Floats:
     return x - m
 
 
-def _above(x: Floats, m: float) -> Floats:
+def _hinge(x: Floats, m: float) -> Floats:
     return np.maximum(x - m, 0)
 
 
-def _at(x: Floats, m: float) -> Floats:
+def _indicator(x: Floats, m: float) -> Floats:
     return np.equal(x, m).astype(float)
 
 
@@ -68,19 +68,20 @@ FORMS = {
         Form("linear", _centred, _LINE, "(1 + terms)", one_plus=True),
         Form(
             "hinge",
-            _above,
+            _hinge,
             f"{_LINE} * (x > m)",
             "(1 + terms)",
             one_plus=True,
             extends="linear",
         ),
-        Form("factor", _at, "t * (x == m)", has_levels=True),
+        Form("factor", _indicator, "t * (x == m)", has_levels=True),
     )
 }
 """The first that suits a covariate is its default."""
 
 
 def with_own(given: Mapping[str, OwnForm]) -> dict[str, Form]:
+    """The built-in forms and the plan's own, by name."""
     for name in given.keys() & {*FORMS, "free"}:
         raise InputError(f"[forms.{name}]: that name is taken by a built-in form. Choose another.")
     return FORMS | {

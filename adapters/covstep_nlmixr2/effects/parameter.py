@@ -16,14 +16,19 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class Parameter:
-    """What R's `describe_parameter` found."""
+    """A parameter of the model that can carry effects."""
 
     name: str
     ways: Mapping[str, Any]
+    """How each kind of effect enters it, as `describe_parameter` in R/parameters.R found."""
     has_fixed_effect: bool
-    """A coefficient that the user states, such as an exponent of 0.75, is meant as it stands."""
+    """Whether the user fixes a coefficient on it, such as an exponent of 0.75.
+
+    That is meant as it stands.
+    """
 
     def slot(self, form: Form, scale: str | None) -> Slot:
+        """The slot for an effect of this form, on the block's `scale` if it gives one."""
         if scale is None:
             way = self._by_default(form)
         elif not (way := self.ways[scale]):
@@ -33,6 +38,7 @@ class Parameter:
         return Slot(self.name, way, self.ways["size"] if way in ("beside", "added") else 1.0)
 
     def _by_default(self, form: Form) -> str:
+        """The way in which the form enters when no `scale` is given."""
         if not self.has_fixed_effect:
             if self.ways["is_fraction"]:
                 return "odds"

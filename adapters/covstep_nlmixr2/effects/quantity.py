@@ -6,19 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import (
-    Call,
-    Column,
-    Expression,
-    Floats,
-    InputError,
-    Name,
-    Node,
-    Table,
-    parse,
-    rebuilt,
-    suggestion,
-)
+from covstep.adapter import Column, Floats, InputError, Table, suggestion
+from covstep.adapter.toolkit import Call, Expression, Name, Node, parse, rebuilt
 
 _OVER_TIME = ("auc", "max", "min")
 
@@ -34,7 +23,7 @@ class Quantity:
 
     @classmethod
     def read(cls, text: str, static: Collection[str], variables: Collection[str]) -> "Quantity":
-        """`static` are the variables that do not change over time."""
+        """Parses and checks a quantity. `static` are the variables that do not change over time."""
         parts: dict[str, tuple[str, str]] = {}
 
         def named(node: Node) -> Node:
@@ -72,11 +61,16 @@ class Quantity:
         return any(function for function, _ in self.parts.values())
 
     def value(self, solved: Mapping[str, Floats], times: Floats) -> Floats:
-        """`solved` has each variable by time and subject."""
+        """The quantity by subject. `solved` has each variable by (time, subject)."""
         columns = {}
         for name, (function, variable) in self.parts.items():
             curve = solved[variable]
             area = np.diff(times) @ (curve[1:] + curve[:-1]) / 2
-            found = {"": curve[0], "auc": area, "max": curve.max(axis=0), "min": curve.min(axis=0)}
-            columns[name] = Column(found[function])
+            summaries = {
+                "": curve[0],
+                "auc": area,
+                "max": curve.max(axis=0),
+                "min": curve.min(axis=0),
+            }
+            columns[name] = Column(summaries[function])
         return self.expression.evaluate(columns).values

@@ -35,13 +35,15 @@ class EffectRequest:
     covariate: str
     forms: tuple[Form, ...]
     by_name: bool = False
+    """Whether it was listed under `effects`, and not made from `parameters` and `covariates`."""
 
     def name(self, form: str) -> str:
         return f"{'+'.join(self.parameters)}~{form}({self.covariate})"
 
 
 def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[EffectRequest]:
-    found = []
+    """The requests of all the blocks: one for each parameter, or shared set, and covariate."""
+    requests = []
     known = with_own(own)
 
     def forms(names: Sequence[str]) -> tuple[Form, ...]:
@@ -57,13 +59,13 @@ def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Effec
                 "[[candidates]]: nlmixr2 needs `parameters` and `covariates` together, such as "
                 'parameters = ["cl"] with covariates = ["WT"].'
             )
-        owners = (
+        parameter_sets = (
             [tuple(dict.fromkeys(block.parameters))]
             if block.shared
             else list(zip(block.parameters))
         )
-        pairs = product(owners, block.covariates)
-        found += [
+        pairs = product(parameter_sets, block.covariates)
+        requests += [
             EffectRequest(block, names, covariate, forms(block.forms)) for names, covariate in pairs
         ]
         for name in block.effects:
@@ -71,13 +73,13 @@ def read(blocks: Sequence[Candidates], own: Mapping[str, OwnForm]) -> list[Effec
             if not (match := _NAME.fullmatch(inner)):
                 raise InputError(f"{name!r} is not an effect. Write it like 'cl~power(WT)'.")
             names = tuple(dict.fromkeys(map(str.strip, match[1].split("+"))))
-            found.append(EffectRequest(block, names, match[3], forms([match[2]]), by_name=True))
-    return found
+            requests.append(EffectRequest(block, names, match[3], forms([match[2]]), by_name=True))
+    return requests
 
 
 @dataclass(frozen=True)
 class Resolved:
-    """One effect."""
+    """One effect, with its form and reference settled by the data."""
 
     request: EffectRequest
     form: Form
@@ -86,19 +88,21 @@ class Resolved:
     """As it is shown."""
     terms: tuple[Term, ...]
     doubts: tuple[str, ...] = ()
+    """Reasons why its test may not hold its level."""
 
     def declare(self, spanned: Mapping[Slot, Sequence[Floats]]) -> Effect:
+        """The effect as the engine sees it. `spanned` is as for `estimable`."""
         request = self.request
         form = self.form
         own = self.form.own
         kept = {term.key for term in estimable(self.terms, spanned, strict=True)}
-        if own and (idle := {term.coefficient for term in self.terms if term.key not in kept}):
+        if own and (aliased := {term.coefficient for term in self.terms if term.key not in kept}):
             raise InputError(
-                f"{self.name}: {listing(sorted(map(str, idle)))} cannot be estimated beside the "
+                f"{self.name}: {listing(sorted(map(str, aliased)))} cannot be estimated beside the "
                 "form's other coefficients and the typical value. Write a number in its place."
             )
         frees = any(term.frees for term in self.terms)
-        more: list[object] = (
+        settings: list[object] = (
             [own.given.model_dump()] if own else [self.terms[0].null] if frees else []
         )
         references = [term.reference for term in self.terms]
@@ -108,7 +112,7 @@ class Resolved:
         )
         return request.block.effect(
             self.name,
-            repr((self.name, self.reference, references, request.block.fixed, ways, *more)),
+            repr((self.name, self.reference, references, request.block.fixed, ways, *settings)),
             requires=[request.name(form.extends)] if form.extends else [],
             group=None if form.extends else tuple(groups),
             covariates=(request.covariate,),
@@ -121,52 +125,55 @@ class Resolved:
 def resolve(
     wanted: Sequence[EffectRequest], records: Records, parameters: Mapping[str, Parameter]
 ) -> list[Resolved]:
-    found = []
+    """The effects that the requests stand for on these records."""
+    effects = []
     for request in wanted:
         if not request.block.forced:
             records.refuse_copy(request.covariate, records.columns[request.covariate])
-        owners = [parameters[name] for name in request.parameters]
-        for form in _forms(request, records, owners):
+        targets = [parameters[name] for name in request.parameters]
+        for form in _forms(request, records, targets):
             name = request.name(form.name)
             reference, shown = _reference(request, form, records, name)
-            slots = [owner.slot(form, request.block.scale) for owner in owners]
+            slots = [owner.slot(form, request.block.scale) for owner in targets]
             if len({slot.multiplies for slot in slots}) > 1:
                 raise InputError(
                     f"{name} would multiply one parameter and add to another, so they cannot "
                     "share a coefficient."
                 )
-            like = (
+            templates = (
                 Term(name, slot, form, request.covariate, reference, np.empty(0)) for slot in slots
             )
-            terms = tuple(term for one in like for term in _terms(one, request, records))
+            terms = tuple(term for one in templates for term in _terms(one, request, records))
             _check(terms, request, records)
             doubts = tuple(form.own.check(name, terms[0].values, reference)) if form.own else ()
-            found.append(
+            effects.append(
                 Resolved(request, form, name, shown, terms, () if request.block.forced else doubts)
             )
-    fixed = {t.place: (one, t) for one in found for t in one.terms if t.fixed is not None}
-    return [one if one.request.block.forced else _freeing(one, fixed) for one in found]
+    fixed = {t.place: (one, t) for one in effects for t in one.terms if t.fixed is not None}
+    return [one if one.request.block.forced else _freeing(one, fixed) for one in effects]
 
 
-def _freeing(one: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, Term]]) -> Resolved:
-    """A candidate in the place of a fixed coefficient is tested against that value."""
-    pairs = [fixed[term.place] for term in one.terms if term.place in fixed]
+def _freeing(
+    effect: Resolved, fixed: Mapping[tuple[object, ...], tuple[Resolved, Term]]
+) -> Resolved:
+    """Turns a candidate in the place of a fixed coefficient into a test against that value."""
+    pairs = [fixed[term.place] for term in effect.terms if term.place in fixed]
     if not pairs:
-        return one
+        return effect
     forced, first = pairs[0]
-    name = f"free({one.name})"
+    name = f"free({effect.name})"
     settings = {(term.fixed, other.reference) for other, term in pairs}
-    if len(pairs) < len(one.terms) or len(settings) > 1:
+    if len(pairs) < len(effect.terms) or len(settings) > 1:
         raise InputError(
             f"{name} needs all its parameters fixed at one value, with one `reference`."
         )
-    if one.request.block.reference is not None and one.reference != forced.reference:
+    if effect.request.block.reference is not None and effect.reference != forced.reference:
         raise InputError(f"{name} needs the `reference` of {forced.name}, {forced.reference}.")
     terms = (
         replace(first, effect=name, slot=term.slot, fixed=None, null=first.fixed or 0.0, frees=True)
-        for term in one.terms
+        for term in effect.terms
     )
-    return replace(one, name=name, reference=forced.reference, terms=tuple(terms))
+    return replace(effect, name=name, reference=forced.reference, terms=tuple(terms))
 
 
 def _is_continuous(records: Records, name: str) -> bool:
@@ -174,7 +181,8 @@ def _is_continuous(records: Records, name: str) -> bool:
     return column.levels is None and not column.two_values()
 
 
-def _forms(request: EffectRequest, records: Records, owners: Sequence[Parameter]) -> list[Form]:
+def _forms(request: EffectRequest, records: Records, targets: Sequence[Parameter]) -> list[Form]:
+    """The forms that apply to the request's covariate: those asked for, or its default."""
     column = records.columns[request.covariate]
     block = request.block
     # In a block of both kinds of covariate, the forms are meant for the continuous ones.
@@ -189,7 +197,7 @@ def _forms(request: EffectRequest, records: Records, owners: Sequence[Parameter]
     is_positive = (column.values > 0).all()
     if column.two_values():
         # Every form is then the same model, unless a factor would add where the others multiply.
-        adds = block.scale is not None or all(owner.may_change_sign for owner in owners)
+        adds = block.scale is not None or all(owner.may_change_sign for owner in targets)
         if FORMS["factor"] in request.forms or (adds and (mixed or not asked)):
             return [FORMS["factor"]]
         asked = [form for form in asked if is_positive or not (mixed and form.needs_positive)]
@@ -205,6 +213,7 @@ def _forms(request: EffectRequest, records: Records, owners: Sequence[Parameter]
 def _reference(
     request: EffectRequest, form: Form, records: Records, name: str
 ) -> tuple[float, str]:
+    """The reference as a value or a level's code, and as it is shown."""
     given = request.block.reference
     column = records.columns[request.covariate]
     if (levels := column.levels) is None:
@@ -228,9 +237,10 @@ def _reference(
     return levels.index(label), label
 
 
-def _terms(like: Term, request: EffectRequest, records: Records) -> Iterator[Term]:
+def _terms(template: Term, request: EffectRequest, records: Records) -> Iterator[Term]:
+    """One term for each coefficient of the effect, in the slot of `template`."""
     column = records.columns[request.covariate]
-    term = replace(like, values=column.values, fixed=request.block.fixed)
+    term = replace(template, values=column.values, fixed=request.block.fixed)
     centred = replace(term, centred=request.block.reference is None)
     if own := term.form.own:
         for name, given in own.given.coefficients.items():
@@ -248,6 +258,7 @@ def _terms(like: Term, request: EffectRequest, records: Records) -> Iterator[Ter
 
 
 def _check(terms: Sequence[Term], request: EffectRequest, records: Records) -> None:
+    """Refuses a form that the covariate's values, or a `fixed` coefficient, do not allow."""
     if not terms:
         return
     term = terms[0]

@@ -15,7 +15,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from covstep.adapter import Floats, Ints, Records
+from covstep.adapter.toolkit import Coefficient
 from covstep_nlmixr2.effects.forms import Form
+from covstep_shared.gram_schmidt import GramSchmidt
 
 SMALLEST_FACTOR = 1e-4
 """A linear factor is kept at least this large, for every record."""
@@ -33,6 +35,7 @@ class Slot:
 
     @property
     def multiplies(self) -> bool:
+        """Whether its effects are factors on the parameter. Otherwise they are added."""
         return self.way in ("whole", "typical")
 
     def for_r(self) -> dict[str, object]:
@@ -71,7 +74,10 @@ class Term:
 
     @property
     def place(self) -> tuple[object, ...]:
-        """The same for a fixed coefficient and for the free one that takes its place."""
+        """What the coefficient is a coefficient of.
+
+        It is the same for a fixed coefficient and for the free one that replaces it.
+        """
         return self.slot, self.form.name, self.covariate.casefold(), self.level
 
     @property
@@ -86,12 +92,21 @@ class Term:
 
     @property
     def one_plus(self) -> bool:
+        """Whether it enters as a factor 1 + t x, which must be kept positive."""
         return self.slot.multiplies and self.form.one_plus
 
+    @property
+    def declared(self) -> Coefficient | None:
+        """In a user's form, the start, bounds and null that the plan gives this coefficient."""
+        own = self.form.own
+        return own.given.coefficients[self.coefficient or ""] if own else None
+
     def column(self, values: Floats | None = None) -> Floats:
+        """What the coefficient multiplies, by record or at the given covariate `values`."""
         return self.form.column(self.values if values is None else values, self.reference)
 
     def on(self, records: Records) -> "Term":
+        """The same term on other records, centred on their median if it was on its own."""
         reference = records.typical(self.covariate) if self.centred else self.reference
         return replace(self, values=records.columns[self.covariate].values, reference=reference)
 
@@ -100,6 +115,7 @@ class Term:
 
 
 def grouped(terms: Iterable[Term]) -> list[list[Term]]:
+    """The terms, in lists that each make one factor."""
     groups: dict[str, list[Term]] = {}
     for term in terms:
         groups.setdefault(term.group, []).append(term)
@@ -117,7 +133,10 @@ def positive_range(column: Floats, floor: float = 0.0) -> tuple[float, float]:
 
 
 def offset(group: Sequence[Term], columns: Floats, coefficients: Floats) -> tuple[Floats, Floats]:
-    """What one group gives its slot, and the derivative by each of its coefficients."""
+    """What one group adds to its slot, and the derivative by each of its coefficients.
+
+    `columns` and the derivatives are by (term, record or subject).
+    """
     if own := group[0].form.own:
         return own.log(columns[0], group[0].reference, coefficients)
     total = coefficients @ columns
@@ -132,11 +151,11 @@ def slope(term: Term) -> Floats:
     if not (own := term.form.own):
         return term.column()
     place = list(own.given.coefficients).index(term.coefficient or "")
-    return np.asarray(own.log(term.values, term.reference, own.probe)[1][place])
+    return np.asarray(own.log(term.values, term.reference, own.trial_values)[1][place])
 
 
 def unfixed(terms: Sequence[Term]) -> list[Term]:
-    """Without the fixed terms that free ones replace."""
+    """The terms, without the fixed ones that free ones replace."""
     freed = {term.place for term in terms if term.frees}
     return [term for term in terms if term.fixed is None or term.place not in freed]
 
@@ -144,44 +163,39 @@ def unfixed(terms: Sequence[Term]) -> list[Term]:
 def estimable(
     terms: Iterable[Term], spanned: Mapping[Slot, Sequence[Floats]], strict: bool = False
 ) -> list[Term]:
-    """Drop each coefficient that earlier ones span, with the columns that the base model estimates.
+    """Drops each coefficient that is aliased with earlier ones, or with the base model's own.
 
-    A user's form cannot do without one of its own, so it keeps them unless `strict`.
+    `spanned` has the columns that the base model estimates. A user's form cannot do without any of
+    its coefficients, so it keeps them unless `strict`.
     """
     terms = list(terms)
-    bases = dict[frozenset[Slot], list[Floats]]()
-    dropped = set[str]()
-    free = [term for term in terms if term.fixed is None]
-    by_key = {key: [t for t in free if t.key == key] for key in dict.fromkeys(t.key for t in free)}
+    by_key: dict[str, list[Term]] = {}
+    for term in terms:
+        if term.fixed is None:
+            by_key.setdefault(term.key, []).append(term)
     # A shared coefficient's column runs through all the slots that sharing links.
-    linked = frozenset(t.slot for own in by_key.values() if len(own) > 1 for t in own)
-    for key, own in by_key.items():
-        slots = linked if own[0].slot in linked else frozenset([own[0].slot])
-        zero = 0 * own[0].values
-
-        def stacked(
-            parts: Mapping[Slot, Floats], slots: frozenset[Slot] = slots, zero: Floats = zero
-        ) -> Floats:
-            return np.concatenate([parts.get(slot, zero) for slot in slots])
-
+    linked = frozenset(
+        term.slot for shared in by_key.values() if len(shared) > 1 for term in shared
+    )
+    bases: dict[frozenset[Slot], GramSchmidt] = {}
+    dropped = set[str]()
+    for key, shared in by_key.items():
+        first = shared[0]
+        slots = linked if first.slot in linked else frozenset([first.slot])
         if slots not in bases:
-            bases[slots] = []
+            # `spanned` comes from finite differences, so the tolerance cannot be near rounding.
+            bases[slots] = GramSchmidt(tolerance=1e-12)
             for slot in slots:
-                for column in (zero + 1, *spanned[slot]):
-                    _extend(bases[slots], stacked({slot: column}))
-        if not _extend(bases[slots], stacked({t.slot: slope(t) for t in own})):
-            dropped |= {key} if strict or not own[0].form.own else set()
+                for column in (np.ones(len(first.values)), *spanned[slot]):
+                    bases[slots].add(_stacked({slot: column}, slots))
+        coordinates = bases[slots].add(_stacked({term.slot: slope(term) for term in shared}, slots))
+        is_new = coordinates[-1].any()
+        if not is_new and (strict or not first.form.own):
+            dropped.add(key)
     return [term for term in terms if term.key not in dropped]
 
 
-def _extend(basis: list[Floats], column: Floats) -> bool:
-    rest = column
-    for _ in range(2):
-        for unit in basis:
-            rest = rest - unit * (unit @ rest)
-    norm = float(np.linalg.norm(rest))
-    # `spanned` comes from finite differences, so the threshold cannot be near rounding.
-    if norm <= 1e-6 * np.linalg.norm(column):
-        return False
-    basis.append(rest / norm)
-    return True
+def _stacked(columns: Mapping[Slot, Floats], slots: Iterable[Slot]) -> Floats:
+    """One column through all the `slots`, with zeros for those that `columns` lacks."""
+    zeros = np.zeros_like(next(iter(columns.values())))
+    return np.concatenate([columns.get(slot, zeros) for slot in slots])

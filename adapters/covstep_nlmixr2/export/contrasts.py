@@ -19,7 +19,7 @@ _STEP = 1e-3
 
 
 def shown_values(spec: Spec, covariate: str, reference: float) -> list[tuple[float, str]]:
-    """The plan's, or else the subjects' 5th and 95th percentiles; each with its label."""
+    """The covariate's values to show, with labels: the plan's, or the 5th and 95th percentiles."""
     if given := spec.report.values_of(covariate):
         return [(x, f"{x:g}") for x in given]
     if pair := spec.records.columns[covariate].two_values():
@@ -28,13 +28,13 @@ def shown_values(spec: Spec, covariate: str, reference: float) -> list[tuple[flo
     return [(x, f"{x:.4g} ({p}th percentile)") for x, p in zip(at, (5, 95))]
 
 
-def nudges_by(steps: Floats) -> Floats:
+def difference_steps(steps: Floats) -> Floats:
     """Rows that move nothing, then each input up by its step, and then each down."""
     return np.vstack([0 * steps, np.diag(steps), -np.diag(steps)])
 
 
 def central_differences(nudged: Floats, steps: Floats) -> Floats:
-    """The slope by each input. The first axis of `nudged` runs over `nudges_by(steps)`."""
+    """The slope by each input. The first axis of `nudged` runs over `difference_steps(steps)`."""
     up, down = np.split(nudged[1:], 2)
     return np.asarray(((up - down).T / (2 * steps)).T)
 
@@ -42,7 +42,10 @@ def central_differences(nudged: Floats, steps: Floats) -> Floats:
 def contrasts(
     spec: Spec, layout: Layout, x: Floats, export: Export, covariance: pd.DataFrame
 ) -> Iterator[Contrast]:
-    """Intervals are by the delta method, for a ratio on its log."""
+    """A contrast for each shown value of each effect, against its reference.
+
+    Intervals are by the delta method, for a ratio on its log.
+    """
     values = layout.estimates(x)
     thetas = {theta.name: values[theta.name] for theta in layout.population.thetas}
     for terms in grouped(layout.terms):
@@ -54,8 +57,8 @@ def contrasts(
         # Against the reference, where a user's factor need not be 1.
         at = np.array([*(value for value, _ in shown), first.origin])
         columns = np.array([term.column(at) for term in terms])
-        found = offset(terms, columns, np.array([values[term.key] for term in terms]))
-        offsets, by_coefficient = (part[..., :-1] - part[..., -1:] for part in found)
+        offset_and_slopes = offset(terms, columns, np.array([values[term.key] for term in terms]))
+        offsets, by_coefficient = (part[..., :-1] - part[..., -1:] for part in offset_and_slopes)
         change = _change(spec, first.slot, thetas, offsets, covariance)
         names = [export.thetas[term.key] for term in terms]
         slopes = dict(zip(names, by_coefficient * change.by_offset)) | change.by_theta
@@ -78,31 +81,33 @@ def contrasts(
 
 
 class _Change(NamedTuple):
-    """Of a parameter by each of some offsets of its slot: a difference, or the log of a ratio."""
+    """What each of some offsets does to a parameter: a difference, or the log of a ratio."""
 
     scale: Literal["ratio", "difference"]
     values: Floats
     by_offset: Floats
+    """The slopes of the values, like `by_theta`."""
     by_theta: dict[str, Floats]
 
 
 def _change(
     spec: Spec, slot: Slot, thetas: dict[str, float], offsets: Floats, covariance: pd.DataFrame
 ) -> _Change:
+    """Evaluates the parameter's own line in R at each offset, unless the slot just multiplies."""
     if slot.multiplies:
         return _Change("ratio", offsets, np.ones(len(offsets)), {})
     free = [name for name in thetas if name in covariance.index]
     errors = np.sqrt(covariance.loc[free, free].to_numpy().diagonal())
     # The offset is nudged first, and then each theta.
     steps = _STEP * np.append(slot.size, errors)
-    nudges = nudges_by(steps)
+    nudges = difference_steps(steps)
     grid = np.column_stack([0 * nudges[:, 0], offsets + nudges[:, :1]])
     moved = {name: np.full(grid.size, value) for name, value in thetas.items()}
     moved |= {
         name: moved[name] + own.repeat(grid.shape[1]) for name, own in zip(free, nudges.T[1:])
     }
     try:
-        found = spec.engine.session.call(
+        parameter = spec.engine.session.call(
             "parameter_values",
             source=spec.source,
             slot=slot.for_r(),
@@ -112,8 +117,8 @@ def _change(
         ).reshape(grid.shape)
     except RError:
         return _Change("difference", offsets, np.ones(len(offsets)), {})
-    reference = found[:, :1]
-    others = found[:, 1:]
+    reference = parameter[:, :1]
+    others = parameter[:, 1:]
     # A ratio of logarithms means nothing, and those are the parameters whose size is left at 1.
     is_ratio = bool((others * reference > 0).all()) and slot.way != "added"
     is_ratio &= slot.way != "beside" or slot.size != 1
@@ -127,12 +132,12 @@ def _change(
 def _typical_data(spec: Spec) -> dict[str, Column]:
     """One record, with the base model's own covariates at their typical values."""
     records = spec.records
-    found = {}
+    record = {}
     for name, column in spec.engine.data.items():
         if name in records.covariates and not records.columns[name].levels:
-            found[name] = Column(np.array([records.typical(name)]))
+            record[name] = Column(np.array([records.typical(name)]))
         elif column.levels:
-            found[name] = Column(column.values[:1], column.levels)
+            record[name] = Column(column.values[:1], column.levels)
         elif name == "TIME" or name in spec.symbols:
-            found[name] = Column(np.nanquantile(column.values, [0.5], method="lower"))
-    return found
+            record[name] = Column(np.nanquantile(column.values, [0.5], method="lower"))
+    return record

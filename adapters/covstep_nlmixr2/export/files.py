@@ -26,66 +26,73 @@ _SUBJECT = re.compile(r"\(ID=\d+\)")
 
 
 @dataclass(frozen=True)
-class _Written:
-    """One way to write the model, and what nlmixr2 made of it."""
+class _PlainFit:
+    """One way to write the model, and what a plain nlmixr2 fit made of it."""
 
     source: str
     remarks: tuple[str, ...]
     deviance: float = np.nan
     rds: bytes = b""
     given_etas: bool = False
+    """Whether nlmixr2 had to be given covstep's etas."""
     warnings: tuple[str, ...] = ()
     error: RError | RLost | None = None
 
 
 class FinalFiles:
-    """The files should give the likelihood that the search compared, or else say why not."""
+    """final_model.R, analysis_data.csv and final_fit.rds.
+
+    They should give the likelihood that the search compared, or else say why not.
+    """
 
     def __init__(self, spec: Spec, export: Export, optimum: Optimum, fit: Fit) -> None:
         self._spec = spec
         self._export = export
         self._optimum = optimum
         self._fit = fit
-        self._known = fit.confirmation.difference if fit.confirmation else ""
+        self._known_difference = fit.confirmation.difference if fit.confirmation else ""
         """How nlmixr2 is known to get this model wrong."""
         self._records = self._arranged()
 
     def added_to(self, summary: Summary) -> Summary:
-        written = self._written(summary, as_given=True)
-        if self._export.keeps_lincmt and not self._agrees(written):
-            written = self._written(summary, as_given=False)
-        trouble = self._trouble(written)
+        """The summary with the files, and with a flag or a failure if nlmixr2 disagrees."""
+        plain = self._plain_fit(summary, as_given=True)
+        if self._export.keeps_lincmt and not self._agrees(plain):
+            plain = self._plain_fit(summary, as_given=False)
+        discrepancy = self._discrepancy(plain)
         files = {
-            "final_model.R": self._model_file(written, trouble),
+            "final_model.R": self._model_file(plain, discrepancy),
             "analysis_data.csv": _csv(self._records),
-            **({"final_fit.rds": written.rds} if written.rds else {}),
+            **({"final_fit.rds": plain.rds} if plain.rds else {}),
         }
-        warnings = (text for text in written.warnings if text not in self._spec.warnings)
+        warnings = (text for text in plain.warnings if text not in self._spec.warnings)
         flags = (*summary.flags, *(f"nlmixr2 warned: {text}" for text in warnings))
         # If nlmixr2 confirmed the same model in another form, the fault may be in these files.
-        is_far = self._gap(written) > 2 * self._spec.allowed_gap(self._fit)
-        is_unexplained = is_far and not self._known
-        if is_unexplained or isinstance(written.error, RLost):
-            return replace(summary, flags=flags, files=files, failure=trouble)
-        return replace(summary, flags=(*flags, trouble) if trouble else flags, files=files)
+        is_far = self._gap(plain) > 2 * self._spec.allowed_gap(self._fit)
+        is_unexplained = is_far and not self._known_difference
+        if is_unexplained or isinstance(plain.error, RLost):
+            return replace(summary, flags=flags, files=files, failure=discrepancy)
+        return replace(summary, flags=(*flags, discrepancy) if discrepancy else flags, files=files)
 
-    def _agrees(self, written: _Written) -> bool:
-        return self._gap(written) <= 2 * self._spec.unremarkable_gap(self._fit)
+    def _agrees(self, plain: _PlainFit) -> bool:
+        return self._gap(plain) <= 2 * self._spec.unremarkable_gap(self._fit)
 
-    def _gap(self, written: _Written) -> float:
-        return abs(written.deviance - self._fit.deviance)
+    def _gap(self, plain: _PlainFit) -> float:
+        return abs(plain.deviance - self._fit.deviance)
 
-    def _trouble(self, written: _Written) -> str:
-        if written.error:
-            return f"nlmixr2 stops on final_model.R, so there is no final_fit.rds: {written.error}"
-        if self._agrees(written):
+    def _discrepancy(self, plain: _PlainFit) -> str:
+        """A sentence on how the plain fit went wrong. Empty if it did not."""
+        if plain.error:
+            return f"nlmixr2 stops on final_model.R, so there is no final_fit.rds: {plain.error}"
+        if self._agrees(plain):
             return ""
         return (
-            f"plain nlmixr2 gives final_model.R a -2 loglik of {written.deviance:.3f}, not "
+            f"plain nlmixr2 gives final_model.R a -2 loglik of {plain.deviance:.3f}, not "
             f"{self._fit.deviance:.3f}, and covstep knows no way to write it that mends this"
         )
 
     def _arranged(self) -> Arranged:
+        """The records for analysis_data.csv, each with the number of its row in the user's file."""
         engine = self._spec.engine
         export = self._export
         layout = self._optimum.layout
@@ -99,10 +106,12 @@ class FinalFiles:
         columns = dict(export.columns)
         run_in = self._optimum.run_in(engine)
         numbers = columns.pop(export.row_column)
-        found = arranged(columns, engine.subjects, engine.program, run_in, frozenset(in_doses))
-        found = padded(found)
-        numbers = replace(numbers, values=np.where(found.rows < 0, 0, numbers.values[found.rows]))
-        return replace(found, columns=found.columns | {export.row_column: numbers})
+        records = arranged(columns, engine.subjects, engine.program, run_in, frozenset(in_doses))
+        records = padded(records)
+        numbers = replace(
+            numbers, values=np.where(records.rows < 0, 0, numbers.values[records.rows])
+        )
+        return replace(records, columns=records.columns | {export.row_column: numbers})
 
     def _occasions(self) -> dict[str, list[float]]:
         """Each occasion eta's levels, if there are more such etas than nlmixr2 takes."""
@@ -112,6 +121,7 @@ class FinalFiles:
         return levels if len(levels) > 1 else {}
 
     def _remarks(self, as_given: bool, sharpened: bool) -> Iterator[str]:
+        """Comments for the model file, on where it departs from the user's way of writing."""
         if self._spec.lincmt and not (as_given and self._export.keeps_lincmt):
             yield "linCmt() is written out as ODEs, since nlmixr2 can get it wrong in such a model."
         if sharpened:
@@ -123,26 +133,29 @@ class FinalFiles:
         yield from self._records.notes
 
     def _etas(self) -> Floats:
-        """By subject and eta. In nlmixr2 those of occasions are standard normal."""
+        """The etas by (subject, eta), as nlmixr2 takes them: standard normal for occasions."""
         population = self._optimum.layout.population
         etas = self._optimum.etas
-        root = np.linalg.cholesky(population.spread(population.omega(self._optimum.x)[0]))
-        by_occasion = np.array([bool(eta.occasion) for eta in population.etas])[population.owners]
+        root = np.linalg.cholesky(population.with_occasions(population.omega(self._optimum.x)[0]))
+        by_occasion = np.array([bool(eta.occasion) for eta in population.etas])[
+            population.declared_eta
+        ]
         return np.where(by_occasion, np.linalg.solve(root, etas).T, etas.T)
 
-    def _written(self, summary: Summary, as_given: bool) -> _Written:
+    def _plain_fit(self, summary: Summary, as_given: bool) -> _PlainFit:
+        """Writes the model and has nlmixr2 evaluate it. It keeps its linCmt() if `as_given`."""
         engine = self._spec.engine
         optimum = self._optimum
         arguments = self._export.arguments(optimum.layout, optimum.x, as_given)
         model = engine.session.call("plain_source", **arguments, occasions=self._occasions())
-        written = _Written(model["source"], tuple(self._remarks(as_given, model["sharpened"])))
+        plain = _PlainFit(model["source"], tuple(self._remarks(as_given, model["sharpened"])))
         # Where a subject has two modes, nlmixr2 by itself may not find the better one.
-        for given_etas in [True] if self._known else [False, True]:
+        for given_etas in [True] if self._known_difference else [False, True]:
             try:
                 found = engine.compiler.call(
                     "plain_fit",
                     [summary.equations, as_given, engine.estimation.name],
-                    source=written.source,
+                    source=plain.source,
                     data=r_columns(self._records.columns),
                     est=engine.estimation.name,
                     settings=engine.estimation.for_nlmixr2(engine.settings()),
@@ -151,7 +164,7 @@ class FinalFiles:
                     covariance=_covariance(summary, engine.estimation.covariance),
                 )
             except (RError, RLost) as error:
-                return replace(written, error=error)
+                return replace(plain, error=error)
             warned = (
                 " ".join(_SUBJECT.sub("", text).split())
                 for text in (*found["warnings"], *engine.session.warnings)
@@ -160,7 +173,7 @@ class FinalFiles:
                 text for text in warned if not any(word in text.lower() for word in _ROUTINE)
             )
             fitted = replace(
-                written,
+                plain,
                 deviance=-2 * found["loglik"],
                 rds=found["rds"],
                 given_etas=given_etas,
@@ -170,31 +183,36 @@ class FinalFiles:
                 break
         return fitted
 
-    def _model_file(self, written: _Written, trouble: str) -> bytes:
+    def _model_file(self, plain: _PlainFit, discrepancy: str) -> bytes:
         estimation = self._spec.engine.estimation
         control = self._spec.engine.session.call(
             "control_call",
             est=estimation.name,
             settings=estimation.for_nlmixr2(estimation.settings),
-            with_etas=written.given_etas,
+            with_etas=plain.given_etas,
         )
         comments = [
             "The selected model, with its estimates as initial values. To evaluate it:",
             '  model <- source("final_model.R")$value',
             '  data <- read.csv("analysis_data.csv")',
             f'  nlmixr2(model, data, "{estimation.name}", {control})',
-            *([f"Note that {trouble}."] if trouble else []),
-            *([f"In the search, {self._known}."] if trouble and self._known else []),
-            *written.remarks,
+            *([f"Note that {discrepancy}."] if discrepancy else []),
+            *(
+                [f"In the search, {self._known_difference}."]
+                if discrepancy and self._known_difference
+                else []
+            ),
+            *plain.remarks,
             *(f"Column {name}: {meaning}" for name, meaning in self._export.meanings.items()),
         ]
         # ascii() keeps a line break in a user's text from ending the comment.
         header = "".join(f"# {ascii(line)[1:-1]}\n" for line in comments)
-        body = written.source.replace("function () \n{", "function() {", 1)
+        body = plain.source.replace("function () \n{", "function() {", 1)
         return f"{header}final_model <- {body}\n".encode()
 
 
 def _covariance(summary: Summary, method: str) -> dict[str, object] | None:
+    """The thetas' covariance, to be put into nlmixr2's fit."""
     if (matrix := summary.covariance) is None:
         return None
     thetas = [e.name for e in summary.estimates if e.se and e.kind in ("fixed", "residual")]

@@ -11,8 +11,8 @@ import numpy as np
 from covstep.adapter import Column, Floats, Records
 from covstep_nlmixr2.effects.terms import Term, positive_range
 from covstep_nlmixr2.model.events import RESERVED
+from covstep_nlmixr2.model.regimen import changes_within
 from covstep_nlmixr2.optimise.layout import Layout
-from covstep_nlmixr2.solve.regimen import changes_within
 from covstep_nlmixr2.spec import Spec
 
 # Names that R, rxode2, its symbolic engine or nlmixr2's tables give a meaning of their own.
@@ -40,24 +40,25 @@ class Export:
         whole = numeric is not None and np.all(numeric == numeric.astype(np.int32))
         self.columns = {"ID": Column(numeric) if numeric is not None and whole else subjects}
         self.columns |= {n: c for n, c in spec.engine.data.items() if not n.startswith("covstep")}
-        self.row_column = self._fresh("SOURCE_ROW")
+        self.row_column = self._unused_name("SOURCE_ROW")
         self.columns[self.row_column] = Column(spec.records.row_numbers.astype(float))
         self.meanings: dict[str, str] = {}
+        """By column, what it stands for, if its name does not say."""
         self._aliases: dict[str, str] = {}
         self.thetas: dict[str, str] = {}
         """By each coefficient's key, its name in the model."""
         self.terms = [self._for_r(term, terms, coefficients[term.key]) for term in terms]
         for term, entry in zip(terms, self.terms):
-            if own := term.form.own:
+            if (own := term.form.own) and (given := term.declared):
                 thetas = {
                     t.coefficient or "": self.thetas[t.key]
                     for t in terms
                     if t.effect == term.effect
                 }
-                given = own.given.coefficients[term.coefficient or ""]
                 entry |= {"factor": own.in_r(thetas), "lower": given.lower, "upper": given.upper}
 
-    def _fresh(self, preferred: str) -> str:
+    def _unused_name(self, preferred: str) -> str:
+        """A plain name like `preferred` that means nothing else in the model."""
         plain = unicodedata.normalize("NFKD", preferred).encode("ascii", "ignore").decode()
         name = re.sub(r"[^A-Za-z0-9]+", "_", plain).strip("_")[:40]
         if not re.match(r"(?!rx|nlmixr|M_)[A-Za-z]", name) or name.lower() in self._taken:
@@ -68,14 +69,16 @@ class Export:
         return name
 
     def _column(self, meaning: str, preferred: str, column: Column) -> str:
+        """The name of the column with this `meaning`, which is added if it is new."""
         if meaning not in self._aliases:
-            name = self._aliases[meaning] = self._fresh(preferred)
+            name = self._aliases[meaning] = self._unused_name(preferred)
             self.columns[name] = column
             if name != meaning:
                 self.meanings[name] = meaning
         return self._aliases[meaning]
 
     def _for_r(self, term: Term, all_terms: Sequence[Term], value: float) -> dict[str, Any]:
+        """A term as `with_effects` in R/plain.R takes it. Names its column and its theta."""
         covariate = term.covariate
         numbers = self._spec.records.columns[covariate].numbers()
         level = None
@@ -97,7 +100,7 @@ class Export:
             part = term.form.name if term.form.extends else None if level is None else term.level
             owners = (other.slot.parameter for other in all_terms if other.key == term.key)
             words = filter(None, [*owners, column, term.coefficient or part])
-            self.thetas[term.key] = self._fresh("_".join(words))
+            self.thetas[term.key] = self._unused_name("_".join(words))
         return {
             "slot": term.slot.for_r(),
             # A text level has become a column of 0 and 1.
@@ -115,14 +118,14 @@ class Export:
 
     def covariates(self, terms: Sequence[Term], records: Records) -> dict[str, Column]:
         """The model's covariate columns for other `records`."""
-        found = {name: read(records) for name, read in self._spec.readers.items()}
+        columns = {name: read(records) for name, read in self._spec.readers.items()}
         for term, entry in zip(terms, self.terms):
             column = records.columns[term.covariate]
             numbers = column.numbers()
-            found[entry["column"]] = Column(
+            columns[entry["column"]] = Column(
                 term.column(column.values) if numbers is None else numbers
             )
-        return found
+        return columns
 
     def arguments(self, layout: Layout, x: Floats, as_given: bool) -> dict[str, Any]:
         """For R: the user's model, these terms, and these estimates as initial values.

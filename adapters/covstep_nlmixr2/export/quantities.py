@@ -8,7 +8,7 @@ import pandas as pd
 
 from covstep.adapter import Z95, Column, Contrast, Floats
 from covstep_nlmixr2.effects.quantity import Quantity
-from covstep_nlmixr2.export.contrasts import central_differences, nudges_by, shown_values
+from covstep_nlmixr2.export.contrasts import central_differences, difference_steps, shown_values
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
@@ -23,14 +23,16 @@ _POINTS = 400
 def reference_subject(spec: Spec, layout: Layout) -> dict[str, float]:
     """Each covariate of the model at its reference, or else at its typical value."""
     records = spec.records
-    found = dict[str, float]()
+    references = dict[str, float]()
     for term in layout.terms:
-        found.setdefault(term.covariate, term.origin)
+        references.setdefault(term.covariate, term.origin)
     in_base = (name for name in records.covariates if name in spec.base_covariates)
-    return {name: records.typical(name) for name in in_base} | found
+    return {name: records.typical(name) for name in in_base} | references
 
 
 def described(spec: Spec, subject: Mapping[str, float]) -> str:
+    """The subject's covariates in words."""
+
     def shown(name: str, value: float) -> str:
         levels = spec.records.columns[name].levels
         return f"{name} = {levels[int(value)] if levels else format(value, '.4g')}"
@@ -39,7 +41,10 @@ def described(spec: Spec, subject: Mapping[str, float]) -> str:
 
 
 def _times(spec: Spec) -> Floats:
-    """The very ends are left out, where a dose would make the value two-sided."""
+    """The times at which exposures are solved, densest just after each dose.
+
+    The very ends of the window are left out, where a dose would make the value two-sided.
+    """
     if not (regimen := spec.report.regimen):
         return np.zeros(1)
     start, end = regimen.window
@@ -59,9 +64,10 @@ def quantity_contrasts(
     thetas: Mapping[str, float],
     covariance: pd.DataFrame,
 ) -> Iterator[Contrast | str]:
-    """A sentence stands for a contrast that has no value.
+    """Each quantity's contrasts, or a sentence where one has no value.
 
-    By the delta method on all thetas, with one solve for every subject and every nudge.
+    Intervals are by the delta method on all thetas. One solve serves every subject and finite
+    difference.
     """
     reference = reference_subject(spec, layout)
     rows = []
@@ -78,7 +84,7 @@ def quantity_contrasts(
     free = [name for name in thetas if name in covariance.index]
     block = covariance.loc[free, free].to_numpy()
     steps = _STEP * np.sqrt(block.diagonal())
-    nudges = nudges_by(steps)
+    nudges = difference_steps(steps)
 
     values = {name: np.full(len(nudges), value) for name, value in thetas.items()}
     values |= {name: values[name] + own for name, own in zip(free, nudges.T)}
@@ -94,12 +100,12 @@ def quantity_contrasts(
     times = _times(spec)
     solved = _exposures(spec, export, table, times)
     for quantity in spec.quantities:
-        found = quantity.value(solved, times).reshape(len(subjects), len(nudges))
-        yield from _contrasts(quantity, found, rows, free, steps, block, layout, export)
+        by_subject = quantity.value(solved, times).reshape(len(subjects), len(nudges))
+        yield from _contrasts(quantity, by_subject, rows, free, steps, block, layout, export)
 
 
 def _regimen(spec: Spec) -> dict[str, float]:
-    """The columns of its one dose record."""
+    """The columns of the one dose record that gives the plan's regimen."""
     if not (regimen := spec.report.regimen):
         return {"EVID": 1, "AMT": 1}
     states = spec.engine.program.states
@@ -137,13 +143,15 @@ def _exposures(
         given.session, shape, given.compiler.code, given.estimation, data, owners, 1
     )
     engine = replace(engine, exact=given.exact and not obstacle)
-    found = engine.solve(np.arange(count), np.zeros((1, 1, count)), {})
-    return {name: found[f"variable{i}"].reshape(count, -1).T for i, name in enumerate(variables, 1)}
+    outputs = engine.solve(np.arange(count), np.zeros((1, 1, count)), {})
+    return {
+        name: outputs[f"variable{i}"].reshape(count, -1).T for i, name in enumerate(variables, 1)
+    }
 
 
 def _contrasts(
     quantity: Quantity,
-    found: Floats,
+    values: Floats,
     rows: Sequence[tuple[str, float, str]],
     free: Sequence[str],
     steps: Floats,
@@ -151,18 +159,18 @@ def _contrasts(
     layout: Layout,
     export: Export,
 ) -> Iterator[Contrast | str]:
-    """`found` is by subject, the reference first, and by nudge."""
-    is_finite = np.asarray(np.isfinite(found).all(axis=1))
+    """One quantity's contrasts. `values` is by (subject, difference step), the reference first."""
+    is_finite = np.asarray(np.isfinite(values).all(axis=1))
     if not is_finite[0]:
         yield f"{quantity.text} is not finite for the reference subject, so it has no contrast"
         return
-    is_ratio = bool((found[is_finite] > 0).all())
-    largest = np.abs(found[is_finite]).max()
-    for (name, _, shown), own in zip(rows, found[1:]):
+    is_ratio = bool((values[is_finite] > 0).all())
+    largest = np.abs(values[is_finite]).max()
+    for (name, _, shown), own in zip(rows, values[1:]):
         if not np.isfinite(own).all():
             yield f"{quantity.text} is not finite at {name} = {shown}, so it has no contrast there"
             continue
-        change = np.log(own / found[0]) if is_ratio else own - found[0]
+        change = np.log(own / values[0]) if is_ratio else own - values[0]
         slopes = central_differences(change, steps)
         # What the covariate cannot reach is the same but for the noise of solving and summing.
         if not np.abs(change).max() > 1e-5 * (1 if is_ratio else largest):
@@ -173,7 +181,7 @@ def _contrasts(
         shares = dict(zip(free, np.abs(slopes * steps).tolist()))
         terms = (term for term in layout.terms if term.covariate == name)
         term = max(terms, key=lambda term: shares.get(export.thetas[term.key], -1))
-        known = margin > 1e-5 * abs(change[0])
+        has_interval = margin > 1e-5 * abs(change[0])
         has_fixed = any(own.fixed is not None for own in layout.terms if own.covariate == name)
         fixed = " (fixed)" * (
             has_fixed and (term.fixed is not None or shares.get(export.thetas[term.key], 1) < 1e-9)
@@ -182,8 +190,8 @@ def _contrasts(
             term.effect,
             f"{quantity.text}: {name} = {shown}{fixed}",
             value,
-            low if known else None,
-            high if known else None,
+            low if has_interval else None,
+            high if has_interval else None,
             "ratio" if is_ratio else "difference",
-            dict(zip(free, slopes.tolist())) if known else {},
+            dict(zip(free, slopes.tolist())) if has_interval else {},
         )

@@ -23,6 +23,7 @@ from covstep_nlmixr2.variances import robust, theta_strata
 
 
 def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
+    """The model's summary. Only the `final` one gets residuals and files."""
     summary, export, x, etas = own_summary(spec, surface, fit, final)
     layout = surface.layout
     matrix = summary.covariance
@@ -33,11 +34,11 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
     if spec.quantities:
         thetas = {e.name: e.value for e in summary.estimates if e.kind in ("fixed", "residual")}
         known = pd.DataFrame() if matrix is None else matrix
-        found = list(quantity_contrasts(spec, layout, export, thetas, known))
+        contrasts_or_flags = list(quantity_contrasts(spec, layout, export, thetas, known))
         summary = replace(
             summary,
-            contrasts=tuple(one for one in found if not isinstance(one, str)),
-            flags=(*summary.flags, *(one for one in found if isinstance(one, str))),
+            contrasts=tuple(one for one in contrasts_or_flags if not isinstance(one, str)),
+            flags=(*summary.flags, *(one for one in contrasts_or_flags if isinstance(one, str))),
         )
     if not final:
         return summary
@@ -49,10 +50,10 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
 def own_summary(
     spec: Spec, surface: Surface, fit: Fit, final: bool
 ) -> tuple[Summary, Export, Floats, Floats]:
-    """All that needs no fit by nlmixr2, and then the model's names, x and etas."""
+    """The part of the summary that needs no fit by nlmixr2, and the model's names, x and etas."""
     layout = surface.layout
     method = spec.engine.estimation.covariance
-    x, modes = layout.resume(fit.warm)
+    x, modes = layout.warm_start(fit.warm)
     export = Export(spec, layout.terms, fit.warm["coefficients"])
     point = surface.around(x, modes)
     etas = layout.etas(modes, point.value.prior)
@@ -62,13 +63,15 @@ def own_summary(
     def values(at: Floats) -> Floats:
         return np.array([estimate.value for estimate in _estimates(layout, at, export, etas)])
 
-    found = covariance(surface, point, method, values) if method else None
-    matrix = pd.DataFrame(np.zeros((len(names),) * 2) if found is None else found, names, names)
+    estimated = covariance(surface, point, method, values) if method else None
+    matrix = pd.DataFrame(
+        np.zeros((len(names),) * 2) if estimated is None else estimated, names, names
+    )
     errors = np.sqrt(np.diag(matrix)).tolist()
-    known = [name for name, error in zip(names, errors) if error]
-    matrix = matrix.loc[known, known]
+    with_se = [name for name, error in zip(names, errors) if error]
+    matrix = matrix.loc[with_se, with_se]
     flags = [f"rxode2 warned about the data: {warning}" for warning in spec.warnings]
-    if method and found is None:
+    if method and estimated is None:
         flags.append("the likelihood is flat in some direction, so there are no standard errors")
     labels = {
         "difference": "the quantity" if spec.quantities else "the parameter",
@@ -78,7 +81,7 @@ def own_summary(
         labels["reference"] = f"The reference subject has {subject}, and no random effects."
     if regimen := spec.report.regimen:
         labels["contrasts"] = regimen.in_words()
-    if known:
+    if with_se:
         labels["standard errors"] = (
             f"Standard errors come from {METHODS[method]}. Intervals and p-values of thetas use t "
             "on the counted df, and allow for the bias of ML."
@@ -91,7 +94,7 @@ def own_summary(
         ),
         contrasts=tuple(contrasts(spec, layout, x, export, matrix)),
         random_effects=_random_effects(spec, layout, etas),
-        covariance=matrix if known else None,
+        covariance=matrix if with_se else None,
         flags=tuple(flags),
         labels=labels,
     )
@@ -102,39 +105,39 @@ def own_summary(
 
 
 def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic | None:
-    """From one expansion at the final model, with every other effect in it at zero."""
+    """The log likelihood as a quadratic in every candidate's coefficients.
+
+    It comes from one expansion at the final model, with every other effect in it at zero.
+    """
     chosen = {term.effect for term in final.terms}
     others = (
         estimable(own, spec.spanned) for name, own in spec.terms.items() if name not in chosen
     )
     terms = unfixed([*final.terms, *(term for own in others for term in own if term.fixed is None)])
     layout = Layout(spec.wiring, spec.engine.subjects, terms)
-    x, modes = layout.resume(fit.warm)
+    x, modes = layout.warm_start(fit.warm)
     value = spec.surface(layout).around(x, modes).value
     if not np.isfinite(value.total):
         return None
     # In the coefficients themselves: a hinge's coordinate also moves its line's slope.
     free = [layout.keys.index(key) for key in layout.free]
     jacobian = np.eye(len(x))
-    own = slice(layout.size, None)
+    own = slice(layout.base_size, None)
     slopes = np.array(
         [layout.coefficients(x + row) - layout.coefficients(x) for row in jacobian[own]]
     )
     jacobian[own, own] = np.linalg.inv(slopes.reshape(len(free), len(layout.keys))[:, free])
     information = jacobian @ value.expected_hessian() @ jacobian.T / 2
-    slope = (
-        -jacobian
-        @ np.where((x > layout.lower + 1e-6) & (x < layout.upper - 1e-6), value.gradient, 0)
-        / 2
-    )
-    score = (
-        slope + information[:, own] @ (layout.coefficients(x) - layout.coefficients(0 * x))[free]
-    )
+    is_inside = (x > layout.lower + 1e-6) & (x < layout.upper - 1e-6)
+    slope = -jacobian @ np.where(is_inside, value.gradient, 0) / 2
+    # The score at the null, by following the quadratic back from the estimates.
+    from_null = layout.coefficients(x) - layout.coefficients(0 * x)
+    score = slope + information[:, own] @ from_null[free]
     units = dict(zip(layout.free, np.eye(len(x))[own]))
     # At its null a user's form may have coefficients that do nothing.
     places = {
         name: [i for i in indices if not spec.terms[name][0].form.own or information[i, i] > 1e-9]
-        for name, indices in layout.places().items()
+        for name, indices in layout.coordinates_by_effect().items()
     }
     return Quadratic.profiled(
         information,
@@ -145,6 +148,7 @@ def _quadratic(spec: Spec, final: Layout, fit: Fit, export: Export) -> Quadratic
 
 
 def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Iterator[Estimate]:
+    """The thetas, the coefficients, the variances and the correlations at x."""
     population = layout.population
     values = layout.estimates(x)
     for theta in population.thetas:
@@ -158,8 +162,7 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
             scale=theta.scale,
         )
     for key, term in {term.key: term for term in layout.terms}.items():
-        own = term.form.own and term.form.own.given.coefficients[term.coefficient or ""]
-        null = own.null if own else term.null
+        null = term.declared.null if term.declared else term.null
         yield Estimate(
             export.thetas[key],
             values[key],
@@ -169,11 +172,11 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
             label=key,
             key=key,
         )
-    for eta, found in zip(
+    for eta, own_etas in zip(
         population.etas, np.split(etas, np.cumsum([e.copies for e in population.etas]))
     ):
         shrinkage = (
-            None if eta.occasion else float(1 - found.std(ddof=1) / np.sqrt(values[eta.name]))
+            None if eta.occasion else float(1 - own_etas.std(ddof=1) / np.sqrt(values[eta.name]))
         )
         yield Estimate(
             eta.name,
@@ -197,12 +200,13 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
 
 
 def _random_effects(spec: Spec, layout: Layout, etas: Floats) -> pd.DataFrame:
+    """Each subject's etas, without those of occasions."""
     firsts = np.unique(spec.engine.subjects, return_index=True)[1]
     labels = spec.records.subjects.labels()
     population = layout.population
     rows = [
         (spec.records.subject, labels[first], population.etas[owner].name, value)
-        for owner, values in zip(population.owners.tolist(), etas.tolist())
+        for owner, values in zip(population.declared_eta.tolist(), etas.tolist())
         if not population.etas[owner].occasion
         for first, value in zip(firsts, values)
     ]

@@ -21,6 +21,7 @@ from covstep.adapter import (
 )
 from covstep_nlmixr2.effects import requests
 from covstep_nlmixr2.model import events
+from covstep_nlmixr2.model.regimen import MODELLED_DURATION, MODELLED_RATE
 from covstep_nlmixr2.optimise.population import Eta
 from covstep_nlmixr2.optimise.residuals import Endpoint
 from covstep_shared.r.frames import r_columns
@@ -28,12 +29,13 @@ from covstep_shared.r.session import Session
 
 
 def _in_base(model: Mapping[str, Any]) -> list[str]:
+    """The columns, other than dosing ones, that the base model reads."""
     names = (*model["covariates"], *model["occasions"])
     return [name for name in names if name.upper() not in events.RESERVED]
 
 
 def readers(model: Mapping[str, Any]) -> dict[str, Callable[[Records], Column]]:
-    """How each covariate column of the base model is made."""
+    """By name, the function that makes each covariate column of the base model from records."""
     used = (name for name in _in_base(model) if name in (*model["symbols"], *model["occasions"]))
     return {
         **{name: partial(_indicator, **how) for name, how in dict(model["indicators"]).items()},
@@ -51,19 +53,20 @@ def read_records(
     """The analysis set, and those of its columns that the model reads."""
     in_base = _in_base(model)
     candidates = [request.covariate for request in wanted]
-    given = events.read_events(table, [*in_base, *candidates], study.data)
+    event_columns = events.read_events(table, [*in_base, *candidates], study.data)
     records = select_records(
         table,
         study.data,
         groups=["ID"],
         covariates=[*in_base, *candidates],
-        events=given,
+        events=event_columns,
         categorical=[w.covariate for w in wanted if w.by_name and w.forms[0].has_levels],
-        strata=study.strata,
+        stratify_by=study.stratify_by,
     )
     records = events.checked_events(table, records)
-    data = events.explicit(records.columns, given)
-    for code, function in ((-1, "rate"), (-2, "dur")) if "RATE" in data else ():
+    data = events.explicit(records.columns, event_columns)
+    modelled = {MODELLED_RATE: "rate", MODELLED_DURATION: "dur"} if "RATE" in data else {}
+    for code, function in modelled.items():
         rows = records.row_numbers[data["RATE"].values == code]
         if len(rows) and function not in model["modelled"]:
             raise InputError(
@@ -71,11 +74,12 @@ def read_records(
                 f"model's {function}(), and it has none."
             )
     data |= {name: read(records) for name, read in readers(model).items()}
-    if found := session.call("outside_domain", source=model["source"], data=r_columns(data)):
-        rows = records.row_numbers[np.array(found["rows"]) - 1]
+    if undefined := session.call("outside_domain", source=model["source"], data=r_columns(data)):
+        rows = records.row_numbers[np.array(undefined["rows"]) - 1]
         raise InputError(
-            f"The model's {found['code']} is undefined in rows {listing(rows)} of {table.source}. "
-            "Correct the covariate, or add its value to `missing_codes` if it means missing."
+            f"The model's {undefined['code']} is undefined in rows {listing(rows)} of "
+            f"{table.source}. Correct the covariate, or add its value to `missing_codes` if it "
+            "means missing."
         )
     return records, data
 
@@ -87,18 +91,21 @@ def endpoint_indices(
     endpoints: Sequence[Endpoint],
     numbers: Floats,
 ) -> Ints:
-    """By record, the index of the endpoint that rxode2 takes it for."""
+    """By record, the index of its endpoint. `numbers` are rxode2's, by observation.
+
+    Refuses an observation that belongs to none, or that its endpoint's transform cannot take.
+    """
     rows = np.flatnonzero(data["EVID"].values == 0)
-    found = np.zeros(len(records), dtype=np.intp)
+    indices = np.zeros(len(records), dtype=np.intp)
     if len(endpoints) > 1:
         if len(lost := records.row_numbers[rows[~(numbers > 0)]]):
             raise InputError(
                 f"{source}: rows {listing(lost)} belong to none of the model's endpoints "
                 f"({listing(end.name for end in endpoints)}). Check their DVID or CMT."
             )
-        found[rows] = numbers - 1
+        indices[rows] = numbers - 1
     for number, end in enumerate(endpoints):
-        own = rows[found[rows] == number]
+        own = rows[indices[rows] == number]
         y = data["DV"].values[own]
         is_log = end.transform in ("lnorm", "boxCox")
         with np.errstate(all="ignore"):
@@ -108,7 +115,7 @@ def endpoint_indices(
                 f"{source}: DV in rows {listing(records.row_numbers[own[outside]])} lies outside "
                 f"the range of {end.transform}. Empty it, or mark it as censored at its limit."
             )
-    return found
+    return indices
 
 
 def by_occasion(
@@ -126,6 +133,7 @@ def by_occasion(
 
 
 def _indicator(records: Records, column: str, level: str) -> Column:
+    """1 where a text column has `level`, for a model that compares the two."""
     given = records.columns[column]
     if given.levels is None:
         raise InputError(f"The model compares {column} with text, but the column holds numbers.")
@@ -137,6 +145,7 @@ def _indicator(records: Records, column: str, level: str) -> Column:
 
 
 def _numbers(name: str, records: Records, only_groups: bool) -> Column:
+    """A column as numbers. Text is allowed only if it `only_groups` records into occasions."""
     column = records.columns[name]
     if (numbers := column.numbers()) is None and not only_groups:
         raise InputError(

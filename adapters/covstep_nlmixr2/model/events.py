@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from covstep.adapter import (
     Column,
@@ -17,6 +16,7 @@ from covstep.adapter import (
     read_numbers,
     read_outcome,
 )
+from covstep_nlmixr2.model.regimen import Mask
 
 NUMERIC = ("TIME", "DV", "AMT", "EVID", "MDV", "RATE", "DUR", "II", "ADDL", "SS", "CENS", "LIMIT")
 LABELLED = ("CMT", "DVID")
@@ -27,7 +27,6 @@ _BELOW_LIMIT = (
     "For a value below the limit of quantification put the limit in DV and 1 in a CENS column; to "
     "leave the record out, empty the cell"
 )
-Mask = NDArray[np.bool_]
 
 
 def read_events(
@@ -65,12 +64,13 @@ def read_events(
 
 
 def _filled(columns: Mapping[str, Column], name: str) -> Floats:
-    """As in NONMEM, an empty cell or an absent column is 0."""
+    """A column's values. As in NONMEM, an empty cell or an absent column is 0."""
     given = columns.get(name)
     return np.nan_to_num(given.values) if given else np.zeros(len(columns["TIME"].values))
 
 
 def _evid(columns: Mapping[str, Column]) -> Floats:
+    """EVID, or what NONMEM would infer from AMT where there is none."""
     if "EVID" in columns:
         return _filled(columns, "EVID")
     infusing = _filled(columns, "SS") * _filled(columns, "RATE") > 0
@@ -78,25 +78,28 @@ def _evid(columns: Mapping[str, Column]) -> Floats:
 
 
 def _meant_as_observed(columns: Mapping[str, Column]) -> Mask:
+    """The rows that EVID and MDV mark as observations, whether or not they have a DV."""
     return np.asarray((_evid(columns) == 0) & (_filled(columns, "MDV") == 0))
 
 
 def _doses(columns: Mapping[str, Column]) -> Mask:
+    """The rows that give a dose, by any of the EVIDs that rxode2 knows."""
     return np.asarray(np.isin(evid := _evid(columns), (1, 4, 5, 6, 7)) | (evid >= 100))
 
 
 def observed(columns: Mapping[str, Column]) -> Mask:
+    """The observations that enter the likelihood."""
     return _meant_as_observed(columns) & ~np.isnan(columns["DV"].values)
 
 
 def explicit(columns: Mapping[str, Column], names: Collection[str]) -> dict[str, Column]:
     """The event columns, with EVID saying what each row is. nlmixr2 then has nothing to guess."""
     evid = np.where((_evid(columns) == 0) & ~observed(columns), 2.0, _evid(columns))
-    found = {n: Column(_filled(columns, n)) if n in ZERO_IF_EMPTY else columns[n] for n in names}
+    events = {n: Column(_filled(columns, n)) if n in ZERO_IF_EMPTY else columns[n] for n in names}
     # Files often repeat these on every row.
-    found |= {n: Column(found[n].values * _doses(columns)) for n in _OF_DOSES if n in found}
-    found.pop("MDV", None)
-    return _with_plain_boluses(found | {"EVID": Column(evid)})
+    events |= {n: Column(events[n].values * _doses(columns)) for n in _OF_DOSES if n in events}
+    events.pop("MDV", None)
+    return _with_plain_boluses(events | {"EVID": Column(evid)})
 
 
 def _classic_boluses(columns: Mapping[str, Column]) -> Mask:
@@ -107,6 +110,7 @@ def _classic_boluses(columns: Mapping[str, Column]) -> Mask:
 
 
 def _with_plain_boluses(columns: dict[str, Column]) -> dict[str, Column]:
+    """Rewrites RxODE's classic bolus codes as EVID 1 and a CMT."""
     classic = _classic_boluses(columns)
     evid = columns["EVID"].values
     if classic.any() and ("CMT" in columns or (evid[classic] > 101).any()):
@@ -116,24 +120,24 @@ def _with_plain_boluses(columns: dict[str, Column]) -> dict[str, Column]:
 
 
 def checked_events(table: Table, records: Records) -> Records:
-    """Refuse what is ambiguous. What is left has each subject's rows in order, and notes."""
+    """Refuses ambiguous rows. Gives the records in order, with notes on what was left out."""
     _refuse_bad_rows(table.source, records)
     columns = records.columns
     subjects = records.subjects
-    seen = observed(columns)
+    is_observed = observed(columns)
     notes = []
-    if not seen.any():
+    if not is_observed.any():
         raise InputError(f"{table.source} has no observations: every row is a dose or has no DV.")
     starts = np.flatnonzero(np.diff(subjects.codes, prepend=-1))
-    if len(again := np.delete(starts, np.unique(subjects.codes[starts], return_index=True)[1])):
+    if len(returning := np.delete(starts, np.unique(subjects.codes[starts], return_index=True)[1])):
         raise InputError(
-            f"{table.source}, row {records.row_numbers[again[0]]}: "
-            f"ID {subjects.labels()[again[0]]} "
+            f"{table.source}, row {records.row_numbers[returning[0]]}: "
+            f"ID {subjects.labels()[returning[0]]} "
             "comes back after other subjects. NONMEM would start a new subject, and nlmixr2 would "
             "merge the two. Sort the file by ID and TIME if it is one subject, or give the second "
             "its own ID."
         )
-    if len(empty := records.row_numbers[_meant_as_observed(columns) & ~seen]):
+    if len(empty := records.row_numbers[_meant_as_observed(columns) & ~is_observed]):
         notes.append(
             f"{len(empty)} observations have no DV and are left out: rows {listing(empty)}."
         )
@@ -147,9 +151,9 @@ def checked_events(table: Table, records: Records) -> Records:
     else:
         order = np.lexsort((columns["TIME"].values, np.cumsum(np.isin(order, starts))))
     # A subject with no observation adds nothing, and nlmixr2 can count it as failing to solve.
-    keep = np.isin(subjects.codes, subjects.codes[seen])
-    if lost := subjects.take(~keep).levels:
-        notes.append(f"Subjects with no observation are left out: {listing(lost)}.")
+    keep = np.isin(subjects.codes, subjects.codes[is_observed])
+    if unobserved := subjects.take(~keep).levels:
+        notes.append(f"Subjects with no observation are left out: {listing(unobserved)}.")
     return records.take(order[keep[order]], *notes)
 
 
@@ -157,9 +161,12 @@ def _refuse_bad_rows(source: str, records: Records) -> None:
     columns = records.columns
     evid = _evid(columns)
     doses = _doses(columns)
-    amount, rate, interval, more, steady, censored = (
-        _filled(columns, name) for name in ("AMT", "RATE", "II", "ADDL", "SS", "CENS")
-    )
+    amount = _filled(columns, "AMT")
+    rate = _filled(columns, "RATE")
+    interval = _filled(columns, "II")
+    addl = _filled(columns, "ADDL")
+    steady = _filled(columns, "SS")
+    censored = _filled(columns, "CENS")
 
     def empty(name: str) -> Mask:
         return (
@@ -181,14 +188,14 @@ def _refuse_bad_rows(source: str, records: Records) -> None:
         "rows {} have SS but no II. Give the dosing interval":
             doses & (steady > 0) & (interval <= 0) & ~constant_infusion,
         "SS is not 0, 1 or 2 in rows {}": doses & ~np.isin(steady, (0, 1, 2)),
-        "ADDL is not a count of doses in rows {}": doses & ((more < 0) | (more % 1 != 0)),
+        "ADDL is not a count of doses in rows {}": doses & ((addl < 0) | (addl % 1 != 0)),
         "RATE is negative, but not -1 or -2, in rows {}":
             doses & (rate < 0) & ~np.isin(rate, (-1, -2)),
         "rows {} have both a RATE and a DUR. Keep one":
             doses & (rate != 0) & (_filled(columns, "DUR") != 0),
-        "rows {} have ADDL but no II. Give the interval": doses & (more > 0) & (interval <= 0),
+        "rows {} have ADDL but no II. Give the interval": doses & (addl > 0) & (interval <= 0),
         "rows {} have SS or ADDL, which rxode2 ignores with such an EVID. Use EVID 1 and CMT":
-            (evid >= 100) & ~_classic_boluses(columns) & ((steady > 0) | (more > 0)),
+            (evid >= 100) & ~_classic_boluses(columns) & ((steady > 0) | (addl > 0)),
     }  # fmt: skip
     for fault, rows in faults.items():
         if rows.any():
@@ -196,13 +203,13 @@ def _refuse_bad_rows(source: str, records: Records) -> None:
 
 
 def _refuse_bad_times(source: str, records: Records) -> None:
+    """Refuses a TIME that falls with no reset, or that never changes within subjects."""
     columns = records.columns
     subjects = records.subjects.codes
     step = np.diff(columns["TIME"].values)
     within = np.diff(subjects) == 0
-    if len(
-        rows := records.row_numbers[1:][within & (step < 0) & ~np.isin(_evid(columns)[1:], (3, 4))]
-    ):
+    is_reset = np.isin(_evid(columns)[1:], (3, 4))
+    if len(rows := records.row_numbers[1:][within & (step < 0) & ~is_reset]):
         raise InputError(
             f"{source}: TIME falls within a subject in rows {listing(rows)}, with no reset (EVID 3 "
             "or 4). If it is the hour of the day, or the time after a dose, give the time since "
@@ -220,7 +227,7 @@ def _refuse_bad_times(source: str, records: Records) -> None:
 def refuse_other_compartments(
     source: str, records: Records, columns: Mapping[str, Column], states: Sequence[str]
 ) -> None:
-    """rxode2 would put such a dose nowhere, and go on."""
+    """Refuses a dose into a CMT that the model lacks. rxode2 would put it nowhere, and go on."""
     doses = _doses(columns)
     # A model with no compartments can still read its doses, through dose() or tad().
     if (given := columns.get("CMT")) is None or not states:
@@ -238,7 +245,10 @@ def refuse_other_compartments(
 
 
 def renumbered(data: Mapping[str, Column], numbered: int, peripherals: int) -> Column:
-    """Endpoints are numbered after the compartments, among which linCmt() hides its peripherals."""
+    """CMT for a linCmt() model that has been written out as ODEs.
+
+    Endpoints are numbered after the compartments, and linCmt() does not count its peripheral ones.
+    """
     if (cmt := data["CMT"]).levels is not None:
         return cmt
     return Column(cmt.values + peripherals * (~_doses(data) & (cmt.values > numbered)))

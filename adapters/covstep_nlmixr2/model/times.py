@@ -12,12 +12,14 @@ import pandas as pd
 from covstep.adapter import Floats, InputError, Table, listing, read_identifier, read_numbers
 
 DATES = {"DATE": "mdy", "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
+"""NONMEM's date items, with the order of day, month and year in each."""
 _WORDS = {"d": "day", "m": "month", "y": "year"}
 _NO_YEAR = 1
 _CLOCK = re.compile(r"(\d+):([0-5]?\d)(?::([0-5]?\d(?:\.\d*)?))?")
 
 
 def _read(table: Table, name: str, convert: Callable[[str], float], what: str) -> Floats:
+    """Converts a column, each distinct cell once. `what` says what a cell should have been."""
     index, distinct = pd.factorize(table.cells(table.find(name)), use_na_sentinel=False)
     values = []
     for number, cell in enumerate(distinct):
@@ -30,12 +32,14 @@ def _read(table: Table, name: str, convert: Callable[[str], float], what: str) -
 
 
 def _hours(text: str) -> float:
+    """Hours from a number or a clock time."""
     if clock := _CLOCK.fullmatch(text):
         return int(clock[1]) + int(clock[2]) / 60 + float(clock[3] or 0) / 3600
     return np.nan if text in ("", ".", "NA") else float(text)
 
 
 def _day(order: str, text: str) -> float:
+    """A day's number, from a number or a date whose parts are in `order`."""
     parts = re.split(r"\D", re.sub(r"\.0$|[ T]00:00:00$", "", text))
     if len(parts) == 1 or text.startswith("-"):
         return int(text.removesuffix(".0"))
@@ -44,7 +48,8 @@ def _day(order: str, text: str) -> float:
     order = order if len(parts) > 2 else order.replace("y", "")
     given = dict(zip(order, map(int, parts), strict=True))
     year = given.get("y", _NO_YEAR)
-    year += 0 if year > 99 or "y" not in given else 2000 if year <= 50 else 1900
+    if "y" in given and year <= 99:
+        year += 2000 if year <= 50 else 1900
     return datetime.date(year, given["m"], given["d"]).toordinal()
 
 
@@ -55,7 +60,7 @@ def _is_clock(table: Table, name: str) -> bool:
 
 
 def elapsed(table: Table) -> Table:
-    """With TIME in hours since each subject's first row, if it is a clock's or has a date."""
+    """The table with TIME as hours since each subject's first row, from dates and clocks."""
     what = "a number or a clock time, such as 14:30"
     if _is_clock(table, "II"):
         table = table.with_column("II", pd.Series(_read(table, "II", _hours, what)))
@@ -74,7 +79,7 @@ def elapsed(table: Table) -> Table:
     for name in dates:
         order = "-".join(_WORDS[part] for part in DATES[name])
         days = _read(table, name, partial(_day, DATES[name]), f"a day's number or a {order} date")
-        _refuse_doubt(table, name, days, hours, firsts, clock)
+        _refuse_ambiguous_dates(table, name, days, hours, firsts, clock)
         hours = hours + 24 * (days - days[firsts])
     source = " and ".join([*dates, "clock times" if clock else "TIME"])
     table = table.with_column("TIME", pd.Series(np.round(hours - hours[firsts], 9)))
@@ -82,7 +87,7 @@ def elapsed(table: Table) -> Table:
     return replace(table, notes=(*table.notes, note))
 
 
-def _refuse_doubt(
+def _refuse_ambiguous_dates(
     table: Table, name: str, days: Floats, hours: Floats, firsts: np.ndarray, clock: bool
 ) -> None:
     changes = (np.diff(days) != 0) & (np.diff(firsts) == 0)
@@ -97,7 +102,7 @@ def _refuse_doubt(
             f"elapsed time already. If so, `rename` {name}; if not, write TIME as clock times."
         )
     march = datetime.date(_NO_YEAR, 3, 1).toordinal()
-    yearless = days.max() <= 365 and _has_parts(table, name)
+    yearless = days.max() <= 365 and _is_calendar_date(table, name)
     if yearless and len(rows := table.row_numbers[(days >= march) & (days[firsts] < march)]):
         raise InputError(
             f"{table.source}: {name} passes the end of February in rows {listing(rows)}, and has "
@@ -105,5 +110,5 @@ def _refuse_doubt(
         )
 
 
-def _has_parts(table: Table, name: str) -> bool:
+def _is_calendar_date(table: Table, name: str) -> bool:
     return bool(re.search(r"\d[^\d.]\d", str(table.cells(table.find(name)).iloc[0])))

@@ -11,7 +11,8 @@ objective function value (OFV) is -2 loglik, less a constant. The terms used her
 
 Read in this order:
 
-    population, wiring, layout   from x to the distribution of each subject's z
+    population, coefficients     the two parts of x
+    wiring, layout, prior        from x to the distribution of each subject's z
     residuals, expansion         from z to each record's mean and log variance
     objective                    the OFV and its derivatives on an expansion
     surface                      the OFV at any x, with each subject's mode found anew

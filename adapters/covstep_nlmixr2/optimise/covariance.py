@@ -17,23 +17,27 @@ _STEP = 1e-3
 
 
 def hessian(surface: Surface, point: Point, free: Floats) -> Floats:
-    """Of the OFV along the rows of `free`, by differences of its gradient."""
+    """The OFV's Hessian along the rows of `free`, by central differences of its gradient."""
     up, down = (
         [surface.value_at(point, point.x + h * row, point.value, 1e-7).gradient for row in free]
         for h in (_STEP, -_STEP)
     )
-    found = np.subtract(up, down) @ free.T / (2 * _STEP)
-    found = (found + found.T) / 2
+    curvature = np.subtract(up, down) @ free.T / (2 * _STEP)
+    curvature = (curvature + curvature.T) / 2
     # A new expansion may lie across a jump, which is no curvature.
     if not surface.layout.population.has_jumps:
-        found += free @ surface.hessian_correction(point) @ free.T
-    return np.asarray(found)
+        curvature += free @ surface.hessian_correction(point) @ free.T
+    return np.asarray(curvature)
 
 
 def covariance(
     surface: Surface, point: Point, method: str, natural: Callable[[Floats], Floats]
 ) -> Floats | None:
-    """Of `natural(x)`. A coordinate at its bound counts as known. None if there is no curvature."""
+    """The covariance of the estimates `natural(x)`, by the delta method.
+
+    A coordinate at its bound counts as known. Gives None if the likelihood is flat in some
+    direction.
+    """
     layout = surface.layout
     x = point.x
     free = np.eye(len(x))[(x - layout.lower > _STEP) & (layout.upper - x > _STEP)]

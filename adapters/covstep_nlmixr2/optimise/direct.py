@@ -23,11 +23,15 @@ from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO
 
 _SETS_AT_ONCE = 64
 _FLAT = 0.5
+"""The share of the expected curvature below which an observed one is raised."""
 
 
 @dataclass(frozen=True)
 class Linearised:
-    """The observations on the scale where the error is normal. Slopes are by eta and record."""
+    """The model made linear about some etas, on the scale where the error is normal.
+
+    Values are by record, and slopes by (eta, record).
+    """
 
     y: Floats
     limit: Floats
@@ -36,21 +40,21 @@ class Linearised:
     mean_slopes: Floats
     log_variance_slopes: Floats
     gradient: Floats
-    """Of g, by eta and subject."""
+    """The gradient of g, by (eta, subject)."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """By subject."""
+    """The OFV and its parts, by subject."""
 
     each: Floats
     """The OFV."""
     log_det: Floats
     """Its part log|H omega|."""
-    unsettled: Floats
+    gain_left: Floats
     """What g would lose by one more step of the etas."""
     smallest_variance: float
-    """Of any record that has one."""
+    """The least residual variance of any record that has one."""
 
 
 def _floored(observed: Floats, expected: Floats) -> Floats:
@@ -63,14 +67,14 @@ def _floored(observed: Floats, expected: Floats) -> Floats:
     inverse = np.linalg.inv(root)
     relative = inverse @ np.nan_to_num(observed) @ inverse.transpose(0, 2, 1)
     shares, axes = np.linalg.eigh(relative)
-    low = (np.maximum(shares, 0) ** 2 + _FLAT**2) / (2 * _FLAT)
+    raised = (np.maximum(shares, 0) ** 2 + _FLAT**2) / (2 * _FLAT)
     axes = root @ axes
-    found = axes * np.where(shares < _FLAT, low, shares)[:, None] @ axes.transpose(0, 2, 1)
-    return np.asarray(found + 0 * observed)
+    floored = axes * np.where(shares < _FLAT, raised, shares)[:, None] @ axes.transpose(0, 2, 1)
+    return np.asarray(floored + 0 * observed)
 
 
-class Direct:
-    """One model at one x. Etas are in the model's own units, by eta and subject."""
+class DirectLikelihood:
+    """One model's likelihood at one x. Etas are in the model's own units, by (eta, subject)."""
 
     def __init__(
         self,
@@ -84,40 +88,42 @@ class Direct:
         self._predictor = predictor
         self._method = method
         self._everyone = np.arange(len(predictor.observations.starts))
-        self.omega = layout.population.spread(layout.population.omega(x)[0])
+        self.omega = layout.population.with_occasions(layout.population.omega(x)[0])
         self._weights = np.linalg.inv(self.omega)
         self._x = x
         # Not the stencil's own, so as not to share its error. Beside a jump, well within it.
         self._step = step or predictor.step / (10 if layout.population.has_jumps else 2)
 
     def predictions(self, etas: Floats) -> Floats:
-        """By observation, on the scale of DV."""
+        """The predictions by observation, on the scale of DV."""
         inputs, varying = self._layout.plain_inputs(self._x, etas[None])
         return np.asarray(self._predictor.solver.solve(self._everyone, inputs, varying)["f"][0])
 
     def _moments(self, etas: Floats) -> Floats:
-        def at(etas: Floats) -> Floats:
+        """What `on_scale` gives for several sets of etas, by (5, set, record)."""
+
+        def solved(etas: Floats) -> Floats:
             inputs, varying = self._layout.plain_inputs(self._x, etas)
             return self._predictor.on_scale(self._layout.wiring, self._everyone, inputs, varying)
 
         pieces = np.array_split(etas, 1 + len(etas) // _SETS_AT_ONCE)
-        found = np.concatenate([at(piece) for piece in pieces], axis=1)
+        moments = np.concatenate([solved(piece) for piece in pieces], axis=1)
         if not self._method.interaction:
-            found[1] = at(0 * etas[:1])[1]
-        return found
+            moments[1] = solved(0 * etas[:1])[1]
+        return moments
 
     def _g(self, etas: Floats, moments: Floats) -> Floats:
-        """By set and subject."""
+        """g by (set, subject), for sets of etas and their moments."""
         losses = []
         for mean, variance, y, limit, log_slope in moments.swapaxes(0, 1):
-            seen = self._predictor.observations.on_scale(y, limit)
+            observations = self._predictor.observations.on_scale(y, limit)
             certain = variance == 0
-            loss = seen.loss(mean, np.log(variance + certain)).value
-            losses.append(seen.total(loss + LOG_OF_ZERO * certain - 2 * log_slope))
+            loss = observations.loss(mean, np.log(variance + certain)).value
+            losses.append(observations.total(loss + LOG_OF_ZERO * certain - 2 * log_slope))
         return np.asarray(losses + np.einsum("kan,ab,kbn->kn", etas, self._weights, etas))
 
     def _linearised(self, etas: Floats) -> tuple[Linearised, Floats]:
-        """Also g: at `etas`, then a step up each eta, then a step down."""
+        """The linearised model, and g at `etas`, then a step up each eta, then a step down."""
         steps = self._step * self._layout.units[:, None]
         moves = np.diag(steps[:, 0])[..., None]
         points = np.concatenate([etas[None], etas + moves, etas - moves])
@@ -136,52 +142,60 @@ class Direct:
         return self._linearised(etas)[0]
 
     def evaluate(self, etas: Floats) -> Evaluation:
-        """`etas` should be the modes."""
-        at, g = self._linearised(etas)
-        a = at.mean_slopes
-        b = at.log_variance_slopes
-        seen = self._predictor.observations
-        variance = at.variance + (at.variance == 0)
+        """The OFV, with `etas` taken for the modes."""
+        linear, g = self._linearised(etas)
+        a = linear.mean_slopes
+        b = linear.log_variance_slopes
+        observations = self._predictor.observations
+        variance = linear.variance + (linear.variance == 0)
         precision = 1 / variance
         if self._method.observed_hessian:
-            precision = seen.on_scale(at.y, at.limit).loss(at.mean, np.log(variance)).by_mm / 2
-            b = b * (seen.censored == 0)
-        each = a[:, None] * a * precision + b[:, None] * b / 2
-        hessians = seen.total(each).transpose(2, 0, 1) + self._weights
+            precision = (
+                observations.on_scale(linear.y, linear.limit)
+                .loss(linear.mean, np.log(variance))
+                .by_mm
+                / 2
+            )
+            b = b * (observations.censored == 0)
+        information = a[:, None] * a * precision + b[:, None] * b / 2
+        hessians = observations.total(information).transpose(2, 0, 1) + self._weights
         usable = np.asarray(np.isfinite(hessians).all(axis=(1, 2)))[:, None, None]
         hessians = np.where(usable, hessians, self._weights)
-        newton = np.linalg.solve(hessians, at.gradient.T[..., None])[..., 0]
-        unsettled = (newton * at.gradient.T).sum(axis=1) / 4
+        newton = np.linalg.solve(hessians, linear.gradient.T[..., None])[..., 0]
+        gain_left = (newton * linear.gradient.T).sum(axis=1) / 4
         if self._method.observed_hessian:
             hessians = _floored(self._curvature(etas, g) / 2, hessians)
         sign, log_det = np.linalg.slogdet(hessians @ self.omega)
         log_det = np.where((sign > 0) & usable[:, 0, 0], log_det, np.nan)
-        height = self._integrated(etas, hessians) if self._method.nodes > 1 else g[0]
-        return Evaluation(height + log_det, log_det, unsettled, float(variance.min()))
+        g_term = self._integrated(etas, hessians) if self._method.nodes > 1 else g[0]
+        return Evaluation(g_term + log_det, log_det, gain_left, float(variance.min()))
 
     def _curvature(self, etas: Floats, g: Floats) -> Floats:
-        """g'' by central differences: by subject, row and column."""
+        """g'' by central differences, by (subject, row, column)."""
         size = len(etas)
         steps = self._step * self._layout.units
         along = np.add(*np.split(g[1:], 2)) - 2 * g[0]
-        found = np.zeros((size, size, etas.shape[1]))
-        found[range(size), range(size)] = along
+        curvature = np.zeros((size, size, etas.shape[1]))
+        curvature[range(size), range(size)] = along
         if size > 1:
             i, j = np.transpose(list(combinations(range(size), 2)))
             moves = (np.diag(steps)[i] + np.diag(steps)[j])[..., None]
             points = np.concatenate([etas + moves, etas - moves])
             both = np.add(*np.split(self._g(points, self._moments(points)), 2)) - 2 * g[0]
-            found[i, j] = found[j, i] = (both - along[i] - along[j]) / 2
-        return np.asarray(found.transpose(2, 0, 1) / np.outer(steps, steps))
+            curvature[i, j] = curvature[j, i] = (both - along[i] - along[j]) / 2
+        return np.asarray(curvature.transpose(2, 0, 1) / np.outer(steps, steps))
 
     def _integrated(self, etas: Floats, hessians: Floats) -> Floats:
-        """-2 log of the mean of exp((|u|^2 - g) / 2), for eta = mode + inv(root of H)' u."""
-        places, weights = hermegauss(self._method.nodes)
-        grid = np.array(list(product(range(len(places)), repeat=len(etas))))
-        u = places[grid]
+        """What adaptive Gauss-Hermite quadrature puts in the place of g(mode).
+
+        It is -2 log of the mean of exp((|u|^2 - g) / 2), for eta = mode + inv(root of H)' u.
+        """
+        nodes, weights = hermegauss(self._method.nodes)
+        grid = np.array(list(product(range(len(nodes)), repeat=len(etas))))
+        u = nodes[grid]
         log_weights = np.log(weights / weights.sum())[grid].sum(axis=1)
-        spread = np.linalg.inv(np.linalg.cholesky(hessians))
-        points = etas + np.einsum("nba,kb->kan", spread, u)
+        inverse_root = np.linalg.inv(np.linalg.cholesky(hessians))
+        points = etas + np.einsum("nba,kb->kan", inverse_root, u)
         # A far node may lie where the model is not defined. It has no weight.
         g = np.nan_to_num(self._g(points, self._moments(points)), nan=np.inf)
         terms = (log_weights + (u**2).sum(axis=1) / 2)[:, None] - g / 2

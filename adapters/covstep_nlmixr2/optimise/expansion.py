@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from covstep.adapter import Floats, Ints
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO, Endpoint, Observations
-from covstep_nlmixr2.optimise.wiring import Solver, Unsolved, Wiring
+from covstep_nlmixr2.optimise.wiring import Solver, Wiring
+from covstep_shared.r.attempts import Unsolved
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,10 @@ class Predictor:
 
     def moments(self, layout: Layout, subjects: Ints, z: Floats) -> tuple[Observations, Floats]:
         """What `on_scale` gives for sets of z, and the observations that it is for."""
-        varying = layout.within(z)
+        varying = layout.varying_inputs(z)
         found = self.on_scale(layout.wiring, subjects, layout.inputs(z), varying)
         if layout.wiring.typical_variance:
-            inputs = layout.inputs(layout.typical(z))
+            inputs = layout.inputs(layout.at_zero_etas(z))
             found[1] = self.on_scale(layout.wiring, subjects, inputs, varying)[1]
         return self.observations.of(subjects)[0], found
 
@@ -97,7 +98,7 @@ class Predictor:
         # Sets that differ only in what the solver ignores, such as a residual sd, share a solve.
         thetas = {theta.name: index for index, theta in enumerate(wiring.population.thetas)}
         residual = {i for i, theta in enumerate(wiring.population.thetas) if theta.residual}
-        solved_for = [i for i in range(inputs.shape[1]) if i not in residual & wiring.idle]
+        solved_for = [i for i in range(inputs.shape[1]) if i not in residual & wiring.unused_inputs]
         signatures = np.hstack([inputs[:, solved_for].reshape(len(inputs), -1), *varying.values()])
         first: dict[bytes, int] = {}
         same = [first.setdefault(mark.tobytes(), index) for index, mark in enumerate(signatures)]
@@ -136,7 +137,7 @@ class Predictor:
 
         Two directions that are both not random get no cross term, since no gradient needs it.
         """
-        stencil = _Stencil(layout.room(centre), layout.wiring.random, self.step)
+        stencil = _Stencil(layout.distances_to_bounds(centre), layout.wiring.eta_count, self.step)
         observations, moments = self.moments(layout, subjects, centre + stencil.moves[..., None])
         mean, variance, y, limit, log_slope = moments
         # A transform's parameter moves y too, which is the same as moving the mean the other way.
@@ -172,18 +173,18 @@ class Predictor:
 class _Stencil:
     """Two points along each direction, on one side if it is near a bound, and one for each pair."""
 
-    def __init__(self, room: Floats, paired: int, step: float) -> None:
-        if (room.sum(axis=1) < 1e-9).any():
+    def __init__(self, distances: Floats, paired: int, step: float) -> None:
+        if (distances.sum(axis=1) < 1e-9).any():
             raise Unsolved("a parameter's bounds leave it no room")
-        down, up = room.T
+        down, up = distances.T
         h = np.minimum(step, np.maximum(down, up) / 2)
         self._a = np.where(up >= down, h, -h)
         self._b = np.where(np.minimum(down, up) >= h, -self._a, 2 * self._a)
-        pairs = [(i, j) for i, j in combinations(range(len(room)), 2) if i < paired]
+        pairs = [(i, j) for i, j in combinations(range(len(distances)), 2) if i < paired]
         self._i, self._j = np.array(pairs, dtype=np.intp).reshape(-1, 2).T
         first = np.diag(self._a)
         self.moves = np.vstack(
-            [np.zeros(len(room)), first, np.diag(self._b), first[self._i] + first[self._j]]
+            [np.zeros(len(distances)), first, np.diag(self._b), first[self._i] + first[self._j]]
         )
 
     def fit(self, values: Floats) -> tuple[Floats, Floats, Floats]:

@@ -11,15 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.optimise.objective import (
-    Value,
-)
+from covstep_nlmixr2.optimise.objective import Value
 from covstep_nlmixr2.optimise.surface import GAIN, MAX_ROUNDS, SETTLED, Point, Surface
-from covstep_nlmixr2.optimise.wiring import Unsolved
 from covstep_shared.descent import Descent
+from covstep_shared.r.attempts import Unsolved
 
 NOISE = 0.04
-"""So much may be left, if no step can find it."""
+"""So much OFV may be left to gain, if no step can find it."""
 ROUGH = 2.0
 """What is accepted instead of NOISE where the likelihood has kinks, or Laplace's sharp bends."""
 
@@ -81,13 +79,13 @@ def converge(
 ) -> Point:
     """The nearest optimum. Raises `Unsolved` if more is left to gain than a step can find."""
     here, left = _trust_region(surface, here, hessian, 1.0, report)
-    if left > NOISE and (timed := surface.layout.timed).any():
+    if left > NOISE and (in_dose_timing := surface.layout.in_dose_timing).any():
         # A lag time that sits on a sampling time must not hold the other parameters back.
-        here, left = _trust_region(surface, here, None, np.where(timed, 0.0, 1.0), report)
+        here, left = _trust_region(surface, here, None, np.where(in_dose_timing, 0.0, 1.0), report)
     is_rough = surface.layout.population.has_kinks or surface.method.observed_hessian
     if left > (ROUGH if is_rough else NOISE):
         raise Unsolved(f"the optimiser stalled with about {left:.2g} of OFV left to gain")
-    return replace(here, short=left if left > NOISE else 0.0)
+    return replace(here, gain_left=left if left > NOISE else 0.0)
 
 
 def _trust_region(

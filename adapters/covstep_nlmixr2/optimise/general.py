@@ -1,4 +1,4 @@
-"""The general route: the same optimiser, on an approximation that an expansion does not give.
+"""Laplace's method and quadrature: the same optimiser, with a correction to the expansion.
 
 The expansion still finds the modes, and nearly the value. What it misses is then evaluated
 directly, at each point and at its neighbour along every coordinate.
@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.optimise.direct import Direct
+from covstep_nlmixr2.optimise.direct import DirectLikelihood
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.layout import Prior
+from covstep_nlmixr2.optimise.prior import Prior
 from covstep_nlmixr2.optimise.surface import SETTLED, Point, Surface
-from covstep_nlmixr2.optimise.wiring import Unsolved
+from covstep_shared.r.attempts import Unsolved
 
 _STEP = 0.002
 
@@ -26,9 +26,10 @@ class CorrectedSurface(Surface):
         return super().at(x, guess, min(tolerance, SETTLED))
 
     def _correction(self, point: Point, x: Floats) -> Floats:
+        """By subject, the direct OFV at `x` less that of the expansion at `point`."""
         value = self.value_at(point, x, point.value, 1e-7)
         etas = self.layout.etas(value.modes, value.prior)
-        direct = Direct(self.layout, self.predictor, self.method, x).evaluate(etas)
+        direct = DirectLikelihood(self.layout, self.predictor, self.method, x).evaluate(etas)
         return np.asarray(direct.each - value.each)
 
     def _point(self, x: Floats, prior: Prior, expansion: Expansion, reach: Floats) -> Point:

@@ -18,7 +18,7 @@ import numpy as np
 
 from covstep.adapter import Floats
 from covstep_nlmixr2.optimise.expansion import Expansion
-from covstep_nlmixr2.optimise.layout import Prior
+from covstep_nlmixr2.optimise.prior import Prior
 
 MAX_ITERATIONS = 50
 _STRIDE = 0.7

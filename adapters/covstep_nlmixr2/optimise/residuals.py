@@ -36,19 +36,26 @@ class Endpoint:
     roles: Mapping[str, str]
     """For "add", "prop", "power", "lambda" and "of", the theta or variable that it is."""
     transform: str = "untransformed"
+    """rxode2's name for what makes the error normal, such as "lnorm" or "logit + yeoJohnson"."""
     low: float = 0.0
     high: float = 1.0
+    """With `low`, the range of a logit or probit transform."""
     of_transformed: bool = False
     """Whether a proportional error follows the transformed prediction."""
     adds_sds: bool = False
+    """Whether the additive and proportional sds are summed (combined1), or their variances."""
     in_variances: bool = False
+    """Whether its parameters are variances and not sds."""
 
     def follows_model(self, thetas: Collection[str]) -> bool:
         """Whether its variance depends on the prediction, or on another variable of the model."""
         return "prop" in self.roles or any(name not in thetas for name in self.roles.values())
 
     def transformed(self, x: Floats, power: Any) -> tuple[Floats, Floats]:
-        """On the scale where the error is normal, and the log of the slope there."""
+        """`x` on the scale where the error is normal, and the log of the transform's slope.
+
+        `power` is the lambda of Box-Cox or Yeo-Johnson.
+        """
         log_slope: Any = np.zeros_like(x)
         for step in self.transform.split(" + "):
             if step in ("logit", "probit"):
@@ -69,19 +76,22 @@ class Endpoint:
         return x, log_slope
 
     def variance(self, f: Floats, power: Any, value: Callable[[str], Any]) -> Floats:
+        """The residual variance at predictions `f`. `value` gives a role's parameter."""
+
         def sd(role: str) -> Any:
             size = value(role) if role in self.roles else 0.0
             return np.sqrt(size) if self.in_variances else size
 
-        of = self.transformed(f, power)[0] if self.of_transformed else f
-        of = value("of") if "of" in self.roles else of
-        growing = sd("prop") * (of ** value("power") if "power" in self.roles else of)
-        return np.asarray(
-            (sd("add") + growing) ** 2 if self.adds_sds else sd("add") ** 2 + growing**2
-        )
+        base = self.transformed(f, power)[0] if self.of_transformed else f
+        base = value("of") if "of" in self.roles else base
+        proportional = sd("prop") * (base ** value("power") if "power" in self.roles else base)
+        if self.adds_sds:
+            return np.asarray((sd("add") + proportional) ** 2)
+        return np.asarray(sd("add") ** 2 + proportional**2)
 
 
 def _box_cox(log: Floats, exponent: Any) -> Floats:
+    """The Box-Cox transform of the x whose `log` is given."""
     return np.where(exponent == 0, log, np.expm1(exponent * log) / np.where(exponent, exponent, 1))
 
 
@@ -98,27 +108,34 @@ class Observations:
     limit: Floats
     """The other end of a censored value's range, or where an observed one's is cut off. Or NaN."""
     starts: Ints = field(init=False)
-    special: Ints = field(init=False)
+    """Each subject's first record."""
+    limited: Ints = field(init=False)
+    """The records that are censored or have a limit."""
 
     def __post_init__(self) -> None:
-        special = np.flatnonzero((self.censored != 0) | np.isfinite(self.limit))
-        object.__setattr__(self, "special", special)
+        limited = np.flatnonzero((self.censored != 0) | np.isfinite(self.limit))
+        object.__setattr__(self, "limited", limited)
         object.__setattr__(self, "starts", np.flatnonzero(np.diff(self.subjects, prepend=-1)))
 
     def total(self, by_record: Floats) -> Floats:
+        """Sums the last axis over each subject's records."""
         return np.add.reduceat(by_record, self.starts, axis=-1)
 
     def of(self, subjects: Ints) -> tuple["Observations", Ints]:
-        """Those of some subjects, in ascending order, and where they stand here."""
+        """The observations of some subjects, in ascending order, and their indices here."""
         rows = np.flatnonzero(np.isin(self.subjects, subjects))
         parts = self.endpoints[rows], self.y[rows], self.censored[rows], self.limit[rows]
         return Observations(np.searchsorted(subjects, self.subjects[rows]), *parts), rows
 
     def on_scale(self, y: Floats, limit: Floats) -> "Observations":
+        """With y and the limit replaced by their transformed values."""
         return replace(self, y=y, limit=limit)
 
     def loss(self, m: Floats, s: Floats) -> Loss:
-        """At mean m and log variance s. What censoring adds is differentiated on a 3 by 3 grid."""
+        """Each record's -2 loglik, less a constant, at mean m and log variance s.
+
+        What censoring adds is differentiated numerically, on a 3 by 3 grid.
+        """
         precision = np.exp(-s)
         weighted_residual = (self.y - m) * precision
         square = (self.y - m) * weighted_residual
@@ -132,24 +149,26 @@ class Observations:
                 square,
             ]
         )
-        if len(at := self.special):
+        if len(limited := self.limited):
             step = np.array([-1.0, 0.0, 1.0])
-            h = 1e-3
-            k = h * np.exp(s[at] / 2)
-            v = self._censoring(m[at] + step[:, None, None] * k, s[at] + step[:, None] * h)
-            parts[:, at] = parts[:, at] * (self.censored[at] == 0) + [
-                v[1, 1],
-                (v[2, 1] - v[0, 1]) / (2 * k),
-                (v[1, 2] - v[1, 0]) / (2 * h),
-                (v[2, 1] + v[0, 1] - 2 * v[1, 1]) / k**2,
-                (v[2, 2] + v[0, 0] - v[2, 0] - v[0, 2]) / (4 * k * h),
-                (v[1, 2] + v[1, 0] - 2 * v[1, 1]) / h**2,
+            ds = 1e-3
+            dm = ds * np.exp(s[limited] / 2)
+            grid = self._censoring(
+                m[limited] + step[:, None, None] * dm, s[limited] + step[:, None] * ds
+            )
+            parts[:, limited] = parts[:, limited] * (self.censored[limited] == 0) + [
+                grid[1, 1],
+                (grid[2, 1] - grid[0, 1]) / (2 * dm),
+                (grid[1, 2] - grid[1, 0]) / (2 * ds),
+                (grid[2, 1] + grid[0, 1] - 2 * grid[1, 1]) / dm**2,
+                (grid[2, 2] + grid[0, 0] - grid[2, 0] - grid[0, 2]) / (4 * dm * ds),
+                (grid[1, 2] + grid[1, 0] - 2 * grid[1, 1]) / ds**2,
             ]
         return Loss(*parts)
 
     def _censoring(self, m: Floats, s: Floats) -> Floats:
-        """Beal's M2, M3 and M4, with the constant that nlmixr2 gives them."""
-        y, side, limit = (part[self.special] for part in (self.y, self.censored, self.limit))
+        """The loss from censoring: M2, M3 and M4 of Beal (2001), with nlmixr2's constant."""
+        y, side, limit = (part[self.limited] for part in (self.y, self.censored, self.limit))
         scale = np.exp(-s / 2)
         beyond = np.where(np.isfinite(limit), side * (limit - m) * scale, -np.inf)
         inside = log_ndtr(side * (y - m) * scale)

@@ -13,18 +13,19 @@ Start = Callable[[Surface], tuple[Floats, Floats | None]]
 
 
 def _inside(layout: Layout, x: Floats, moved: Floats) -> Floats:
-    """At most half way from `x` to each bound."""
+    """`moved`, but at most half way from `x` to each bound."""
     return np.asarray(np.clip(moved, (x + layout.lower) / 2, (x + layout.upper) / 2))
 
 
 def scattered(layout: Layout, x: Floats, seed: int) -> Floats:
+    """A random point around `x`."""
     # Coefficients are per standard deviation of the covariate, where 0.1 is a large effect.
-    spread = np.where(np.arange(len(x)) < layout.size, 0.4, 0.1)
+    spread = np.where(np.arange(len(x)) < layout.base_size, 0.4, 0.1)
     return _inside(layout, x, x + spread * np.random.default_rng(seed).standard_normal(len(x)))
 
 
 def surveyed(surface: Surface, x: Floats) -> Floats:
-    """The thetas whose predictions lie nearest to the data, of many around poor initial values."""
+    """A random search around poor initial values, for the thetas that predict the data best."""
     layout = surface.layout
     rng = np.random.default_rng(0)
     structural = np.zeros(len(x))
@@ -45,9 +46,11 @@ def surveyed(surface: Surface, x: Floats) -> Floats:
 
 
 def from_parent(parent: Fit, with_starts: bool = False) -> Start:
+    """Starts at the parent's optimum. A new coefficient is null, or at its form's start."""
+
     def start(surface: Surface) -> tuple[Floats, Floats]:
         starts = surface.layout.starts if with_starts else {}
-        return surface.layout.resume(
+        return surface.layout.warm_start(
             parent.warm | {"coefficients": starts | parent.warm["coefficients"]}
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from covstep.adapter import Floats, Ints, digest
 from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
-from covstep_nlmixr2.optimise.layout import Layout, Prior
+from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import (
     Approximation,
     Conditional,
@@ -16,8 +16,9 @@ from covstep_nlmixr2.optimise.objective import (
     evaluate,
     find_modes,
 )
-from covstep_nlmixr2.optimise.wiring import Unsolved
+from covstep_nlmixr2.optimise.prior import Prior
 from covstep_shared.descent import Descent, descend, positive_definite
+from covstep_shared.r.attempts import Unsolved
 
 GAIN = 0.002
 """A fit has converged when less OFV than this is left to gain."""
@@ -44,7 +45,7 @@ class Point:
     correction: Floats | None = None
     """What Laplace's method or quadrature adds to each subject's OFV: its value at x in the first
     row, and its slope by each coordinate in the others."""
-    short: float = 0.0
+    gain_left: float = 0.0
     """What may be left to gain beyond a kink."""
 
 
@@ -80,7 +81,7 @@ class Surface:
         return replace(value, each=each, scores=value.scores + point.correction[1:])
 
     def _point(self, x: Floats, prior: Prior, expansion: Expansion, reach: Floats) -> Point:
-        start = expansion.centre[: self.layout.wiring.random]
+        start = expansion.centre[: self.layout.wiring.eta_count]
         return Point(x, expansion, reach, evaluate(expansion, prior, start, reach, self.method))
 
     def around(self, x: Floats, modes: Floats) -> Point:
@@ -112,7 +113,7 @@ class Surface:
     def at(self, x: Floats, guess: Floats | None = None, tolerance: float = SETTLED) -> Point:
         """A point that is expanded about each subject's mode, which is sought from `guess`."""
         prior = self.layout.prior(x)
-        typical = prior.mean[: self.layout.wiring.random]
+        typical = prior.mean[: self.layout.wiring.eta_count]
         expansion = self._expand(self.everyone, typical if guess is None else guess, prior)
         if guess is not None and len(
             lost := np.flatnonzero(np.isinf(_g_at_centres(expansion, prior)))
@@ -155,7 +156,7 @@ class Surface:
         Etas that start from a parent's can stay in a lesser mode. nlmixr2 starts them at zero.
         """
         value = point.value
-        q = self.layout.wiring.random
+        q = self.layout.wiring.eta_count
         # A second mode needs a subject that is far out, or whose g is far from quadratic.
         far_out = (value.at.eta * value.at.weighted_eta).sum(axis=0) > q + 3 * math.sqrt(2 * q)
         expected = 2 * (value.at.information(q) + value.at.weights)
@@ -165,9 +166,11 @@ class Surface:
         typical = value.prior.mean[:q, subjects]
         starts = [typical]
         population = self.layout.population
-        if (timed := np.array([eta.timed for eta in population.etas])[population.owners]).any():
+        moves_dose = np.array([eta.in_dose_timing for eta in population.etas])
+        moves_dose = moves_dose[population.declared_eta]
+        if moves_dose.any():
             # A subject has a mode for its dose on either side of a sampling time.
-            far = 2 * timed * np.sqrt(value.prior.omega.diagonal())
+            far = 2 * moves_dose * np.sqrt(value.prior.omega.diagonal())
             starts += [typical - far[:, None], typical + far[:, None]]
         found = (self._from_other_etas(point, subjects, start) for start in starts)
         return next(filter(None, found), None)
@@ -175,7 +178,7 @@ class Surface:
     def _from_other_etas(self, point: Point, subjects: Ints, start: Floats) -> Point | None:
         """A point with the modes that `subjects` reach from `start`, if any of those is better."""
         value = point.value
-        q = self.layout.wiring.random
+        q = self.layout.wiring.eta_count
         prior = value.prior.of(subjects)
         cold = self._expand(subjects, start, value.prior)
         cold, reach = self._centred_on_modes(subjects, cold, value.prior, 10 * SETTLED)

@@ -1,6 +1,6 @@
 """Records rewritten so that rxode2 5.0 reads them as NONMEM reads the user's.
 
-Each step leaves alone the records that do not need it.
+Each step works around one difference, and leaves alone the records that do not need it.
 """
 
 import math
@@ -13,8 +13,8 @@ import numpy as np
 
 from covstep.adapter import Column, Floats, Ints
 from covstep_nlmixr2.model.events import RESERVED, ZERO_IF_EMPTY
+from covstep_nlmixr2.model.regimen import SAME_TIME, Mask, Regimen, changes, changes_within
 from covstep_nlmixr2.solve.program import TIME, Program
-from covstep_nlmixr2.solve.regimen import SAME_TIME, Mask, Regimen, changes, changes_within
 
 _IDLE = {**dict.fromkeys(ZERO_IF_EMPTY, 0.0), "EVID": 2.0, "DV": np.nan, "LIMIT": np.nan}
 """What makes a row do nothing."""
@@ -29,8 +29,9 @@ class Arranged:
     subjects: Ints
     program: Program
     rows: Ints
-    """The user's record that each is, or -1 if it was added."""
+    """The index of each among the user's records, or -1 if it was added."""
     notes: tuple[str, ...] = ()
+    """What was changed and why, for the head of final_model.R."""
 
     @classmethod
     def of(cls, columns: Mapping[str, Column], subjects: Ints, program: Program) -> "Arranged":
@@ -49,10 +50,13 @@ class Arranged:
 
     @cached_property
     def any_change(self) -> Mask:
-        return np.asarray(np.any([self.subjects < 0, *self.changes.values()], axis=0))
+        """The records at which some covariate changes within a subject."""
+        none = np.zeros(len(self.subjects), dtype=bool)
+        return np.asarray(np.any([none, *self.changes.values()], axis=0))
 
     @property
     def in_changing_subject(self) -> Mask:
+        """All the records of the subjects in whom a covariate changes."""
         return np.isin(self.subjects, self.subjects[self.any_change])
 
     def with_copies(self, before: Ints, values: Mapping[str, Any], note: str) -> "Arranged":
@@ -69,6 +73,7 @@ class Arranged:
         return Arranged(columns, self.subjects[index], self.program, rows, (*self.notes, note))
 
     def with_values(self, name: str, values: Floats, note: str | None = None) -> "Arranged":
+        """With these values in the column `name`, if the records have that column."""
         if name not in self.columns or np.array_equal(values, self.columns[name].values):
             return self
         notes = (*self.notes, note) if note else self.notes
@@ -82,13 +87,17 @@ def arranged(
     run_in: Floats,
     in_doses: frozenset[str] | None = None,
 ) -> Arranged:
-    """`run_in` is by record: the number of earlier doses that stand in for its steady state, or 0.
+    """The records, with every step applied.
 
+    `run_in` is by record: the number of earlier doses that stand in for its steady state, or 0.
     `in_doses` are the columns that f(), alag(), rate() and dur() read, if not the program's.
     """
-    found = Arranged.of(columns, subjects, program)
-    found = in_order(_with_first_resets(_with_run_in(_until_resets(found), run_in)))
-    return _with_lags_held(found, program.dosing.reads if in_doses is None else in_doses)
+    records = Arranged.of(columns, subjects, program)
+    records = _until_resets(records)
+    records = _with_run_in(records, run_in)
+    records = _with_first_resets(records)
+    records = in_order(records)
+    return _with_lags_held(records, program.dosing.reads if in_doses is None else in_doses)
 
 
 def needs_run_in(regimen: Regimen, program: Program, changing: Mask) -> Mask:
@@ -103,26 +112,29 @@ def needs_run_in(regimen: Regimen, program: Program, changing: Mask) -> Mask:
     return np.asarray((regimen.steady == 1) & (regimen.amount > 0) & at_risk)
 
 
-def trifle(times: Floats) -> float:
+def time_epsilon(times: Floats) -> float:
     """A time that a solver can tell from 0 beside these, and that changes no prediction."""
     return float(10.0 ** math.ceil(math.log10(max(np.abs(times).max(), 1.0)) - 11))
 
 
-def padded(found: Arranged) -> Arranged:
-    """With censoring, nlmixr2 takes one of the first dozen rows for censored, whatever it holds."""
-    columns = found.columns
+def padded(records: Arranged) -> Arranged:
+    """Puts rows that do nothing in front of censored data.
+
+    With censoring, nlmixr2 takes one of the first dozen rows for censored, whatever it holds.
+    """
+    columns = records.columns
     limited = "LIMIT" in columns and np.isfinite(columns["LIMIT"].values).any()
     censored = "CENS" in columns and columns["CENS"].values.any()
-    return found.with_copies(
+    return records.with_copies(
         np.zeros(_PADDING if limited or censored else 0, dtype=np.intp),
         _IDLE,
         "The first rows do nothing. Without them rxode2 5.0 takes a record for censored.",
     )
 
 
-def _until_resets(found: Arranged) -> Arranged:
-    """ADDL without the doses that a reset cancels, which rxode2 would give."""
-    regimen = found.regimen
+def _until_resets(records: Arranged) -> Arranged:
+    """Cuts ADDL short where a reset cancels the later doses, which rxode2 would give."""
+    regimen = records.regimen
     time = regimen.time
     last = regimen.period_ends
     reset_follows = np.append(~regimen.first, False)[last + 1]
@@ -130,49 +142,57 @@ def _until_resets(found: Arranged) -> Arranged:
     interval = np.where(regimen.interval > 0, regimen.interval, np.inf)
     cancelled = reset_follows & (time + regimen.additional * regimen.interval >= reset_time)
     # No later dose than the period's last record can show.
-    shown = (time[last] - time + SAME_TIME) // interval
+    before_last_record = (time[last] - time + SAME_TIME) // interval
     before_reset = np.ceil((reset_time - time - SAME_TIME) / interval) - 1
-    kept = np.where(reset_time >= time[last], np.minimum(shown, before_reset), shown)
-    return found.with_values(
+    kept = np.where(
+        reset_time >= time[last], np.minimum(before_last_record, before_reset), before_last_record
+    )
+    return records.with_values(
         "ADDL",
         np.where(cancelled, np.clip(kept, 0, regimen.additional), regimen.additional),
         "ADDL is cut short where a reset or a steady-state dose cancels the rest.",
     )
 
 
-def _with_run_in(found: Arranged, run_in: Floats) -> Arranged:
-    """A steady state becomes a reset, back in time, and that many doses from there."""
-    regimen = found.regimen
+def _with_run_in(records: Arranged, run_in: Floats) -> Arranged:
+    """Replaces each steady state by an earlier reset and its `run_in` doses."""
+    regimen = records.regimen
     rows = np.flatnonzero(run_in)
     if not len(rows):
-        return found
-    found = found.with_values("SS", np.where(run_in, 0, regimen.steady))
-    found = found.with_values("EVID", np.where(run_in, 1, regimen.evid))
+        return records
+    records = records.with_values("SS", np.where(run_in, 0, regimen.steady))
+    records = records.with_values("EVID", np.where(run_in, 1, regimen.evid))
     earlier = regimen.time[rows] - run_in[rows] * regimen.interval[rows]
-    found = found.with_copies(
+    records = records.with_copies(
         rows,
         {"TIME": earlier, "EVID": 4, "ADDL": run_in[rows] - 1},
         "A steady state that rxode2 could get wrong is written out as a reset and earlier doses.",
     )
-    alone = (found.regimen.steady == 0) & (found.regimen.additional == 0)
-    return found.with_values("II", np.where(alone, 0, found.regimen.interval))
+    alone = (records.regimen.steady == 0) & (records.regimen.additional == 0)
+    return records.with_values("II", np.where(alone, 0, records.regimen.interval))
 
 
-def _with_first_resets(found: Arranged) -> Arranged:
-    """rxode2 ignores a reset in a subject's first row, and so starts the model at time 0."""
-    regimen = found.regimen
+def _with_first_resets(records: Arranged) -> Arranged:
+    """Puts a row that does nothing before a reset that is a subject's first row.
+
+    rxode2 would ignore that reset, and so start the model at time 0.
+    """
+    regimen = records.regimen
     is_late = regimen.first & np.isin(regimen.evid, (3, 4)) & (regimen.time > 0)
-    return found.with_copies(
-        np.flatnonzero(is_late & found.program.moves_undosed),
+    return records.with_copies(
+        np.flatnonzero(is_late & records.program.has_endogenous_amounts),
         _IDLE,
         "A row that does nothing stands before a subject's first reset, or it would be ignored.",
     )
 
 
-def in_order(found: Arranged) -> Arranged:
-    """At one time rxode2 resets, then doses, then observes. So some rows are made earlier."""
-    regimen = found.regimen
-    program = found.program
+def in_order(records: Arranged) -> Arranged:
+    """Moves simultaneous rows slightly apart where their order matters.
+
+    At one time rxode2 resets, then doses, then observes, whatever order they are listed in.
+    """
+    regimen = records.regimen
+    program = records.program
     time = regimen.time
     previous = np.arange(len(regimen.time)) - 1
     begins_tie = changes([time], regimen.first)
@@ -181,39 +201,45 @@ def in_order(found: Arranged) -> Arranged:
     observed = np.cumsum(regimen.evid == 0)
     follows_observation = observed > (observed - (regimen.evid == 0))[tie_starts]
 
-    shows = regimen.is_dose & np.isin(regimen.compartment, program.shown)
+    is_visible = regimen.is_dose & np.isin(regimen.compartment, program.observed_compartments)
     # An infusion has given nothing yet when it begins, unless the model asks when that was.
-    shows &= ~regimen.is_infusion | any(name.endswith("()") for name in program.outputs.reads)
+    is_visible &= ~regimen.is_infusion | any(name.endswith("()") for name in program.outputs.reads)
     is_event = ~np.isin(regimen.evid, (0, 2))
     overwrites = regimen.resets | (regimen.steady > 0) | (is_event & ~regimen.is_dose)
     overwrites |= (regimen.compartment < 0) & (regimen.evid == 2)
     must_follow = ~begins_tie & (
         overwrites
         | (is_event & overwrites[previous] & (regimen.evid[previous] != 3))
-        | (shows & follows_observation)
-        | found.any_change
+        | (is_visible & follows_observation)
+        | records.any_change
     )
-    place = np.cumsum(must_follow)
-    steps = place - place[np.searchsorted(ties, ties, side="right") - 1]
+    # The last row of a tie keeps its time, and the others step back from it.
+    rank = np.cumsum(must_follow)
+    steps = rank - rank[np.searchsorted(ties, ties, side="right") - 1]
     if (program.outputs.reads | program.derivatives.reads) & TIME:
         # A model that reads the time may not be defined before 0.
-        steps = np.where(time == 0, place - place[tie_starts], steps)
-    return found.with_values(
+        steps = np.where(time == 0, rank - rank[tie_starts], steps)
+    return records.with_values(
         "TIME",
-        time + steps * trifle(time),
+        time + steps * time_epsilon(time),
         "TIME is moved by a trifle where rxode2 would change the order of simultaneous rows.",
     )
 
 
-def _with_lags_held(found: Arranged, in_doses: frozenset[str]) -> Arranged:
-    """rxode2 moves a lagged dose's covariates to when it arrives, and so misplaces a change."""
-    if not found.program.has_lag:
-        return found
-    regimen = found.regimen
-    lagged = np.flatnonzero((regimen.evid == 1) & (regimen.steady == 0) & found.in_changing_subject)
-    emptied = [name for name, own in found.changes.items() if own.any() and name not in in_doses]
+def _with_lags_held(records: Arranged, in_doses: frozenset[str]) -> Arranged:
+    """Puts a row before each lagged dose, to hold the covariates at the dose's own time.
+
+    rxode2 moves a lagged dose's covariates to when it arrives, and so misplaces a change.
+    """
+    if not records.program.has_lag:
+        return records
+    regimen = records.regimen
+    lagged = np.flatnonzero(
+        (regimen.evid == 1) & (regimen.steady == 0) & records.in_changing_subject
+    )
+    emptied = [name for name, own in records.changes.items() if own.any() and name not in in_doses]
     note = "A row before each lagged dose holds its covariates in place."
-    found = found.with_copies(lagged, _IDLE, note)
+    records = records.with_copies(lagged, _IDLE, note)
     for name in emptied:
-        found.columns[name].values[lagged + np.arange(1, len(lagged) + 1)] = np.nan
-    return found
+        records.columns[name].values[lagged + np.arange(1, len(lagged) + 1)] = np.nan
+    return records

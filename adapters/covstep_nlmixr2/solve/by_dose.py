@@ -10,8 +10,8 @@ import numpy as np
 from scipy.linalg import expm
 
 from covstep.adapter import Floats
+from covstep_nlmixr2.model.regimen import MODELLED_DURATION, MODELLED_RATE, SAME_TIME
 from covstep_nlmixr2.solve.program import Program
-from covstep_nlmixr2.solve.regimen import MODELLED_DURATION, MODELLED_RATE, SAME_TIME
 from covstep_nlmixr2.solve.values import Values
 
 _DECAYS = 25
@@ -22,6 +22,8 @@ _MOST_IMPLIED = 5000
 
 @dataclass(frozen=True, order=True)
 class _Event:
+    """A bolus, or the start or end of an infusion."""
+
     time: float
     compartment: int
     amount: float = 0.0
@@ -30,24 +32,37 @@ class _Event:
 
 
 class _Subject:
+    """One subject's compartments, as the linear system dx/dt = M x.
+
+    The state x holds the amounts, then the rates of infusion, and last a 1, which carries the
+    model's own production.
+    """
+
     def __init__(self, program: Program, values: Values) -> None:
         self._program = program
         self._regimen = values.regimen
-        self._next_governs = values.next_governs
+        self._nocb = values.nocb
         rows = np.arange(len(values.regimen.time))
-        size = len(program.live)
-        at = np.eye(size, size + 1)[..., None, None]
-        slopes = values.evaluate(program.derivatives, rows, dict(zip(program.live, at)))[:, :, 0]
+        size = len(program.needed_states)
+        # The derivatives at each unit amount and, last, at no amounts.
+        probes = dict(zip(program.needed_states, np.eye(size, size + 1)[..., None, None]))
+        slopes = values.evaluate(program.derivatives, rows, probes)[:, :, 0]
         self._production = slopes[:, -1].T
-        self._matrices = (slopes[:, :-1] - slopes[:, -1:]).transpose(2, 0, 1)
+        """By (record, compartment), like `_initial`."""
         self._initial = values.evaluate(program.initial_amounts, rows)[:, 0].T
+        self._matrices = (slopes[:, :-1] - slopes[:, -1:]).transpose(2, 0, 1)
+        """The rate constants, by (record, row, column)."""
         self._dosing = values.evaluate(program.dosing, rows)[:, 0].reshape(4, -1, len(rows))
+        """By (f, alag, rate or dur; compartment; record)."""
 
     def _advanced(
         self, x: Floats, events: list[_Event], begin: float, end: float, row: int, produces: bool
     ) -> Floats:
-        """`x` is the amounts, the rates of infusion, and a 1. Events that happen are removed."""
-        size = len(self._program.live)
+        """The state at `end`, from `x` at `begin`, under the rates of the record `row`.
+
+        The events that happen on the way are removed from `events`.
+        """
+        size = len(self._program.needed_states)
         x = x.copy()
         system = np.zeros((2 * size + 1, 2 * size + 1))
         production = self._production[row, :, None] * produces
@@ -56,14 +71,15 @@ class _Subject:
         while events and events[0].time <= end + SAME_TIME:
             event = events.pop(0)
             x = expm(system * (event.time - begin)) @ x
-            x[[event.compartment, size + event.compartment]] += event.amount, event.rate
+            x[event.compartment] += event.amount
+            x[size + event.compartment] += event.rate
             begin = event.time
         return np.asarray(expm(system * (end - begin)) @ x)
 
     def _events(self, row: int, number: int) -> list[_Event]:
-        """Of the record's dose, or of the one that is `number` intervals from it."""
+        """The events of the dose that is `number` intervals after the record's own."""
         dose = self._regimen
-        live = self._program.live
+        live = self._program.needed_states
         if (state := self._program.states[dose.compartment[row]]) not in live:
             return []
         due = dose.time[row] + number * dose.interval[row]
@@ -87,17 +103,19 @@ class _Subject:
         return [_Event(begin, into, rate=rate), _Event(end, into, rate=-rate)]
 
     def _governing(self, row: int, time: float) -> int:
+        """The record, from `row` on, whose covariates hold at `time`."""
         later = self._regimen.time[row : self._regimen.period_ends[row] + 1]
-        if self._next_governs:
+        if self._nocb:
             return row + min(int((later < time - SAME_TIME).sum()), len(later) - 1)
         return row + int((later <= time + SAME_TIME).sum()) - 1
 
     def _settling_time(self, row: int) -> float:
+        """How long it takes to reach a steady state, under this record's rates."""
         slowest = -np.linalg.eigvals(self._matrices[row]).real.max()
         return float(_DECAYS / max(slowest, 1e-6))
 
     def _steady(self, row: int, x: Floats) -> tuple[Floats, list[_Event]]:
-        """What the implied doses leave of `x`, and their events that are still to come."""
+        """The state after the doses that SS implies, and their events that are still to come."""
         now = self._regimen.time[row]
         interval = self._regimen.interval[row]
         settling = self._settling_time(row)
@@ -111,8 +129,8 @@ class _Subject:
 
     def amounts(self) -> Floats:
         regimen = self._regimen
-        size = len(self._program.live)
-        found = []
+        size = len(self._program.needed_states)
+        at_observations = []
         events: list[_Event] = []
         before = min(0.0, regimen.time[0])
         x = np.concatenate([self._initial[0], np.zeros(size), [1]])
@@ -121,7 +139,7 @@ class _Subject:
                 x = np.concatenate([self._initial[row], np.zeros(size), [1]])
                 events = []
             else:
-                governing = row if self._next_governs else max(row - 1, 0)
+                governing = row if self._nocb else max(row - 1, 0)
                 x = self._advanced(x, events, before, now, governing, True)
             if regimen.steady[row] == 1:
                 x, events = self._steady(row, x)
@@ -133,11 +151,11 @@ class _Subject:
                 numbers = range(int(regimen.additional[row]) + 1)
                 events += [event for n in numbers for event in self._events(row, n)]
             if regimen.evid[row] == 0:
-                found.append(x[:size])
+                at_observations.append(x[:size])
             before = now
-        return np.transpose(found)
+        return np.transpose(at_observations)
 
 
 def amounts_by_dose(program: Program, values: Values) -> Floats:
-    """By live compartment and observation, for one subject and one set of inputs."""
+    """The amounts by (compartment, observation), for one subject and one set of inputs."""
     return _Subject(program, values).amounts()

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from covstep.adapter import Column, Floats, Ints
-from covstep_nlmixr2.solve.arranging import Arranged, in_order, trifle
+from covstep_nlmixr2.model.regimen import Mask, Regimen
+from covstep_nlmixr2.solve.arranging import Arranged, in_order, time_epsilon
 from covstep_nlmixr2.solve.program import Program
-from covstep_nlmixr2.solve.regimen import Mask, Regimen
-from covstep_nlmixr2.solve.schedule import Schedule, Series, ranges
+from covstep_nlmixr2.solve.schedule import DoseSeries, Schedule, ranges
 from covstep_nlmixr2.solve.values import Values, input_name
 
 _DOSE_COLUMNS = ("AMT", "RATE", "II", "ADDL")
@@ -22,18 +22,21 @@ _DOSE_COLUMNS = ("AMT", "RATE", "II", "ADDL")
 
 @dataclass(frozen=True)
 class Explicit:
-    """For one set, or if the sets' records differ, for each in turn."""
+    """The new records: for one set, or for each in turn if their doses differ."""
 
     columns: dict[str, Column]
     subjects: Ints
-    """Whose each piece is."""
+    """By piece, the real subject."""
     impossible: Mask
     """By set and subject, where a dose cannot be given."""
 
 
 @dataclass(frozen=True)
 class _Pieces:
-    """Runs of records with an observation, by their indices."""
+    """The runs of records that rxode2 solves as subjects. Each has an observation.
+
+    The fields are indices of records, by piece.
+    """
 
     origin: Ints
     """The start of its period. With SS = 2 the doses from there on count too."""
@@ -62,7 +65,10 @@ class _Events:
 def explicit(
     program: Program, data: Mapping[str, Column], values: Values, run_in: Floats
 ) -> Explicit:
-    """`run_in` is by record: the number of earlier doses that stand in for its steady state."""
+    """Spells out the doses, and merges them with the other records in order of time.
+
+    `run_in` is by record: the number of earlier doses that stand in for its steady state.
+    """
     regimen = values.regimen
     inputs = {
         input_name(index): values.inputs[:, index, regimen.subjects] + added
@@ -73,7 +79,7 @@ def explicit(
     ordered = in_order(Arranged.of({**data, **summed}, regimen.subjects, program))
     pieces = _Pieces.of(regimen)
     doses = _doses(program, values, ordered.regimen.time, pieces, run_in)
-    kinds = (*_other_events(program, ordered, pieces), doses)
+    event_lists = (*_other_events(program, ordered, pieces), doses)
 
     impossible = np.zeros((len(values.inputs), values.inputs.shape[2]), dtype=bool)
     sets, events = np.nonzero(np.isnan(doses.columns["AMT"]))
@@ -83,14 +89,16 @@ def explicit(
     )
     copies = 1 if same else len(values.inputs)
 
-    def joined(name: str) -> Floats:
-        parts = (np.atleast_2d(kind.columns.get(name, 0.0))[:copies] for kind in kinds)
-        shaped = [np.broadcast_to(p, (copies, len(kind.row))) for p, kind in zip(parts, kinds)]
+    def merged(name: str) -> Floats:
+        parts = (np.atleast_2d(listed.columns.get(name, 0.0))[:copies] for listed in event_lists)
+        shaped = [
+            np.broadcast_to(p, (copies, len(listed.row))) for p, listed in zip(parts, event_lists)
+        ]
         return np.asarray(np.nan_to_num(np.hstack(shaped)))
 
-    row = np.concatenate([kind.row for kind in kinds])
-    piece = np.concatenate([kind.piece for kind in kinds])
-    new = {name: joined(name) for name in ("TIME", "EVID", *_DOSE_COLUMNS)}
+    row = np.concatenate([listed.row for listed in event_lists])
+    piece = np.concatenate([listed.piece for listed in event_lists])
+    new = {name: merged(name) for name in ("TIME", "EVID", *_DOSE_COLUMNS)}
     new["ID"] = 1.0 + piece + len(pieces.first) * np.arange(copies)[:, None]
     kept = {name: c.values for name, c in data.items() if name not in (*new, "DUR", "SS")}
     # A dose arrives between records, and has rxode2 take its covariates from those. Before the
@@ -123,7 +131,9 @@ def _other_events(program: Program, ordered: Arranged, pieces: _Pieces) -> list[
     # rxode2 starts at time 0, and heeds a reset only after another row.
     origin = pieces.origin
     is_reset = np.isin(regimen.evid[origin], (3, 4)) & (regimen.time[origin] > 0)
-    piece = np.flatnonzero(is_reset & (regimen.steady[pieces.first] == 0) & program.moves_undosed)
+    piece = np.flatnonzero(
+        is_reset & (regimen.steady[pieces.first] == 0) & program.has_endogenous_amounts
+    )
     row = origin[piece]
     time = regimen.time[origin[piece]]
     return [
@@ -133,8 +143,11 @@ def _other_events(program: Program, ordered: Arranged, pieces: _Pieces) -> list[
     ]
 
 
-def _series(schedule: Schedule, pieces: _Pieces) -> tuple[Series, Ints]:
-    """Each piece's doses, with a record's own apart from its additional ones; and their pieces."""
+def _series(schedule: Schedule, pieces: _Pieces) -> tuple[DoseSeries, Ints]:
+    """Each piece's series of doses, and the piece of each.
+
+    A record's own dose is a series apart from its ADDL doses.
+    """
     series = schedule.series
     goes_on = np.flatnonzero((series.low == 0) & (series.high > 1))
     low = np.append(series.low, np.ones(len(goes_on)))
@@ -151,32 +164,35 @@ def _series(schedule: Schedule, pieces: _Pieces) -> tuple[Series, Ints]:
 def _doses(
     program: Program, values: Values, time: Floats, pieces: _Pieces, run_in: Floats
 ) -> _Events:
+    """The dose rows: each series at the time when it arrives, and with its real size."""
     regimen = values.regimen
     schedule = values.schedule(program)
     series, piece = _series(schedule, pieces)
     dose = values.doses(program, schedule, series)
-    given = regimen.take(series.row)
-    low = np.where(np.isinf(series.low), -run_in[series.row], series.low)
+    record = regimen.take(series.row)
+    first_number = np.where(np.isinf(series.low), -run_in[series.row], series.low)
     # A constant infusion has no interval, so it runs for a time that grows with the run-in.
-    constant = given.amount == 0
-    running = low**2 * (1 + np.ptp(regimen.time)) / 64
+    constant = record.amount == 0
+    running = first_number**2 * (1 + np.ptp(regimen.time)) / 64
     duration = np.where(constant, running, dose.duration)
-    delay = np.where(constant, -running, low * given.interval + dose.lag)
-    more = np.where(constant, 0, series.high - low - 1)
+    delay = np.where(constant, -running, first_number * record.interval + dose.lag)
+    additional = np.where(constant, 0, series.high - first_number - 1)
 
     # The solver fails on two times that differ by rounding alone, so each series is a little late
     # by a margin of its own. But a bolus that is due at the time of a sample is there for it.
-    margin = trifle(regimen.time) * (0.1 + np.arange(len(piece)) % 13 / 16)
-    shows = ~given.is_infusion & np.isin(given.compartment, program.shown)
-    shift = (margin - 100 * trifle(regimen.time) * shows) * ((delay != 0) | given.is_infusion)
-    shortened = np.maximum(duration - trifle(regimen.time) / 32, duration / 2)
-    amount = dose.size * np.where(given.is_infusion, shortened, 1)
+    margin = time_epsilon(regimen.time) * (0.1 + np.arange(len(piece)) % 13 / 16)
+    is_visible = ~record.is_infusion & np.isin(record.compartment, program.observed_compartments)
+    shift = (margin - 100 * time_epsilon(regimen.time) * is_visible) * (
+        (delay != 0) | record.is_infusion
+    )
+    shortened = np.maximum(duration - time_epsilon(regimen.time) / 32, duration / 2)
+    amount = dose.size * np.where(record.is_infusion, shortened, 1)
     columns = {
         "TIME": time[series.row] + delay + shift,
-        "EVID": np.ones(len(more)),
+        "EVID": np.ones(len(additional)),
         "AMT": amount,
-        "RATE": np.where(given.is_infusion & (np.abs(amount) > 0), dose.size, 0),
-        "II": given.interval * (more > 0),
-        "ADDL": more,
+        "RATE": np.where(record.is_infusion & (np.abs(amount) > 0), dose.size, 0),
+        "II": record.interval * (additional > 0),
+        "ADDL": additional,
     }
     return _Events(series.row, piece, columns)

@@ -4,8 +4,8 @@
     infuse(t)       the integral of decay, 0 to t    what a constant input builds up
     repeat(t, n)    decay(0) + ... + decay((n-1) t)  what n inputs, t apart, add up to
 
-Amounts are by compartment, set and item. Times are by set and item, or by item. A flow holds one
-matrix for each set and item.
+A flow holds one matrix for each set and item, where an item is a stretch, a stop or a delivery of
+the schedule. Amounts are by (compartment, set, item). Times are by (set, item), or by item.
 """
 
 from contextlib import suppress
@@ -24,13 +24,14 @@ _TAYLOR_NORM = 0.25
 
 
 class Flow(Protocol):
-    """The functions work on coordinates of the flow's own, which `enter` and `leave` convert."""
+    """The three functions, which work on coordinates y that suit the implementation."""
 
-    def take(self, items: Ints) -> "Flow": ...
+    def take(self, items: Ints) -> "Flow":
+        """The flow with the matrices of these items."""
 
-    def enter(self, amounts: Floats) -> Any: ...
+    def from_amounts(self, amounts: Floats) -> Any: ...
 
-    def leave(self, y: Any) -> Floats: ...
+    def to_amounts(self, y: Any) -> Floats: ...
 
     def decay(self, time: Floats, y: Any) -> Any: ...
 
@@ -40,75 +41,81 @@ class Flow(Protocol):
 
 
 def flow_of(matrices: Floats) -> Flow:
-    """`matrices` is by set, item, row and column."""
+    """A flow by eigenvectors where they are well conditioned, and else by matrix exponentials.
+
+    `matrices` is by (set, item, row, column).
+    """
     with suppress(np.linalg.LinAlgError):
-        values, vectors = np.linalg.eig(matrices)
+        eigenvalues, vectors = np.linalg.eig(matrices)
         inverse = np.linalg.inv(vectors)
         if np.abs(inverse).max() < _WORST_CONDITION:
             parts = (
-                values.transpose(2, 0, 1),
+                eigenvalues.transpose(2, 0, 1),
                 *(m.transpose(2, 3, 0, 1) for m in (vectors, inverse)),
             )
-            is_real = not values.imag.any()
-            return Diagonal(*(np.ascontiguousarray(p.real if is_real else p) for p in parts))
-    return Dense(matrices)
+            is_real = not eigenvalues.imag.any()
+            return EigenFlow(*(np.ascontiguousarray(p.real if is_real else p) for p in parts))
+    return ExponentialFlow(matrices)
 
 
-def _times(matrices: Any, y: Any) -> Any:
+def _multiply(matrices: Any, y: Any) -> Any:
+    """Each set's and item's matrix times its vector."""
     return np.einsum("ijsk,jsk->isk", matrices, y)
 
 
 @dataclass(frozen=True)
-class Diagonal:
+class EigenFlow:
     """Along A's eigenvectors each function is a scalar one. Eigenvalues may be complex."""
 
-    values: Any
+    eigenvalues: Any
+    """The eigenvalues, by (eigenvalue, set, item)."""
     vectors: Any
-    """By row, column, set and item, like `inverse`."""
+    """The eigenvectors, by (row, column, set, item), like their `inverse`."""
     inverse: Any
 
-    def take(self, items: Ints) -> "Diagonal":
-        parts = self.values, self.vectors, self.inverse
-        return Diagonal(*(np.take(part, items, axis=-1) for part in parts))
+    def take(self, items: Ints) -> "EigenFlow":
+        parts = self.eigenvalues, self.vectors, self.inverse
+        return EigenFlow(*(np.take(part, items, axis=-1) for part in parts))
 
-    def enter(self, amounts: Floats) -> Any:
-        return _times(self.inverse, amounts)
+    def from_amounts(self, amounts: Floats) -> Any:
+        return _multiply(self.inverse, amounts)
 
-    def leave(self, y: Any) -> Floats:
+    def to_amounts(self, y: Any) -> Floats:
         # An empty compartment must hold exactly 0, for `if (F > 0)` and proportional errors.
-        amounts = _times(self.vectors, y).real
-        noise = _ROUNDING * _times(np.abs(self.vectors), np.abs(y))
+        amounts = _multiply(self.vectors, y).real
+        noise = _ROUNDING * _multiply(np.abs(self.vectors), np.abs(y))
         return np.where(np.abs(amounts) < noise, 0.0, amounts)
 
     def decay(self, time: Floats, y: Any) -> Any:
-        return np.exp(self.values * time) * y
+        return np.exp(self.eigenvalues * time) * y
 
     def infuse(self, time: Floats, y: Any) -> Any:
-        return _ratio(np.expm1(self.values * time), self.values, time) * y
+        return _ratio(np.expm1(self.eigenvalues * time), self.eigenvalues, time) * y
 
     def repeat(self, time: Floats, count: Floats, y: Any) -> Any:
-        exponent = self.values * time
+        exponent = self.eigenvalues * time
         return _ratio(np.expm1(exponent * count), np.expm1(exponent), count) * y
 
 
-def _ratio(above: Any, below: Any, limit: Floats) -> Any:
-    return np.where(below == 0, limit, above / np.where(below == 0, 1, below))
+def _ratio(numerator: Any, denominator: Any, limit: Floats) -> Any:
+    """The quotient, with `limit` where it is 0 / 0."""
+    return np.where(denominator == 0, limit, numerator / np.where(denominator == 0, 1, denominator))
 
 
 @dataclass(frozen=True)
-class Dense:
+class ExponentialFlow:
     """For any A, as with the repeated eigenvalues of transit compartments."""
 
     matrices: Floats
 
-    def take(self, items: Ints) -> "Dense":
-        return Dense(self.matrices[:, items])
+    def take(self, items: Ints) -> "ExponentialFlow":
+        return ExponentialFlow(self.matrices[:, items])
 
-    def enter(self, amounts: Floats) -> Floats:
-        """By set, item and compartment, as columns."""
+    def from_amounts(self, amounts: Floats) -> Floats:
+        """As column vectors, by (set, item, compartment, 1)."""
         return amounts.transpose(1, 2, 0)[..., None]
 
-    def leave(self, y: Floats) -> Floats:
+    def to_amounts(self, y: Floats) -> Floats:
         return y[..., 0].transpose(2, 0, 1)
 
     def decay(self, time: Floats, y: Floats) -> Floats:
@@ -118,10 +125,10 @@ class Dense:
         """With the input as one more compartment, which stays at 1 (Van Loan 1978)."""
         size = y.shape[2]
         scale = np.abs(y).max(axis=2, keepdims=True) / self._norms()[..., None, None] + 1e-300
-        wider = np.zeros((*self.matrices.shape[:2], size + 1, size + 1))
-        wider[..., :size, :size] = self.matrices
-        wider[..., :size, size:] = y / scale
-        return np.asarray(Dense(wider)._exponential(time)[..., :size, size:] * scale)
+        augmented = np.zeros((*self.matrices.shape[:2], size + 1, size + 1))
+        augmented[..., :size, :size] = self.matrices
+        augmented[..., :size, size:] = y / scale
+        return np.asarray(ExponentialFlow(augmented)._exponential(time)[..., :size, size:] * scale)
 
     def repeat(self, time: Floats, count: Floats, y: Floats) -> Floats:
         """By the binary digits of `count`: `block` sums 1, 2, 4, ... inputs, `power` decays it."""
@@ -139,19 +146,24 @@ class Dense:
         return total
 
     def _norms(self) -> Floats:
+        """Each matrix's 1-norm, kept above 0."""
         return np.asarray(np.abs(self.matrices).sum(axis=-2).max(axis=-1) + 1e-12)
 
     def _exponential(self, time: Floats) -> Floats:
-        """Scaling and squaring (Moler and Van Loan 2003). SciPy's takes one matrix at a time."""
+        """exp(A t), by scaling and squaring (Moler and Van Loan 2003).
+
+        SciPy's `expm` would work through the matrices one at a time.
+        """
         needed = np.log2(np.maximum(self._norms() * np.abs(time) / _TAYLOR_NORM, 1))
         halvings = np.ceil(np.nan_to_num(needed, posinf=0))
-        small = self.matrices * (time / 2**halvings)[..., None, None]
-        identity = np.eye(small.shape[-1])
-        found = identity + small / _TAYLOR_TERMS
+        scaled = self.matrices * (time / 2**halvings)[..., None, None]
+        identity = np.eye(scaled.shape[-1])
+        # The Taylor series, by Horner's rule.
+        exponential = identity + scaled / _TAYLOR_TERMS
         for term in range(_TAYLOR_TERMS - 1, 0, -1):
-            found = identity + small @ found / term
+            exponential = identity + scaled @ exponential / term
         for done in range(int(halvings.max(initial=0))):
             unfinished = halvings > done
-            part = found[unfinished]
-            found[unfinished] = part @ part
-        return np.asarray(found)
+            part = exponential[unfinished]
+            exponential[unfinished] = part @ part
+        return np.asarray(exponential)

@@ -12,6 +12,7 @@ from scipy import special
 Tree = float | str | list[Any]
 """A number, a name, or a function's name followed by its arguments. See `as_tree` in solver.R."""
 OUTPUT = "covstep."
+"""The prefix of the variables that the solver returns, as in R/solver.R."""
 TIME = frozenset(["t", "time", "Time", "TIME"])
 DOSE_DEFAULTS = {"f": 1.0, "alag": 0.0, "rate": 0.0, "dur": 0.0}
 _DECLARATIONS = ("cmt", "dvid", "param", "params")
@@ -20,6 +21,7 @@ _ABOUT_DOSES |= {"podo", "amt", "AMT", "Amt"}
 """These read a dose as its record gives it."""
 _EPSILON = float(np.finfo(float).eps)
 _CONSTANT, _LINEAR, _OTHER = range(3)
+"""How an expression depends on the amounts in the compartments."""
 
 
 def _nonzero(x: Any) -> Any:
@@ -27,14 +29,17 @@ def _nonzero(x: Any) -> Any:
 
 
 def _as_number(test: Callable[..., Any]) -> Callable[..., Any]:
+    """A comparison that gives 1 or 0, as rxode2's do."""
     return lambda *arguments: test(*arguments) * 1.0
 
 
-def _stretched(inverse_link: Callable[[Any], Any]) -> Callable[..., Any]:
+def _onto_interval(inverse_link: Callable[[Any], Any]) -> Callable[..., Any]:
+    """An inverse link that takes rxode2's optional bounds, as in expit(x, low, high)."""
     return lambda x, low=0.0, high=1.0: low + (high - low) * inverse_link(x)
 
 
-def _shrunk(link: Callable[[Any], Any]) -> Callable[..., Any]:
+def _from_interval(link: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A link that takes rxode2's optional bounds, as in logit(x, low, high)."""
     return lambda x, low=0.0, high=1.0: link((x - low) / (high - low))
 
 
@@ -64,10 +69,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         for name in "exp expm1 log1p log2 log10 sqrt abs sin cos tan tanh floor ceil".split()
     },
     "lgamma": special.gammaln,
-    "expit": _stretched(special.expit),
-    "logit": _shrunk(special.logit),
-    "probitInv": _stretched(special.ndtr),
-    "probit": _shrunk(special.ndtri),
+    "expit": _onto_interval(special.expit),
+    "logit": _from_interval(special.logit),
+    "probitInv": _onto_interval(special.ndtr),
+    "probit": _from_interval(special.ndtri),
     "phi": special.ndtr,
     "pnorm": lambda x, mean=0.0, sd=1.0: special.ndtr((x - mean) / sd),
 }
@@ -82,7 +87,10 @@ def initial_amount(state: str) -> str:
 
 
 def names_in(tree: Tree) -> set[str]:
-    """The variables that it reads. A function that is not known counts as one, with brackets."""
+    """The variables that an expression reads.
+
+    A function that NumPy does not evaluate here, such as tad(), counts as one, with its brackets.
+    """
     if isinstance(tree, list):
         unknown = set() if tree[0] in FUNCTIONS else {f"{tree[0]}()"}
         return unknown.union(*map(names_in, tree[1:]))
@@ -96,7 +104,7 @@ def _value(tree: Tree, known: Mapping[str, Any]) -> Any:
 
 
 def _degree(tree: Tree, known: Mapping[str, int]) -> int:
-    """How it depends on the amounts. Whatever changes with time is _OTHER."""
+    """How an expression depends on the amounts. Whatever changes with time is _OTHER."""
     if not isinstance(tree, list):
         return known.get(tree, _CONSTANT) if isinstance(tree, str) else _CONSTANT
     function = tree[0]
@@ -122,7 +130,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Slice:
-    """The lines that some targets need, in order."""
+    """A program slice: the lines that some targets need, in order."""
 
     lines: tuple[Assignment, ...]
     targets: tuple[str, ...]
@@ -141,12 +149,14 @@ class Slice:
         return cls(tuple(reversed(lines)), targets, frozenset(wanted))
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs the lines on the `given` values, and returns the targets."""
         known = dict(given)
         for line in self.lines:
             known[line.target] = _value(line.tree, known)
         return {target: known[target] for target in self.targets}
 
     def degree(self, states: Iterable[str]) -> int:
+        """The highest degree of any target in the amounts of `states`."""
         known = dict.fromkeys(states, _LINEAR) | dict.fromkeys(TIME, _OTHER)
         for line in self.lines:
             known[line.target] = _degree(line.tree, known)
@@ -164,7 +174,7 @@ class Program:
         self.defaults |= {f"{p}({s})": v for p, v in DOSE_DEFAULTS.items() for s in states}
         self._lines = [Assignment("pi", math.pi)]
         self._lines += [Assignment(*pair) for pair in self.defaults.items()]
-        self._foreign: list[str] = []
+        self._unsupported: list[str] = []
         self.written: set[str] = set()
         """The targets that the model itself assigns."""
         for statement in code:
@@ -172,6 +182,7 @@ class Program:
         self.outputs = self.slice(OUTPUT + name for name in outputs)
 
     def _add(self, statement: Tree, condition: str | None) -> None:
+        """Flattens a statement into lines. `condition` names the `if` branch that it is in."""
         kind, *parts = statement if isinstance(statement, list) else [statement]
         if kind == "{":
             for part in parts:
@@ -193,15 +204,15 @@ class Program:
             self._lines.append(Assignment(target, tree))
             self.written.add(target)
             if "(" in target and target not in self.defaults:
-                self._foreign.append(target)
+                self._unsupported.append(target)
         elif kind not in _DECLARATIONS:
-            self._foreign.append(f"{kind}()")
+            self._unsupported.append(f"{kind}()")
 
     def slice(self, targets: Iterable[str]) -> Slice:
         return Slice.of(self._lines, targets)
 
     @cached_property
-    def live(self) -> tuple[str, ...]:
+    def needed_states(self) -> tuple[str, ...]:
         """The compartments that a prediction depends on. An AUC, say, need not be solved."""
         found = set[str]()
         more = self.outputs.reads & set(self.states)
@@ -212,11 +223,11 @@ class Program:
 
     @cached_property
     def derivatives(self) -> Slice:
-        return self.slice(map(derivative, self.live))
+        return self.slice(map(derivative, self.needed_states))
 
     @cached_property
     def initial_amounts(self) -> Slice:
-        return self.slice(map(initial_amount, self.live))
+        return self.slice(map(initial_amount, self.needed_states))
 
     @cached_property
     def dosing(self) -> Slice:
@@ -225,7 +236,10 @@ class Program:
 
     @property
     def probes(self) -> dict[str, float]:
-        """The lines that the exact solver rests on, each with its value where it is not reached."""
+        """The lines that the exact solver rests on, which rxode2 is asked to output for a check.
+
+        Each comes with the value that it has where no branch assigns it.
+        """
         parts = self.derivatives, self.dosing, self.initial_amounts
         targets = (target for part in parts for target in part.targets)
         return {target: self.defaults[target] for target in targets if target in self.written}
@@ -235,9 +249,9 @@ class Program:
         return any(f"alag({state})" in self.written for state in self.states)
 
     @cached_property
-    def moves_undosed(self) -> bool:
-        """Whether it may have amounts of its own: initial ones, or some production."""
-        if any(initial_amount(state) in self.written for state in self.live):
+    def has_endogenous_amounts(self) -> bool:
+        """Whether there may be amounts without a dose: initial ones, or some production."""
+        if any(initial_amount(state) in self.written for state in self.needed_states):
             return True
         if any(name.endswith("()") for name in self.derivatives.reads):
             return True
@@ -247,27 +261,33 @@ class Program:
         return any(slopes.values())
 
     @property
-    def shown(self) -> list[int]:
-        """The compartments whose dose a prediction shows at once, as it does not the gut's."""
+    def observed_compartments(self) -> list[int]:
+        """The compartments that a prediction reads, and so shows a bolus in at once.
+
+        The central compartment is one, and the gut is not.
+        """
         reads = self.outputs.reads
         asks_about_doses = any(name.endswith("()") for name in reads)
         return [i for i, state in enumerate(self.states) if asks_about_doses or state in reads]
 
     def dosing_obstacles(self, given: Collection[str]) -> Iterator[str]:
-        """Why the doses cannot be worked out here, if `given` are the names that records supply."""
+        """Reasons why only rxode2 can work out the doses.
+
+        `given` are the names that the records and the inputs supply.
+        """
         used = self.outputs.reads | self.derivatives.reads
         unknown = (self.dosing.reads - {*given, *self.states, *TIME}) | (used & _ABOUT_DOSES)
         # A statement such as splitBolus() or evid_() may give or move a dose.
-        unknown |= {name for name in self._foreign if not name.startswith("mtime(")}
+        unknown |= {name for name in self._unsupported if not name.startswith("mtime(")}
         yield from (f"it uses {name}" for name in sorted(unknown))
         if self.dosing.degree(self.states) != _CONSTANT:
             yield "its doses depend on time or on an amount"
 
     def obstacles(self, given: Collection[str]) -> Iterator[str]:
-        """Why else it cannot be solved exactly."""
+        """The other reasons why the model cannot be solved in closed form."""
         reads = (self.outputs.reads - {"CMT"}) | self.derivatives.reads | self.initial_amounts.reads
         unknown = sorted(reads - {*given, *self.states, *TIME})
-        yield from (f"it uses {name}" for name in (*self._foreign, *unknown))
+        yield from (f"it uses {name}" for name in (*self._unsupported, *unknown))
         if self.derivatives.reads & TIME:
             yield "its rates change with time"
         if self.derivatives.degree(self.states) == _OTHER:

@@ -8,12 +8,12 @@ import numpy as np
 
 from covstep.adapter import Column, Floats, Ints
 from covstep_nlmixr2.compiler import Compiler
-from covstep_nlmixr2.optimise.wiring import Unsolved
+from covstep_nlmixr2.model.regimen import Mask, changes_within
 from covstep_nlmixr2.solve.arranging import arranged, needs_run_in
 from covstep_nlmixr2.solve.explicit import explicit
 from covstep_nlmixr2.solve.program import Program
-from covstep_nlmixr2.solve.regimen import Mask, changes_within
 from covstep_nlmixr2.solve.values import Values, input_name
+from covstep_shared.r.attempts import Unsolved
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError
 
@@ -28,6 +28,7 @@ _MOST_DOSES = 4096
 
 
 def tiled(data: Mapping[str, Column], copies: int) -> dict[str, Column]:
+    """The records, repeated `copies` times."""
     return {name: replace(c, values=np.tile(c.values, copies)) for name, c in data.items()}
 
 
@@ -43,10 +44,11 @@ class Rxode2:
 
     @property
     def _is_explicit(self) -> bool:
+        """Whether rxode2 is given every dose spelt out, by explicit.py."""
         return bool(self.compiler.shape["explicit"])
 
     def outputs(self, values: Values) -> dict[str, Floats]:
-        """By set and observation."""
+        """The model's outputs, each by (set, observation)."""
         if not np.isfinite(values.inputs).all():
             raise Unsolved("a parameter is not finite")
         needed = values.regimen.steady > 0 if self._is_explicit else self._at_risk(values)
@@ -59,12 +61,17 @@ class Rxode2:
         return np.asarray(self._run_in(values, needed) * at_risk)
 
     def _at_risk(self, values: Values) -> Mask:
+        """The steady-state records that rxode2 could get wrong."""
         columns = [*values.covariates.values(), *values.varying.values()]
         changing = changes_within(columns, values.regimen.first)
         return needs_run_in(values.regimen, self.program, changing)
 
     def _run_in(self, values: Values, needed: Mask) -> Floats:
-        """Doubled until the first set changes little. The error is then about its square."""
+        """By record, how many doses reach the steady states that are `needed`.
+
+        The number is doubled until the first set's predictions change little. The error is then
+        about the square of that change.
+        """
         regimen = values.regimen
         unsettled = needed.copy()
         doses: Floats = np.where(needed, _FEWEST_DOSES, 0.0)
@@ -86,6 +93,7 @@ class Rxode2:
         return doses
 
     def _solved(self, values: Values, run_in: Floats) -> dict[str, Floats]:
+        """The outputs, with `run_in` doses in place of steady states."""
         regimen = values.regimen
         if not self._is_explicit:
             return self._call(values, *self._arranged(values, run_in))
@@ -98,7 +106,7 @@ class Rxode2:
         }
 
     def _arranged(self, values: Values, run_in: Floats) -> tuple[dict[str, Column], Ints]:
-        """The records, in which each period is a subject of its own, and whose each one is."""
+        """The records with each period as a subject of its own, and each period's real subject."""
         regimen = values.regimen
         is_observed = np.bincount(regimen.periods, regimen.evid == 0) > 0
         rows = np.flatnonzero(is_observed[regimen.periods])
@@ -116,6 +124,7 @@ class Rxode2:
         return records.columns, regimen.subjects[rows[begins]]
 
     def _call(self, values: Values, data: Mapping[str, Column], owners: Ints) -> dict[str, Floats]:
+        """One call of rxSolve(). `owners` is the real subject behind each ID of `data`."""
         sets = len(values.inputs)
         inputs = values.inputs[..., owners].transpose(0, 2, 1)
         try:

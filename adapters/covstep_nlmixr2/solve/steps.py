@@ -6,8 +6,8 @@ from itertools import permutations
 import numpy as np
 
 from covstep.adapter import Floats, Ints
+from covstep_nlmixr2.model.regimen import Mask, changes, changes_within
 from covstep_nlmixr2.solve.program import TIME, Assignment, Program, Slice, Tree, names_in
-from covstep_nlmixr2.solve.regimen import Mask, changes, changes_within
 from covstep_nlmixr2.solve.values import Values
 
 _FEWEST_STEPS = 200
@@ -25,23 +25,24 @@ def longest_step(program: Program, values: Values) -> float:
     reads = program.derivatives.reads
     begins = regimen.first | regimen.resets
     columns = [np.atleast_2d(own)[0] for own in values.columns(reads)]
-    lengths = [_spells(own, regimen.time, begins, values.next_governs) for own in columns]
+    lengths = [_excursions(own, regimen.time, begins, values.nocb) for own in columns]
     lengths += _windows(program, values, np.flatnonzero(changes(columns, begins)))
-    longest = (regimen.time[regimen.period_ends] - regimen.time).max()
+    longest_period = (regimen.time[regimen.period_ends] - regimen.time).max()
     if reads & TIME:
-        lengths.append(np.array([2 * longest / _FEWEST_STEPS]))
-    found = np.concatenate([[np.inf], *lengths])
-    return float(found[found > _GUARD * longest].min()) / 2
+        lengths.append(np.array([2 * longest_period / _FEWEST_STEPS]))
+    candidates = np.concatenate([[np.inf], *lengths])
+    return float(candidates[candidates > _GUARD * longest_period].min()) / 2
 
 
 def rates_jump(program: Program, values: Values) -> bool:
+    """Whether an ODE changes all at once between doses, by a covariate or a comparison."""
     columns = values.columns(program.derivatives.reads)
     changing = changes_within(columns, values.regimen.first).any()
     trees = (line.tree for line in program.derivatives.lines)
     return bool(changing or any(any(_calls(tree, _COMPARISONS)) for tree in trees))
 
 
-def _spells(column: Floats, time: Floats, begins: Mask, next_governs: bool) -> Floats:
+def _excursions(column: Floats, time: Floats, begins: Mask, nocb: bool) -> Floats:
     """How long a covariate stays away from a value to which it then returns, as for a dialysis."""
     rows = np.flatnonzero(changes([column], begins))
     period = np.cumsum(begins)[rows]
@@ -50,20 +51,25 @@ def _spells(column: Floats, time: Floats, begins: Mask, next_governs: bool) -> F
     returns = (np.diff(period[order]) == 0) & (np.diff(value[order]) == 0)
     away = rows[order[:-1][returns] + 1]
     back = rows[order[1:][returns]]
-    return np.asarray(time[back - next_governs] - time[away - next_governs])
+    return np.asarray(time[back - nocb] - time[away - nocb])
 
 
 def _windows(program: Program, values: Values, rows: Ints) -> Iterator[Floats]:
-    """The gaps between the values that a time is compared with."""
+    """The lengths of the windows that the model cuts out of time, as in `t > 2 & t < 3`.
+
+    They are the gaps between the thresholds that a time is compared with.
+    """
+    # Going down the lines, `known` are the names with a value by record, and `clocks` those that
+    # depend on time.
     known = {*values.covariates, *values.input_names}
     clocks = {*TIME, *(name for name in program.derivatives.reads if name.endswith("()"))}
     lines = []
     thresholds = list[str]()
     for line in program.derivatives.lines:
         pairs = (pair for sides in _calls(line.tree, _COMPARISONS) for pair in permutations(sides))
-        found = [other for one, other in pairs if names_in(one) & clocks]
-        found += [0.0 for parts in _calls(line.tree, _TURNING) if names_in(parts[0]) & clocks]
-        for tree in (tree for tree in found if names_in(tree) <= known):
+        compared = [other for one, other in pairs if names_in(one) & clocks]
+        compared += [0.0 for parts in _calls(line.tree, _TURNING) if names_in(parts[0]) & clocks]
+        for tree in (tree for tree in compared if names_in(tree) <= known):
             thresholds.append(f"threshold {len(thresholds)}")
             lines.append(Assignment(thresholds[-1], tree))
         lines.append(line)
@@ -77,7 +83,7 @@ def _windows(program: Program, values: Values, rows: Ints) -> Iterator[Floats]:
 
 
 def _calls(tree: Tree, functions: Collection[str]) -> Iterator[list[Tree]]:
-    """The arguments of each call to one of them."""
+    """The arguments of each call in `tree` to one of `functions`."""
     if isinstance(tree, list):
         if tree[0] in functions:
             yield tree[1:]

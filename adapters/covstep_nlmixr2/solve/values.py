@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from covstep.adapter import Floats, Ints
+from covstep_nlmixr2.model.regimen import MODELLED_DURATION, MODELLED_RATE, Regimen, changes
 from covstep_nlmixr2.solve.program import DOSE_DEFAULTS, TIME, Program, Slice
-from covstep_nlmixr2.solve.regimen import MODELLED_DURATION, MODELLED_RATE, Regimen, changes
-from covstep_nlmixr2.solve.schedule import Schedule, Series
+from covstep_nlmixr2.solve.schedule import DoseSeries, Schedule
 
 _MOST_OVERLAPPING = 200
 """Infusions of one series that run at once. More come only from absurd parameters."""
 
 
 def input_name(index: int) -> str:
+    """The model's name for an input, as R/inputs.R writes it."""
     return f"covstepIn{index + 1}"
 
 
@@ -42,15 +43,22 @@ class Values:
     """By set, input and subject."""
     varying: Mapping[int, Floats]
     """What is added to some inputs, by set and record."""
-    next_governs: bool = False
-    """Whether the time between two records has the later one's covariates, as in NONMEM."""
+    nocb: bool = False
+    """Next observation carried backward: between two records the later one's covariates hold, as in
+    NONMEM.
+
+    Otherwise the earlier one's do.
+    """
 
     @property
     def input_names(self) -> list[str]:
         return [input_name(index) for index in range(self.inputs.shape[1])]
 
     def evaluate(self, lines: Slice, rows: Ints, amounts: Mapping[str, Any] | None = None) -> Any:
-        """By target, set and record. Any further axes of `amounts` stand before the set."""
+        """The values of some lines at these records, by (target, set, record).
+
+        `amounts` gives each compartment's value. Any further axes that it has stand before the set.
+        """
         known = dict.fromkeys(TIME, self.regimen.time[rows]) | dict(amounts or {})
         known |= {name: own[rows] for name, own in self.covariates.items() if name in lines.reads}
         subjects = self.regimen.subjects[rows]
@@ -64,22 +72,30 @@ class Values:
         return np.array([np.broadcast_to(value, shape) for value in lines(known).values()])
 
     def columns(self, reads: Collection[str]) -> list[Floats]:
-        """Those of these names that may change from record to record."""
+        """The covariates and time-varying inputs that are among the names in `reads`."""
         columns = [own for name, own in self.covariates.items() if name in reads]
         return columns + [own for index, own in self.varying.items() if input_name(index) in reads]
 
     def schedule(self, program: Program) -> Schedule:
-        """A stretch ends where anything changes that the compartments depend on."""
+        """The exact solver's schedule for these records.
+
+        A stretch ends where anything changes that the compartments depend on.
+        """
         reads = program.derivatives.reads | program.dosing.reads | program.initial_amounts.reads
         begins = changes(self.columns(reads), self.regimen.first)
-        return Schedule(self.regimen, begins, self.next_governs)
+        return Schedule(self.regimen, begins, self.nocb)
 
-    def doses(self, program: Program, schedule: Schedule, series: Series) -> Doses:
-        """Bioavailability scales an infusion's length if its rate is given, and else its rate."""
+    def doses(self, program: Program, schedule: Schedule, series: DoseSeries) -> Doses:
+        """The lag, duration and size of one dose of each series.
+
+        Bioavailability scales an infusion's length if its rate is given, and else its rate.
+        """
         dose = self.regimen.take(series.row)
         lines = self.evaluate(program.dosing, schedule.stretch_starts)
+        # By (f, alag, rate or dur; set; compartment; stretch).
         lines = lines.reshape(len(DOSE_DEFAULTS), -1, *lines.shape[1:]).swapaxes(1, 2)
         amount = lines[0][:, dose.compartment, series.stretch] * dose.amount
+        # The timing is that of the dose's record, even for a later ADDL dose.
         lag, rate, duration = lines[1:, :, dose.compartment, schedule.stretches[series.row]]
         has_duration = (dose.rate == MODELLED_DURATION) | (dose.duration > 0)
         duration = np.where(dose.rate == MODELLED_DURATION, duration, dose.duration)

@@ -20,7 +20,7 @@ def is_formula(model: object) -> bool:
 
 
 def is_general(formula: str, settings: Mapping[str, Any]) -> bool:
-    """Whether it asks for more than normal, independent errors."""
+    """Whether the model needs glmmTMB: it asks for more than normal, independent errors."""
     asked = settings.get("family") not in (None, "gaussian") or settings.keys() & _GENERAL_KEYS
     return bool(asked or _STRUCTURE.search(formula))
 
@@ -30,9 +30,10 @@ def is_rds(model: object) -> TypeGuard[str | Path]:
 
 
 def backend_of_fit(model: str | Path) -> str | None:
-    """For an .rds file of lme4 or glmmTMB, compressed as saveRDS does by default.
+    """The backend for an .rds file of lme4 or glmmTMB, from the class names in its bytes.
 
-    This saves starting R. Whichever backend reads the file checks its class there.
+    This saves starting R. It reads only saveRDS's default compression. Whichever backend gets the
+    file checks its class in R.
     """
     with suppress(OSError, EOFError), gzip.open(model) as file:
         content = file.read()

@@ -12,7 +12,8 @@ from itertools import islice, product
 
 import numpy as np
 
-from covstep.adapter import Column, Expression, Floats, InputError, Ints
+from covstep.adapter import Column, Floats, InputError, Ints
+from covstep.adapter.toolkit import Expression
 from covstep_shared.formula.terms import Term, term_text
 from covstep_shared.formula.values import Values
 
@@ -27,6 +28,7 @@ Product = tuple[tuple[Expression, int], ...]
 
 
 def width(term: Term, values: Values) -> int:
+    """How many columns a term has, with every level of its factors."""
     parts = (values[factor] for factor in term)
     return math.prod(len(v.levels or ()) if isinstance(v, Column) else v.shape[1] for v in parts)
 
@@ -39,9 +41,9 @@ class RawColumn:
     product: Product
     values: Floats
     numeric: Floats | None
-    """The product of its numeric factors, without the indicators."""
+    """The product of its numeric variables, without the indicators."""
     variation: float
-    """The share of its size that is not the mere offset of those factors."""
+    """The share of its size that is variation, and not just the mean of those variables."""
 
 
 def contrasted(terms: Sequence[Term], values: Values) -> list[set[Expression]]:
@@ -50,15 +52,15 @@ def contrasted(terms: Sequence[Term], values: Values) -> list[set[Expression]]:
     Those are the ones without which the term lies within an earlier term, or is empty. With no
     intercept, the first of them keeps all its levels.
     """
-    found = []
+    by_term = []
     for index, term in enumerate(terms):
         earlier = [set(), *map(set, terms[:index] if len(term) > 1 else ())]
         factors = (variable for variable in term if isinstance(values[variable], Column))
-        found.append({f for f in factors if any(set(term) - {f} <= other for other in earlier)})
+        by_term.append({f for f in factors if any(set(term) - {f} <= other for other in earlier)})
     order = list(dict.fromkeys(variable for term in terms for variable in term))
-    if () not in terms and (first := next(filter(None, found), None)):
+    if () not in terms and (first := next(filter(None, by_term), None)):
         first.remove(min(first, key=order.index))
-    return found
+    return by_term
 
 
 def raw_columns(
@@ -98,6 +100,7 @@ class Design:
     """The matrices W and A, grown term by term."""
 
     def __init__(self, terms: Sequence[Term], values: Values, records: int, spare: int = 0) -> None:
+        """Reserves room for these terms, and for `spare` more columns."""
         sizes = [width(term, values) for term in terms]
         most = sum(sizes) + spare
         if most > MAX_COLUMNS or most * records > MAX_CELLS:
@@ -107,17 +110,17 @@ class Design:
                 f"{term_text(terms[int(np.argmax(sizes))])}."
             )
         self.w = np.empty((records, most), order="F")
-        """Columns with mean square 1."""
+        """By (record, column). Each column has a mean square of 1."""
         self.a = np.zeros((most, most))
         self.names: list[str] = []
         self.products: list[Product] = []
         self.ranges: list[float] = []
         """By raw column, the 5th to 95th percentile range of an interaction's numeric part."""
         self._context: tuple[bytes | None, Floats, Floats] = None, self.w, self.a
-        """The latest one, its columns and the inverse of their products. Most terms share it."""
+        """The latest context's key, columns and inverse cross-products. Most terms share it."""
 
     def add_all(self, terms: Sequence[Term], values: Values) -> list[list[int]]:
-        """The terms of one formula, as R would code them."""
+        """Adds the terms of one formula as R would code them, and gives each one's columns."""
         return [
             self.add(term, values, range(len(self.names)), contrasts)
             for term, contrasts in zip(terms, contrasted(terms, values))
@@ -130,37 +133,42 @@ class Design:
         context: Sequence[int],
         contrasts: Collection[Expression] = (),
     ) -> list[int]:
-        """Append what the term adds to the columns in `context`, and return where it went."""
+        """Appends what the term adds to the columns in `context`, and gives the new columns.
+
+        This is Gram-Schmidt in blocks, so that wide terms use matrix products.
+        """
         records = len(self.w)
         start = len(self.names)
         known = np.array(context, dtype=np.intp)
         if self._context[0] != (key := known.tobytes()):
-            around = self.columns(known)
-            found = np.linalg.pinv(around.T @ around, 1e-11, hermitian=True)
-            self._context = key, around, np.asarray(found, dtype=float)
-        _, around, inverse = self._context
+            context_columns = self.columns(known)
+            pseudo_inverse = np.linalg.pinv(
+                context_columns.T @ context_columns, 1e-11, hermitian=True
+            )
+            self._context = key, context_columns, np.asarray(pseudo_inverse, dtype=float)
+        _, context_columns, inverse = self._context
         columns = raw_columns(term, values, records, contrasts, alone=not len(known))
         while block := list(islice(columns, max(1, min(_BLOCK, _BLOCK_CELLS // records)))):
             first = len(self.names)
-            rests = np.array([raw.values for raw in block])
-            sizes = np.sqrt(np.vecdot(rests, rests))
+            residuals = np.array([raw.values for raw in block])
+            sizes = np.sqrt(np.vecdot(residuals, residuals))
             coordinates = np.zeros((len(block), len(self.a)))
             # A first pass leaves rounding error of the size of what it removed, such as an offset.
             for _ in range(2):
-                outer = rests @ around @ inverse
-                rests -= outer @ around.T
-                coordinates[:, known] += outer
-                self._project(rests, coordinates, slice(start, first))
-                if (np.vecdot(rests, rests) > (sizes / 10) ** 2).all():
+                on_context = residuals @ context_columns @ inverse
+                residuals -= on_context @ context_columns.T
+                coordinates[:, known] += on_context
+                self._project(residuals, coordinates, slice(start, first))
+                if (np.vecdot(residuals, residuals) > (sizes / 10) ** 2).all():
                     break
-            for raw, rest, size, own in zip(block, rests, sizes.tolist(), coordinates):
+            for raw, residual, size, own in zip(block, residuals, sizes.tolist(), coordinates):
                 end = len(self.names)
                 for _ in range(2):
-                    self._project(rest, own, slice(first, end))
-                left = math.sqrt(rest @ rest)
-                if left > size * max(1e-7 * raw.variation, 1e-13):
-                    own[end] = left / math.sqrt(records)
-                    self.w[:, end] = rest / own[end]
+                    self._project(residual, own, slice(first, end))
+                norm = math.sqrt(residual @ residual)
+                if norm > size * max(1e-7 * raw.variation, 1e-13):
+                    own[end] = norm / math.sqrt(records)
+                    self.w[:, end] = residual / own[end]
                     self.a[:, end] = own
                     self.names.append(raw.name)
                     self.products.append(raw.product)
@@ -169,28 +177,25 @@ class Design:
                     )
         return list(range(start, len(self.names)))
 
-    def _project(self, rests: Floats, coordinates: Floats, own: slice) -> None:
-        """Move to `coordinates` what some orthonormal columns explain of `rests`."""
+    def _project(self, residuals: Floats, coordinates: Floats, own: slice) -> None:
+        """Move to `coordinates` what some orthonormal columns explain of `residuals`."""
         if own.start < own.stop:
-            inner = rests @ self.w[:, own] / len(self.w)
-            rests -= inner @ self.w[:, own].T
+            inner = residuals @ self.w[:, own] / len(self.w)
+            residuals -= inner @ self.w[:, own].T
             coordinates[..., own] += inner
 
     def finish(self, response: Floats, base: int) -> None:
         """Append the response less its fit on the first `base` columns. Its scale is kept."""
         end = len(self.names)
-        around = self.w[:, :base]
-        rest = response
+        rest = response.astype(float)
         for _ in range(2):
-            fitted = rest @ around / len(rest)
-            rest = rest - around @ fitted
-            self.a[:base, end] += fitted
+            self._project(rest, self.a[:, end], slice(0, base))
         exact = np.linalg.norm(rest) <= 1e-14 * np.linalg.norm(response)
         self.w[:, end] = 0.0 if exact else rest
         self.a[end, end] = 1.0
 
     def columns(self, indices: Ints) -> Floats:
-        """A view where the indices allow one: a copy of a million records is worth avoiding."""
+        """These columns of W, in ascending order. A view if they are its first, to save a copy."""
         if len(indices) and indices[-1] == len(indices) - 1:
             return self.w[:, : len(indices)]
         return self.w[:, indices]

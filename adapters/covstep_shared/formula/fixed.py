@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg import lapack
 
-from covstep.adapter import Expression, Floats, Ints, Records
+from covstep.adapter import Floats, Ints, Records
+from covstep.adapter.toolkit import Expression
 from covstep_shared.formula.candidates import Candidate
 from covstep_shared.formula.design import Design, Product
 from covstep_shared.formula.model import Formula
@@ -20,25 +21,30 @@ ALIASED = 1e-11
 
 @dataclass(frozen=True)
 class Fixed:
-    """The conditioned columns, and what they mean."""
+    """The fixed effects' design: the conditioned columns of design.py, and what they mean."""
 
     formula: Formula
     records: Records
     w: Floats
-    """The conditioned columns, and last the response less its offsets and base fit."""
+    """By (record, column): the conditioned columns, and last the response less its offsets and base
+    fit.
+    """
     a: Floats
     """The raw columns are w @ a; the last one is the response less its offsets."""
     response: Floats
     """On the scale of the linear predictor."""
     offset: Floats
     names: tuple[str, ...]
+    """By column, like `products` and `ranges`. See `Design`."""
     products: tuple[Product, ...]
     ranges: tuple[float, ...]
     base: tuple[int, ...]
+    """The base model's columns."""
     columns: Mapping[str, tuple[int, ...]]
+    """Each candidate's columns."""
     candidates: Mapping[str, Candidate]
     levels: Mapping[Expression, tuple[str, ...] | None]
-    """Of each variable that is a factor."""
+    """By variable, its levels, or None if it is no factor."""
     shown: Mapping[str, tuple[float, ...]] = field(default_factory=dict, kw_only=True)
     """By covariate, the values at which the plan wants it shown."""
 
@@ -52,7 +58,10 @@ class Fixed:
         response: Floats,
         **more: Any,
     ) -> Self:
-        """`more` are the fields of a subclass."""
+        """Builds the columns of the formula and of every candidate.
+
+        `more` are a subclass's fields.
+        """
         candidates = {candidate.name: candidate for candidate in declared}
         terms = [*formula.fixed, *(candidate.term for candidate in candidates.values())]
         design = Design(terms, values, len(records), spare=1)
@@ -93,10 +102,12 @@ class Fixed:
         )
 
     def at(self, rows: Ints, units: Ints) -> Self:
+        """The design on the records at `rows`, which now belong to `units`."""
         parts = {name: getattr(self, name)[rows] for name in ("w", "response", "offset")}
         return replace(self, records=self.records.resampled(rows, units), **parts)
 
     def chosen(self, effects: Sequence[str]) -> Ints:
+        """The columns of the model with these effects, aliased ones included."""
         own = (index for name in effects for index in self.columns[name])
         return np.array(sorted({*self.base, *own}), dtype=np.intp)
 
@@ -122,6 +133,7 @@ class Fixed:
         return {self.names[column]: row for column, row in zip(columns, weights)}
 
     def equation(self, effects: Sequence[str]) -> str:
+        """The formula of the model with these effects, as R would take it."""
         added = (self.candidates[name] for name in effects)
         terms = [one.in_r(self.records) for one in added if one.term not in self.formula.fixed]
         return self.formula.in_r(self.records, terms)
@@ -133,7 +145,7 @@ class Fixed:
 
 
 def independent(gram: Floats, columns: Ints) -> Ints:
-    """The columns that earlier ones do not span."""
+    """The columns that earlier ones do not span, by Cholesky's pivots of their `gram` matrix."""
     while len(columns):
         upper, failed = lapack.dpotrf(gram[columns][:, columns])
         pivots = upper.diagonal()[: failed - 1 if failed else None] ** 2

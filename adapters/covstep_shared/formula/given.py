@@ -17,7 +17,7 @@ _OTHER_DATA = (
 
 
 @dataclass(frozen=True)
-class Predictor:
+class LinearPredictor:
     """A linear predictor."""
 
     x: Floats
@@ -49,17 +49,18 @@ class GivenFit:
     weights: Floats
     """For the binomial, times the trials."""
     offset: Floats
-    mean: Predictor | None
+    mean: LinearPredictor | None
     random: Sequence[RandomTerm]
     loglik: float | None
     """By ML at its estimates. None if it has none that could equal ours."""
     residual_variance: float | None = None
-    dispersion: Predictor | None = None
-    inflation: Predictor | None = None
+    dispersion: LinearPredictor | None = None
+    inflation: LinearPredictor | None = None
     advice: str = _OTHER_DATA
     """For when its records or columns are not ours."""
 
     def refuse(self, difference: str, advice: str = "") -> NoReturn:
+        """Stops the run, saying how our reading differs from the fit."""
         raise InputError(
             f"covstep's reading of {self.source} is not the model that was fitted: {difference}. "
             f"{advice or self.advice}."
@@ -68,6 +69,7 @@ class GivenFit:
     def check_records(
         self, records: Records, response: Floats, weights: Floats, offset: Floats
     ) -> None:
+        """Refuses a response, weights or an offset that are not the fit's."""
         for name, ours, theirs in (
             ("response differs", response, self.response),
             ("weights differ", weights, self.weights),
@@ -77,14 +79,14 @@ class GivenFit:
             if not agrees.all():
                 self.refuse(f"the {name} in rows {listing(np.sort(records.row_numbers[~agrees]))}")
 
-    def coefficients(self, given: Predictor | None, ours: Floats, role: str) -> Floats:
+    def coefficients(self, given: LinearPredictor | None, ours: Floats, role: str) -> Floats:
         """Its estimates on our columns, which must span the same space as its own."""
         x = np.empty((len(ours), 0)) if given is None else given.x
-        _, outside = _within(ours, x)
+        _, outside = _regressed(ours, x)
         if given and outside.any():
             names = listing(name for name, is_out in zip(given.names, outside) if is_out)
             self.refuse(f"in its {role}, {names} cannot be made from the data")
-        if _within(x, ours)[1].any():
+        if _regressed(x, ours)[1].any():
             self.refuse(
                 f"its {role} have {x.shape[1]} columns where covstep finds {ours.shape[1]}",
                 "Is a column listed under `categorical` that the fit took for numbers? Else give "
@@ -93,16 +95,16 @@ class GivenFit:
         return np.asarray(np.linalg.lstsq(ours, given.values)[0] if given else [], dtype=float)
 
     def covariances(self, ours: Sequence[tuple[str, Ints, Floats]]) -> list[Floats]:
-        """Its estimates for each of our random terms, which are a structure, groups and columns."""
-        found: dict[int, Floats] = {}
+        """Its covariances on our random terms, each given as a structure, groups and columns."""
+        matched: dict[int, Floats] = {}
         for term in self.random:
-            unused = (index for index in range(len(ours)) if index not in found)
+            unused = (index for index in range(len(ours)) if index not in matched)
             grouped = [index for index in unused if _same_groups(ours[index][1], term.codes)]
             if not grouped:
                 self.refuse(f"the groups of its term {term.text} differ")
             for index in grouped:
                 if (change := _change_of_basis(term, ours[index][0], ours[index][2])) is not None:
-                    found[index] = change @ term.covariance @ change.T
+                    matched[index] = change @ term.covariance @ change.T
                     break
             else:
                 self.refuse(
@@ -110,9 +112,9 @@ class GivenFit:
                     "Under diag(), cs() and ||, other contrasts or another centre make another "
                     "model. Put those columns in the data as numbers, and fit again",
                 )
-        if len(found) < len(ours):
-            self.refuse(f"it has {len(found)} random terms where covstep finds {len(ours)}")
-        return [found[index] for index in range(len(ours))]
+        if len(matched) < len(ours):
+            self.refuse(f"it has {len(matched)} random terms where covstep finds {len(ours)}")
+        return [matched[index] for index in range(len(ours))]
 
     def check_loglik(self, ours: float, tolerance: float) -> None:
         if self.loglik is not None and not abs(ours - self.loglik) <= tolerance:
@@ -123,8 +125,8 @@ class GivenFit:
             )
 
 
-def _within(span: Floats, columns: Floats) -> tuple[Floats, np.ndarray]:
-    """Coefficients such that span @ them is nearest to `columns`, and which are not reached."""
+def _regressed(span: Floats, columns: Floats) -> tuple[Floats, np.ndarray]:
+    """The least-squares coefficients of `columns` on `span`, and which columns lie outside it."""
     sizes = np.maximum(np.linalg.norm(span, axis=0), 1e-300)
     shares = np.linalg.lstsq(span / sizes, columns)[0] / sizes[:, None]
     left = np.linalg.norm(columns - span @ shares, axis=0)
@@ -134,14 +136,15 @@ def _within(span: Floats, columns: Floats) -> tuple[Floats, np.ndarray]:
 
 
 def _same_groups(ours: Ints, theirs: Ints) -> bool:
+    """Whether two codings divide the records in the same way."""
     pairs = np.unique(ours * (theirs.max() + 1) + theirs)
     return len(pairs) == len(np.unique(ours)) == len(np.unique(theirs))
 
 
 def _change_of_basis(term: RandomTerm, structure: str, z: Floats) -> Floats | None:
     """The matrix that turns its random effects into ours, if the two terms are one model."""
-    change, outside = _within(z, term.z)
-    if outside.any() or _within(term.z, z)[1].any():
+    change, outside = _regressed(z, term.z)
+    if outside.any() or _regressed(term.z, z)[1].any():
         return None
     if z.shape[1] == 1 or structure == term.structure == "us":
         return change

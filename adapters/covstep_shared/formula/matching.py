@@ -7,25 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import (
-    Column,
-    Expression,
-    Floats,
-    InputError,
-    Ints,
-    Table,
-    in_days,
-    listing,
-    parse,
-    read_as_it_is,
-)
+from covstep.adapter import Column, Floats, InputError, Ints, Table, listing
+from covstep.adapter.toolkit import Expression, in_days, parse, read_as_it_is
 
 Pair = tuple[Floats, Floats]
 """One variable as numbers: in the fit's records, and in the table's rows."""
 
 
 def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats]) -> Ints:
-    """For each record of the model frame, its place in the table. `guesses` count from 1."""
+    """For each record of the fit's model frame, its index in the table.
+
+    Each of the `guesses`, which count from 1, is tried first. Then records are matched by their
+    values.
+    """
     pairs = dict(_variables(frame, table))
     size = len(table.row_numbers)
     every = [*guesses, np.arange(1, len(frame) + 1.0)] if len(frame) == size else guesses
@@ -52,12 +46,13 @@ def rows_of_fit(frame: pd.DataFrame, table: Table, guesses: Sequence[Floats]) ->
 
 
 def _differs(pair: Pair, rows: Ints) -> np.ndarray:
+    """By record of the fit, whether the table has another value in these `rows`."""
     theirs, ours = pair
     return ~np.isclose(ours[rows], theirs, rtol=1e-12, atol=1e-9 * np.ptp(theirs))
 
 
 def _by_value(pairs: Sequence[Pair], source: str) -> Ints | None:
-    """None if the table lacks some of the records."""
+    """Matches records to rows by their values. None if the table lacks some of the records."""
     count = len(pairs[0][0])
     mantissas, exponents = np.frexp(np.column_stack([np.concatenate(pair) for pair in pairs]))
     rounded = pd.DataFrame(np.ldexp(mantissas.round(10), exponents))
@@ -80,6 +75,7 @@ def _by_value(pairs: Sequence[Pair], source: str) -> Ints | None:
 
 
 def _variables(frame: pd.DataFrame, table: Table) -> Iterator[tuple[str, Pair]]:
+    """The model frame's variables that the table has, or that can be worked out from it."""
     for name in map(str, frame):
         cells = frame[name]
         if table.matches(name):
@@ -94,11 +90,12 @@ def _variables(frame: pd.DataFrame, table: Table) -> Iterator[tuple[str, Pair]]:
 
 
 def _read(table: Table, name: str) -> Column:
-    """Rows that the fit did not use may hold anything."""
+    """Reads a column with no checks, since rows that the fit did not use may hold anything."""
     return read_as_it_is(table, name, rows=False)
 
 
 def _column(cells: "pd.Series[Any]", table: Table, name: str) -> Pair:
+    """One variable as comparable numbers on both sides. Labels become the fit's codes."""
     ours = table.cells(table.find(name))
     if cells.dtype.kind == "f":
         numbers = _read(table, name).numbers()
@@ -108,15 +105,15 @@ def _column(cells: "pd.Series[Any]", table: Table, name: str) -> Pair:
         first, second = (in_days(own) for own in both)
         return first, second
     codes, levels = pd.factorize(cells)
-    place = {_gist(level): index for index, level in enumerate(levels)}
+    place = {_normalised(level): index for index, level in enumerate(levels)}
     exact = {level: index for index, level in enumerate(levels)}
     index, distinct = pd.factorize(ours)
-    found = [exact.get(cell, place.get(_gist(cell), np.nan)) for cell in distinct]
+    found = [exact.get(cell, place.get(_normalised(cell), np.nan)) for cell in distinct]
     return codes.astype(float), np.array([*found, np.nan], dtype=float)[index]
 
 
-def _gist(label: object) -> object:
-    """A file may have 7 for the level 007, and True for TRUE."""
+def _normalised(label: object) -> object:
+    """A label as files change it: one may have 7 for the level 007, and True for TRUE."""
     with suppress(ValueError):
         return float(str(label))
     return str(label).strip().casefold()

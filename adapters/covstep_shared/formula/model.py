@@ -3,15 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from covstep.adapter import (
+from covstep.adapter import InputError, Records, Table
+from covstep.adapter.toolkit import (
     Call,
     Chain,
     Expression,
-    InputError,
     Name,
     Node,
-    Records,
-    Table,
     deparse,
     parse,
     shown,
@@ -26,11 +24,17 @@ _GROUPING = ("factor", "as.factor", "interaction")
 
 @dataclass(frozen=True)
 class RandomBlock:
-    """Random effects that are free to correlate."""
+    """One random term, such as (1 + t | id)."""
 
     terms: tuple[Term, ...]
     group: tuple[str, ...]
+    """The columns whose combinations are the groups."""
     structure: str = "us"
+    """glmmTMB's name for its covariance. "us" is unstructured."""
+
+    @property
+    def group_name(self) -> str:
+        return ":".join(self.group)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Formula:
     variables: Mapping[Node, Expression]
     """By how each is written. As in R, one that is taken out again must still have values."""
     grouping: Mapping[Node, Expression]
+    """The same for the variables to the right of a bar."""
     failures: Expression | None = None
     """The second part of cbind(response, failures)."""
 
@@ -60,7 +65,7 @@ class Formula:
         return [name for variable in self.variables.values() for name in variable.columns]
 
     def without(self, terms: Collection[Term]) -> "Formula":
-        """Less some fixed terms. The others are then written out one by one."""
+        """The formula less some fixed terms. The others are then written out one by one."""
         if not terms:
             return self
         fixed = tuple(term for term in self.fixed if term not in terms)
@@ -76,7 +81,7 @@ class Formula:
         return replace(self, text=text, fixed=fixed, summands=tuple(("+", node) for node in nodes))
 
     def in_r(self, records: Records, more: Sequence[str] = ()) -> str:
-        """With `more` fixed terms, as lme4 needs it for the user's own file."""
+        """The formula with `more` fixed terms, as lme4 needs it for the user's own file."""
 
         def variable(node: Node) -> Node:
             found = self.variables[node]
@@ -101,7 +106,7 @@ class Formula:
 
 
 def parse_formula(text: str, table: Table, general: bool = False) -> Formula:
-    """Only a `general` one may have cbind() or a covariance structure."""
+    """Reads lme4's notation. Only a `general` formula may have cbind() or a structure."""
     tree = parse(text)
     if not isinstance(tree, Chain) or [symbol for symbol, _ in tree.rest] != ["~"]:
         raise InputError(
@@ -139,11 +144,21 @@ def parse_formula(text: str, table: Table, general: bool = False) -> Formula:
         failures = Expression.bind(left.arguments[1], table)
         left = left.arguments[0]
     response = Expression.bind(left, table)
-    parts = fixed.with_intercept(), tuple(fixed.offsets), tuple(random)
-    return Formula(text.strip(), response, *parts, summands, variables, grouping, failures)
+    return Formula(
+        text=text.strip(),
+        response=response,
+        fixed=fixed.with_intercept(),
+        offsets=tuple(fixed.offsets),
+        random=tuple(random),
+        summands=summands,
+        variables=variables,
+        grouping=grouping,
+        failures=failures,
+    )
 
 
 def _summands(node: Node) -> Iterator[tuple[str, Node]]:
+    """The parts of a right side, each with its sign."""
     parts = [("+", node)]
     if isinstance(node, Chain) and node.rest[0][0] in "+-":
         parts = [("+", node.first), *node.rest]
@@ -168,17 +183,20 @@ def _sum(summands: Sequence[tuple[str, Node]]) -> Node:
 
 
 def _structure(node: Node) -> str:
+    """The covariance structure around a random term, as in ar1(...). Empty if it has none."""
     known = isinstance(node, Call) and node.function in STRUCTURES and len(node.arguments) == 1
     return node.function if isinstance(node, Call) and known else ""
 
 
 def _bar(node: Node) -> Chain | None:
+    """The `terms | group` of a random term. None if `node` is no random term."""
     inside = unbracketed(node.arguments[0] if isinstance(node, Call) and _structure(node) else node)
     is_bar = isinstance(inside, Chain) and inside is not node and inside.rest[0][0] in ("|", "||")
     return inside if isinstance(inside, Chain) and is_bar else None
 
 
 def _blocks(bar: Chain, effects: Terms, groups: Terms, structure: str) -> Iterator[RandomBlock]:
+    """The random terms that one bar stands for: g1/g2 makes two, and || one for each term."""
     terms = effects.with_intercept()
     if len(bar.rest) > 1 or not terms or effects.offsets:
         raise InputError(f"The random term ({shown(deparse(bar))}) must read: (terms | group).")
@@ -189,13 +207,14 @@ def _blocks(bar: Chain, effects: Terms, groups: Terms, structure: str) -> Iterat
         )
     for group in groups.terms:
         names = tuple(name for variable in group for name in variable.columns)
-        for block in (
-            [(term,) for term in terms] if bar.rest[0][0] == "||" and not structure else [terms]
-        ):
-            yield RandomBlock(block, names, structure or "us")
+        if bar.rest[0][0] == "||" and not structure:
+            yield from (RandomBlock((term,), names) for term in terms)
+        else:
+            yield RandomBlock(terms, names, structure or "us")
 
 
 def _is_grouping(tree: Node) -> bool:
+    """Whether it is a column, perhaps inside factor() or interaction()."""
     if not isinstance(tree, Call):
         return isinstance(tree, Name)
     fits = tree.function == "interaction" or len(tree.arguments) == 1
@@ -208,6 +227,6 @@ def _is_grouping(tree: Node) -> bool:
 
 
 def _group_in_r(variable: Expression) -> Node:
-    """lme4 makes a factor of any column that groups."""
+    """A group as its bare columns, since lme4 makes a factor of any column that groups."""
     first, *rest = map(Name, variable.columns)
     return Chain(first, tuple((":", name) for name in rest)) if rest else first

@@ -6,44 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from covstep.adapter import (
-    Call,
-    Chain,
-    Column,
-    InputError,
-    Name,
-    Node,
-    Records,
-    Table,
-    read_as_it_is,
-)
+from covstep.adapter import Column, InputError, Records, Table
+from covstep.adapter.toolkit import Call, Chain, Name, Node, read_as_it_is
 
 
 def data_for_refit(table: Table, records: Records, whole: bool) -> Mapping[str, Column]:
     """The analysis set. If `whole`, with the table's other columns, for update() to use."""
     rows = np.searchsorted(table.row_numbers, records.row_numbers)
-    found = dict[str, Column]()
+    columns = dict[str, Column]()
     for name in filter(None, table.names) if whole else filter(table.matches, records.columns):
         if (column := records.columns.get(name)) is None:
             with suppress(InputError):
-                found[name] = read_as_it_is(table, name).take(rows)
+                columns[name] = read_as_it_is(table, name).take(rows)
             continue
         # The formula makes factors of numeric codes, and may also compute with them.
         is_factor = table.cells(table.find(name)).dtype == "category"
         numbers = None if is_factor else column.numbers()
-        found[name] = column if numbers is None else Column(numbers)
-    return found
+        columns[name] = column if numbers is None else Column(numbers)
+    return columns
 
 
 def as_call(node: Node) -> dict[str, Any]:
-    """R makes a call of it, and so parses nothing."""
+    """An expression as nested values, from which R builds a call without parsing any text."""
     if isinstance(node, Name):
         return {"name": node.text}
     if isinstance(node, Chain):
-        found = as_call(node.first)
+        call = as_call(node.first)
         for symbol, other in node.rest:
-            found = {"call": symbol, "arguments": [found, as_call(other)], "names": ["", ""]}
-        return found
+            call = {"call": symbol, "arguments": [call, as_call(other)], "names": ["", ""]}
+        return call
     if isinstance(node, Call):
         pairs = [*(("", argument) for argument in node.arguments), *node.named]
         arguments = [as_call(argument) for _, argument in pairs]

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from covstep.adapter import InputError, Study, Table, deparse, parse
-from covstep_shared.formula.given import GivenFit, Predictor, RandomTerm
+from covstep.adapter import InputError, Study, Table
+from covstep.adapter.toolkit import deparse, parse
+from covstep_shared.formula.given import GivenFit, LinearPredictor, RandomTerm
 from covstep_shared.formula.matching import rows_of_fit
 from covstep_shared.r.frames import from_r_columns
 from covstep_shared.r.session import RError, RLost, Session
@@ -16,7 +17,7 @@ from covstep_shared.r.session import RError, RLost, Session
 
 @dataclass(frozen=True)
 class SavedFit:
-    """Its model, its answer, and the data to search."""
+    """A saved fit's model, its answer, and the data to search."""
 
     model: Mapping[str, str | None]
     """Keys of `[model]`."""
@@ -27,9 +28,11 @@ class SavedFit:
     own_table: Table
     """Its own records in its own order, before `ignore`."""
     table: Table
+    """The records to search: the fit's, in the data's order, after `ignore`."""
 
 
 def read_saved(study: Study, file: Path, session: Session) -> SavedFit:
+    """Reads the fit in R, and finds its records in the data."""
     path = study.file(file)
     try:
         saved = session.call("describe", path=str(path.resolve()))
@@ -66,9 +69,9 @@ def read_saved(study: Study, file: Path, session: Session) -> SavedFit:
 
 
 def _given(parts: Mapping[str, Any]) -> GivenFit:
-    def predictor(key: str) -> Predictor | None:
+    def predictor(key: str) -> LinearPredictor | None:
         own = parts.get(key)
-        return Predictor(own["x"], own["names"], own["values"][:, 0]) if own else None
+        return LinearPredictor(own["x"], own["names"], own["values"][:, 0]) if own else None
 
     random = [
         RandomTerm(

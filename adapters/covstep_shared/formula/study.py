@@ -6,28 +6,22 @@ from dataclasses import replace
 import numpy as np
 
 from covstep.adapter import (
-    SUSPECTS,
-    Call,
     Column,
     DataSection,
     Effect,
-    Expression,
     Floats,
     InputError,
     Ints,
-    Name,
     Outline,
     Records,
     Study,
     Table,
-    deparse,
     digest,
     listing,
-    read_as_it_is,
     read_outcome,
     select_records,
-    walk,
 )
+from covstep.adapter.toolkit import SUSPECTS, Call, Expression, Name, deparse, read_as_it_is, walk
 from covstep_shared.formula.candidates import Candidate
 from covstep_shared.formula.fixed import Fixed
 from covstep_shared.formula.model import Formula
@@ -38,6 +32,7 @@ _MAKE_FACTORS = ("factor", "as.factor", "as.character", "interaction")
 
 
 def outline(formula: Formula, more: Sequence[Expression] = ()) -> Outline:
+    """For `covstep init`. `more` are variables that the model reads outside its formula."""
     groups = [name for block in formula.random for name in block.group]
     others = [name for variable in more for name in variable.columns]
     taken = [*formula.outcomes(), *formula.covariates(), *groups, *others]
@@ -45,7 +40,7 @@ def outline(formula: Formula, more: Sequence[Expression] = ()) -> Outline:
 
 
 def _outcome(table: Table, name: str, study: Study) -> Column:
-    """Numbers, or else two labels such as TRUE and FALSE."""
+    """The response's column: numbers, or else two labels such as TRUE and FALSE."""
     cells = table.cells(table.find(name))
     if cells.dtype.kind not in "iuf" and cells.nunique() < 6:
         found = read_as_it_is(table, name)
@@ -65,7 +60,10 @@ def read_records(
     subject: str | None,
     more: Sequence[Expression] = (),
 ) -> tuple[Records, Values]:
-    """`more` are variables that the model reads outside its formula."""
+    """The analysis set, and every variable's values on it.
+
+    `more` are variables that the model reads outside its formula.
+    """
     others = [name for v in more for name in v.columns] + [n for c in candidates for n in c.columns]
     records = select_records(
         table,
@@ -73,7 +71,7 @@ def read_records(
         groups=[block.group for block in formula.random],
         covariates=[*formula.covariates(), *others],
         outcomes={name: _outcome(table, name, study) for name in formula.outcomes()},
-        strata=study.strata,
+        stratify_by=study.stratify_by,
         subject=subject,
         coded=_coded(
             [*formula.variables.values(), *more, *(v for c in candidates for v in c.term)]
@@ -92,7 +90,9 @@ def records_as_fitted(
     """All of a given fit's records, in which no number is a code for a missing value."""
     declared = [name for name in study.data.categorical if table.matches(name)]
     options = DataSection(categorical=declared, missing_codes=[], real_values=SUSPECTS.tolist())
-    return read_records(replace(study, data=options, strata=None), table, formula, [], None, more)
+    return read_records(
+        replace(study, data=options, stratify_by=None), table, formula, [], None, more
+    )
 
 
 def _coded(variables: Iterable[Expression]) -> set[str]:
@@ -108,12 +108,13 @@ def _coded(variables: Iterable[Expression]) -> set[str]:
 
 
 def shown_values(study: Study, records: Records) -> dict[str, tuple[float, ...]]:
+    """By covariate, the values at which `[report]` wants it shown."""
     given = {name: tuple(study.report.values_of(name)) for name in records.covariates}
     return {name: values for name, values in given.items() if values}
 
 
 def refuse_binary(formula: Formula, response: Column | Floats) -> None:
-    """For a plan that names no family."""
+    """Refuses a yes/no response, for a plan that names no family."""
     if isinstance(response, Column) or np.isin(response, (0, 1)).all():
         raise InputError(
             f"{formula.response.text} is a yes/no outcome, and [model] has no `family`. Use "
@@ -132,19 +133,23 @@ def variables(
     records: Records,
     more: Sequence[Expression] = (),
 ) -> Values:
+    """The values of every variable of the formula, the candidates and `more`."""
     terms = (*_base_terms(formula), *(candidate.term for candidate in candidates), more)
     return {v: evaluate(v, records) for v in dict.fromkeys(v for term in terms for v in term)}
 
 
 def definition(term: Term) -> str:
+    """A term's text, whatever spaces and brackets it was written with."""
     return ":".join(deparse(variable.tree) for variable in term) or "1"
 
 
 def kinds(terms: Sequence[Term], values: Values) -> list[bool]:
+    """For each variable of the terms, whether it is a factor."""
     return [isinstance(values[variable], Column) for term in terms for variable in term]
 
 
 def identity(formula: Formula, values: Values) -> str:
+    """A digest of the base model, which another spelling of it shares."""
     random = [(list(map(definition, block.terms)), block.group) for block in formula.random]
     outcome = definition((formula.response, *formula.offsets))
     canonical = [outcome, list(map(definition, formula.fixed)), random]
@@ -152,6 +157,7 @@ def identity(formula: Formula, values: Values) -> str:
 
 
 def effects(fixed: Fixed, candidates: Sequence[Candidate], values: Values) -> tuple[Effect, ...]:
+    """The candidates as the engine sees them."""
     return tuple(
         c.block.effect(
             c.name,
@@ -167,7 +173,7 @@ def effects(fixed: Fixed, candidates: Sequence[Candidate], values: Values) -> tu
 
 
 def idle_notes(fixed: Fixed) -> list[str]:
-    """On the candidates that the formula spans, as poly(age, 2) does age."""
+    """A note on the candidates that the formula spans, as poly(age, 2) does age."""
     in_base = set(fixed.formula.covariates())
     idle = [
         name
@@ -181,11 +187,11 @@ def idle_notes(fixed: Fixed) -> list[str]:
 
 
 def resampling_units(records: Records) -> Ints | str:
-    """The levels of the factor within which all others nest."""
+    """By record, its level of the factor within which all others nest, or why there is none."""
     name, outer = min(records.groups.items(), key=lambda pair: len(pair[1].levels or ()))
     for other, inner in records.groups.items():
-        home = np.empty(len(inner.levels or ()), dtype=np.intp)
-        home[inner.codes] = outer.codes
-        if (home[inner.codes] != outer.codes).any():
+        outer_of_inner = np.empty(len(inner.levels or ()), dtype=np.intp)
+        outer_of_inner[inner.codes] = outer.codes
+        if (outer_of_inner[inner.codes] != outer.codes).any():
             return f"{name} and {other} are crossed, so no unit is independent of the rest"
     return outer.codes

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from covstep.adapter import (
+from covstep.adapter import InputError, Table
+from covstep.adapter.toolkit import (
     Call,
     Chain,
     Expression,
-    InputError,
     Literal,
     Name,
     Node,
-    Table,
     deparse,
     rebuilt,
     shown,
@@ -36,11 +35,12 @@ def is_variable(node: Node) -> bool:
 
 
 def with_variables(node: Node, change: Callable[[Node], Node]) -> Node:
+    """The formula `node`, with `change` applied to each of its variables."""
     return change(node) if is_variable(node) else rebuilt(node, lambda n: with_variables(n, change))
 
 
 class Terms:
-    """One side of a formula, expanded."""
+    """One side of a formula, expanded into terms by the rules of R's `terms.formula`."""
 
     def __init__(self, tree: Node, table: Table) -> None:
         self._whole = tree
@@ -51,6 +51,7 @@ class Terms:
         self.variables: dict[Node, Expression] = {}
         """By how each is written."""
         self.idle_removal = False
+        """Whether it takes out a term that is not there."""
         self.terms = tuple(sorted(self._expand(tree, adding=True), key=len))
         """Lower orders first."""
 
@@ -61,6 +62,7 @@ class Terms:
         raise InputError(f"{shown(deparse(self._whole))}: {problem}.")
 
     def _distinct(self, terms: Iterable[Term]) -> list[Term]:
+        """The terms with repeats dropped, of terms and of variables within a term."""
         found: dict[frozenset[Expression], Term] = {}
         for term in terms:
             if (key := frozenset(term)) not in found:
@@ -70,6 +72,7 @@ class Terms:
         return list(found.values())
 
     def _expand(self, node: Node, adding: bool) -> list[Term]:
+        """The terms of `node`. Under a minus sign `adding` is false, which turns 0 and 1 about."""
         if is_variable(node):
             return self._variable(node)
         if isinstance(node, Literal):
@@ -96,6 +99,7 @@ class Terms:
         self._refuse(f"in a formula + - * / and ^ combine terms. {advice}")
 
     def _operand(self, node: Node, within: Node, adding: bool) -> list[Term]:
+        """The terms on one side of : * / or %in%, which may be neither a number nor an offset."""
         offsets = len(self.offsets)
         if isinstance(unbracketed(node), Literal):
             self._refuse_arithmetic(within)
@@ -142,6 +146,7 @@ class Terms:
         return pairs if symbol == ":" else self._distinct([*left, *right, *pairs])
 
     def _power(self, base: list[Term], exponent: Node, within: Node) -> list[Term]:
+        """(a + b + c)^2 and its like: all interactions up to that order."""
         order = exponent.value if isinstance(exponent, Literal) else None
         # R reads z^2 as z, which nobody means.
         if len(base) == 1 or not isinstance(order, float) or order % 1 or order < 1:

@@ -4,18 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from covstep.adapter import (
+from covstep.adapter import Column, Floats, InputError, Records, listing
+from covstep.adapter.toolkit import (
     Call,
-    Column,
     Expression,
-    Floats,
-    InputError,
     Name,
     Node,
-    Records,
     deparse,
     is_operation,
-    listing,
     shown,
     unbracketed,
 )
@@ -26,29 +22,38 @@ Values = Mapping[Expression, Column | Floats]
 
 
 def evaluate(variable: Expression, records: Records, as_number: bool = False) -> Column | Floats:
-    """As in R, a logical value is a factor, unless it is asked for `as_number`."""
+    """A variable on the records: a factor's `Column`, or a matrix by (record, column).
+
+    As in R, a logical value is a factor, unless it is asked for `as_number`.
+    """
     if _is_declared_factor(variable, records):
         return records.columns[variable.columns[0]]
-    found = variable.evaluate(records.columns, records.training)
-    matrix = found.values.reshape(len(records), -1)
+    evaluated = variable.evaluate(records.columns, records.training)
+    matrix = evaluated.values.reshape(len(records), -1)
     if len(rows := records.row_numbers[~np.isfinite(matrix).all(axis=1)]):
-        problem = "NaN or infinite" if found.kind == "number" else "NA"
+        problem = "NaN or infinite" if evaluated.kind == "number" else "NA"
         raise InputError(
             f"{shown(variable.text)} is {problem} in rows {listing(rows)}. No record is left out "
             "for that: correct the values, or use another transform."
         )
-    if found.kind == "number" or (as_number and found.kind == "logical"):
+    if evaluated.kind == "number" or (as_number and evaluated.kind == "logical"):
         return matrix
-    return Column(found.values, found.levels or ("FALSE", "TRUE")).take(np.arange(len(records)))
+    return Column(evaluated.values, evaluated.levels or ("FALSE", "TRUE")).take(
+        np.arange(len(records))
+    )
 
 
 def one_column(variable: Expression, records: Records, role: str) -> Floats:
-    found = evaluate(variable, records, as_number=True)
-    if isinstance(found, Column) and [x.upper() for x in found.levels or ()] == ["FALSE", "TRUE"]:
-        return found.values
-    if isinstance(found, Column) or found.shape[1] > 1:
+    """A variable that must be one column of numbers. `role` names it in the message."""
+    evaluated = evaluate(variable, records, as_number=True)
+    if isinstance(evaluated, Column) and [x.upper() for x in evaluated.levels or ()] == [
+        "FALSE",
+        "TRUE",
+    ]:
+        return evaluated.values
+    if isinstance(evaluated, Column) or evaluated.shape[1] > 1:
         raise InputError(f"{variable.text} is {role}, so it must be one column of numbers.")
-    return found[:, 0]
+    return evaluated[:, 0]
 
 
 def _is_declared_factor(variable: Expression, records: Records) -> bool:

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Column, Ints, from_days
+from covstep.adapter import Column, Ints
+from covstep.adapter.toolkit import from_days
 
 
 def r_columns(columns: Mapping[str, Column], rows: Ints | slice = slice(None)) -> dict[str, Any]:
+    """Columns as `as_frame` takes them: numbers, or the codes and levels of text."""
     return {
         name: c.values[rows] if c.levels is None else {"codes": c.values[rows], "levels": c.levels}
         for name, c in columns.items()
@@ -17,7 +19,7 @@ def r_columns(columns: Mapping[str, Column], rows: Ints | slice = slice(None)) -
 
 
 def from_r_columns(columns: Mapping[str, Any], keep_order: bool = False) -> pd.DataFrame:
-    """With `keep_order`, text is the factor that a model makes of it."""
+    """A data frame from `as_columns`. With `keep_order`, text keeps R's order of levels."""
 
     def cells(column: Any) -> Any:
         if not isinstance(column, dict):

@@ -34,7 +34,7 @@ class RLost(Exception):
 
 
 def _environment() -> dict[str, str]:
-    """Unless one is chosen, the R beside this Python comes first, with its compilers."""
+    """The environment for R. Unless one is chosen, the R beside this Python comes first."""
     environment = dict(os.environ)
     beside = Path(sys.executable).parent
     if chosen := environment.get("COVSTEP_R_HOME"):
@@ -52,6 +52,7 @@ def _environment() -> dict[str, str]:
 
 
 def _with_chosen_r(environment: dict[str, str], home: Path, beside: Path) -> dict[str, str]:
+    """The environment for the R at `home`, as when the R package has called us."""
     first = {"PATH": home / "bin"}
     if not home.is_relative_to(beside.parent):
         # rpy2 may have been built for another R, which its ABI mode does not mind.
@@ -80,13 +81,14 @@ class Session:
         """The files are in the folder R of each of these Python packages."""
         self._packages = packages
         self.warnings: list[str] = []
-        """Those of the last call."""
+        """R's warnings in the last call."""
         self.starts = 0
+        """How many times R has been started."""
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.Queue[Any] = queue.Queue()
         self._scratch: Path | None = None
         self._deadline: float | None = None
-        self._settled_bytes = 0
+        self._initial_bytes = 0
         self._closed = False
 
     def __reduce__(self) -> tuple[type["Session"], tuple[str, ...]]:
@@ -98,6 +100,7 @@ class Session:
         return self._process.pid if self._process else None
 
     def call(self, function: str, **arguments: Any) -> Any:
+        """Calls an R function, and starts R first if need be. See worker.py for the conversions."""
         pipe = (self._process or self._start()).stdin
         assert pipe is not None
         wait = None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
@@ -114,9 +117,9 @@ class Session:
             self._discard()
             raise
         if reply is None:
-            last_words = self._last_words()
+            message = self._last_log_line()
             self._discard()
-            raise RLost(f"R ended unexpectedly ({last_words})")
+            raise RLost(f"R ended unexpectedly ({message})")
         self.warnings = [" ".join(text.split()) for text in reply["warnings"]]
         if "error" in reply:
             raise RError(" ".join(reply["error"].split()))
@@ -124,7 +127,10 @@ class Session:
 
     @contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
-        """The clock of a limit around this one stands still meanwhile."""
+        """Gives the calls in the block `seconds` in all, after which R is killed.
+
+        The clock of a limit around this one stands still meanwhile.
+        """
         began = time.monotonic()
         outer = self._deadline
         self._deadline = began + seconds
@@ -134,19 +140,20 @@ class Session:
             self._deadline = outer and outer + time.monotonic() - began
 
     def check_limit(self) -> None:
-        """For work that makes no call to R."""
+        """Raises as `call` would if time is up, for long work that makes no call to R."""
         if self._closed:
             raise SearchError("The search was stopped.")
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise RLost("it passed its time limit")
 
     def recycle_if_grown(self) -> None:
+        """Stops an R that has grown too large. The next call starts another."""
         if self._process is None:
             return
         with suppress(psutil.Error):
             size = psutil.Process(self._process.pid).memory_info().rss
-            self._settled_bytes = self._settled_bytes or size
-            if size > self._settled_bytes + max(GROWTH_BYTES, self._settled_bytes // 3):
+            self._initial_bytes = self._initial_bytes or size
+            if size > self._initial_bytes + max(GROWTH_BYTES, self._initial_bytes // 3):
                 # The scratch folder stays, and with it the compiled models.
                 self._kill()
 
@@ -193,7 +200,7 @@ class Session:
         threading.Thread(target=_relay, args=(process.stdout, self._replies), daemon=True).start()
         return process
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         with suppress(OSError):
             log = (self._scratch / "log").read_text(errors="replace") if self._scratch else ""
             if lines := [line.strip() for line in log.splitlines() if line.strip()]:
@@ -203,7 +210,7 @@ class Session:
     def _kill(self) -> None:
         process = self._process
         self._process = None
-        self._settled_bytes = 0
+        self._initial_bytes = 0
         if process is None:
             return
         with suppress(psutil.Error):
@@ -216,7 +223,7 @@ class Session:
             process.stdin.close()
 
     def _discard(self) -> None:
-        """R that was killed at work may have left a lock or half a library in its folder."""
+        """Kills R and removes its folder, where it may have left a lock or half a library."""
         self._kill()
         scratch = self._scratch
         self._scratch = None
@@ -249,6 +256,7 @@ def probe(package: str, summary: str, advice: str, thorough: bool) -> Backend:
 
 
 def _relay(pipe: IO[bytes], replies: "queue.Queue[Any]") -> None:
+    """Moves R's replies to a queue, which can be waited on with a timeout. None ends them."""
     with pipe, suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
             replies.put(pickle.load(pipe))

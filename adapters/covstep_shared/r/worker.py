@@ -57,7 +57,10 @@ def from_r(r: Any, value: Any) -> Any:
 
 
 def listen(requests: IO[bytes], inbox: "queue.Queue[Any]", scratch: str) -> None:
-    """The pipe closes when the parent ends, however it ends. Nothing may outlive it."""
+    """Queues the parent's requests, and ends this process and its children when they stop.
+
+    The pipe closes when the parent ends, however it ends.
+    """
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             inbox.put(pickle.load(requests))

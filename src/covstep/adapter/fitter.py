@@ -51,10 +51,10 @@ class Summariser(Protocol):
 
 @runtime_checkable
 class Stratifier(Protocol):
-    """Lets a fit leave out `strata` that may never be needed."""
+    """Works out an effect's degrees of freedom only when it is tested, and not in every fit."""
 
     def strata(self, effects: tuple[str, ...], fit: Fit) -> Mapping[str, Stratum]:
-        """At least those that `fit` lacks."""
+        """By effect, its error stratum: at least for those that `fit.strata` lacks."""
 
 
 @runtime_checkable
@@ -62,7 +62,7 @@ class Confirmer(Protocol):
     """Has a second engine check the fits that a search stands on."""
 
     def confirm(self, models: Sequence[tuple[tuple[str, ...], Fit]]) -> Sequence[Confirmation]:
-        """One for each pair of effects and their fit."""
+        """One confirmation for each pair of a model's effects and its fit."""
 
 
 @runtime_checkable
@@ -144,5 +144,5 @@ ABILITIES: dict[Ability, str] = {
 
 
 def abilities_of(fitter: Fitter) -> tuple[Ability, ...]:
-    """Those whose methods it has."""
+    """The abilities whose methods the fitter has."""
     return tuple(ability for ability in ABILITIES if isinstance(fitter, ability))

@@ -13,6 +13,7 @@ from covstep.errors import InputError, listing, suggestion
 
 
 def _manager(hooks: type, plugins: Iterable[object]) -> pluggy.HookRelay:
+    """A pluggy relay that calls `hooks` on these plugins."""
     manager = pluggy.PluginManager("covstep")
     manager.add_hookspecs(hooks)
     for plugin in plugins:
@@ -24,7 +25,7 @@ def _manager(hooks: type, plugins: Iterable[object]) -> pluggy.HookRelay:
 
 
 def _refuse_idle_hooks(plugin: object, specifications: Iterable[type]) -> None:
-    """pluggy would never call these, and never say so."""
+    """Refuses a hook that is misspelt or unmarked. pluggy would pass over it in silence."""
     known = [name for hooks in specifications for name in vars(hooks) if name[0] != "_"]
     who = getattr(plugin, "__name__", type(plugin).__name__)
     routines = (n for n in dir(plugin) if isroutine(getattr_static(plugin, n, None)))
@@ -47,13 +48,13 @@ def _refuse_idle_hooks(plugin: object, specifications: Iterable[type]) -> None:
 @cache
 def _installed() -> dict[str, object]:
     """Each plugin by name, or the error that loading it raised: one must not break the others."""
-    found: dict[str, object] = {}
+    plugins: dict[str, object] = {}
     for entry in sorted(entry_points(group="covstep"), key=lambda entry: entry.name):
         try:
-            found[entry.name] = entry.load()
+            plugins[entry.name] = entry.load()
         except Exception as error:
-            found[entry.name] = error
-    return found
+            plugins[entry.name] = error
+    return plugins
 
 
 @cache
@@ -64,14 +65,15 @@ def _adapters() -> dict[str, pluggy.HookRelay]:
 
 def backends() -> dict[str, Backend]:
     """Every installed adapter, and whether it can run."""
-    found = {name: hooks.covstep_backend(thorough=True) for name, hooks in _adapters().items()}
+    described = {name: hooks.covstep_backend(thorough=True) for name, hooks in _adapters().items()}
     for name, plugin in _installed().items():
         if isinstance(plugin, Exception):
-            found[name] = Backend("", f"its package fails to load: {plugin}")
-    return found
+            described[name] = Backend("", f"its package fails to load: {plugin}")
+    return described
 
 
 def adapter(name: str) -> pluggy.HookRelay:
+    """The hooks of the backend `name`, which must be installed and able to run."""
     if isinstance(error := _installed().get(name), Exception):
         raise InputError(f"The backend {name} fails to load: {error}. Reinstall its package.")
     if name not in _adapters():

@@ -31,11 +31,16 @@ class Study:
     folder: Path = Path()
     """Relative paths start here."""
     frame: pd.DataFrame | None = None
-    strata: str | None = None
-    """Pass on to `select_records`."""
+    """The data, if the user passed it in from Python or R."""
+    stratify_by: str | None = None
+    """The column by which `stability` or `validate` draws subjects.
+
+    Pass it on to `select_records`.
+    """
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Unwound when the search is over, however it ends."""
     forms: Mapping[str, OwnForm] = field(default_factory=dict)
+    """The `[forms.NAME]` tables, by name."""
     report: ReportSection = field(default_factory=ReportSection)
 
     def file(self, name: Path) -> Path:
@@ -60,13 +65,16 @@ class Study:
         return self.shaped(table)
 
     def shaped(self, table: Table) -> Table:
-        """After `rename`, `derive` and `ignore`."""
+        """The table after the plan's `rename`, `derive` and `ignore`."""
         return shaped(table, self.data)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A base model, its records and its effects. Pickled, it is all that a worker receives."""
+    """A base model, its records and its effects. Pickled, it is all that a worker receives.
+
+    An adapter sets the first six fields. The others have defaults that suit a simple backend.
+    """
 
     effects: tuple[Effect, ...]
     spec: Any
@@ -76,22 +84,28 @@ class Problem:
     estimation: str
     """For people: completes "Models were fitted by ..."."""
     records: Records | None = None
+    """The analysis set, from `select_records`."""
     identity: Mapping[str, str] = field(default_factory=dict)
     """Digests of what, beside the records and `versions`, decides every fit, by plain name."""
     versions: Mapping[str, str] = field(default_factory=dict)
     """Of the software that makes the numbers. Fits from other versions are never mixed in."""
     notes: tuple[str, ...] = ()
+    """Sentences for the user, on what was done to the input."""
     slow: bool = False
     """Whether a fit takes long enough to be worth sending to another process."""
     journalled: bool = True
+    """Whether fits are stored, so that a run can resume.
+
+    Only ones that are looked up need not be.
+    """
     splits: bool = True
-    """Whether a batch may be shared out among workers."""
+    """Whether a step's requests may be shared out among workers."""
     batch: int = 1
     """The most requests to send to a worker at once, if they are cheaper together."""
     shares_process: bool = False
     """Whether the main process should be one of the workers. Closing its fitter must end a fit."""
     knows_strata: bool = False
-    """Whether its fits have `strata`. If not, the default test is chi-square, with a note."""
+    """Whether its fits give degrees of freedom, in `strata`. If not, the test is chi-square."""
     exports: tuple[str, ...] = ()
     """The names of the files in `Summary.files`."""
     units: Ints | str = "this backend cannot fit other records"

@@ -15,6 +15,7 @@ def progress(text: str) -> None:
 
 @contextmanager
 def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Sends `progress` to `listener` while the block runs."""
     token = _LISTENER.set(listener)
     try:
         yield

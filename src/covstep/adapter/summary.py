@@ -11,6 +11,7 @@ from covstep.rules.quadratic import Quadratic
 from covstep.rules.reference import Stratum
 
 Z95 = float(ndtri(0.975))
+"""The normal quantile of a 95% interval."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Estimate:
     kind: Literal["fixed", "variance", "correlation", "residual"] = "fixed"
     se: float | None = None
     estimated: bool = True
+    """False if the user fixed it."""
     effect: str | None = None
+    """The candidate that it is a coefficient of."""
     shrinkage: float | None = None
     """For a variance: 1 - sd(predicted random effects) / sqrt(value)."""
     null: float | None = 0.0

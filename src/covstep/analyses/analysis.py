@@ -19,7 +19,7 @@ from covstep.running.preparing import PreparedSearch
 
 @dataclass(frozen=True)
 class Findings:
-    """What an analysis adds to the record."""
+    """What an analysis adds to the result."""
 
     tables: Mapping[str, TableBuilder] = field(default_factory=dict)
     diagnostics: Sequence[Diagnostic] = ()
@@ -36,9 +36,10 @@ class Analysis(Section):
     needs: ClassVar[Needs] = {}
     """What it asks of the backend."""
     runs_other_methods: ClassVar[bool] = False
+    """If so, the plan may have keys that its own method has no use for."""
 
-    def strata(self) -> str | None:
-        """A column that it needs beside those of the plan."""
+    def stratify_by(self) -> str | None:
+        """A column that it draws subjects by, which the backend must then read."""
         return None
 
     def check(self, prepared: PreparedSearch) -> None:
@@ -54,10 +55,10 @@ class Analysis(Section):
 
 @cache
 def named(name: str) -> type[Analysis]:
-    """The class that bears its module's name."""
+    """The analysis in the module `name`, which is the class of the same name."""
     found: type[Analysis] = getattr(import_module(f"covstep.analyses.{name}"), name.capitalize())
     return found
 
 
-def every() -> list[type[Analysis]]:
+def all_analyses() -> list[type[Analysis]]:
     return [named(name) for name in ("diagnostics", *COMMANDS)]

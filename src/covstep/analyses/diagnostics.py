@@ -4,30 +4,25 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-import numpy as np
-
 from covstep.adapter.summary import Summary
+from covstep.analyses import model_checks
 from covstep.analyses.analysis import Analysis, Findings
-from covstep.data.findings import few_subjects, products
-from covstep.data.records import Records
 from covstep.errors import listing
 from covstep.reporting.chapter import Chapter, Line
 from covstep.results.search_result import LEADING, Diagnostic, SearchResult
 from covstep.results.searching import Search
 from covstep.rules.comparison import CHI_SQUARE, LikelihoodRatio
-from covstep.rules.effects import Effect, Space
+from covstep.rules.effects import Space
 from covstep.rules.fit import Fit
 from covstep.rules.methods import METHODS
 from covstep.rules.settings import Rules
-from covstep.rules.steps import CYCLE, Step, Trace
+from covstep.rules.steps import CYCLE, Step, Trace, to_move
 from covstep.rules.tests.chi_square import ChiSquareTest
 from covstep.rules.tests.criterion import criterion
 from covstep.rules.tests.test import Ratios, Test
 from covstep.running.finishing import Finish
 from covstep.running.job import Job
 
-HIGH_SHRINKAGE = 0.3
-HIGH_INFLATION = 5.0
 FAR_JUMP = 3.0
 
 
@@ -58,24 +53,26 @@ class Diagnostics(Analysis):
         in_model = [space.effects[name] for name in space.whole(trace.final.model)]
         found = [
             *(Diagnostic("variance structure", "attention", fault) for fault in search.faults),
-            *_decisions(space, trace),
+            *_undecided(space, trace),
             *_close_calls(trace, prepared.rules),
             *_against_chi_square(trace),
             *_not_robust(space.removable(trace.final.model), prepared.rules, finish.final),
-            *_optimum(trace, finish),
+            *_scattered_starts(trace, finish),
             *_jumps(space, trace),
             *_confirmations(space, search.fits, trace.final),
             *_unfinished(finish),
-            *_fits(space, search.fits),
-            *_estimates(trace, finish.final),
-            *_earlier(search.earlier),
-            *(_covariates(records, in_model) if records else ()),
+            *_doubtful_fits(space, search.fits),
+            *model_checks.flags(trace, finish.final),
+            *model_checks.standard_errors(trace, finish.final),
+            *model_checks.shrinkage(finish.final),
+            *_earlier_plans(search.earlier),
+            *(model_checks.covariates(records, in_model) if records else ()),
         ]
         faults = _better_optimum(trace, finish) or finish.final.failure or finish.base.failure
         return Findings(diagnostics=found, complete=not faults)
 
 
-def _earlier(names: Sequence[str]) -> Iterator[Diagnostic]:
+def _earlier_plans(names: Sequence[str]) -> Iterator[Diagnostic]:
     if names:
         text = (
             f"Earlier plans in this folder also tested {listing(names, 100)}. Neither the tests "
@@ -91,7 +88,7 @@ def _unfinished(finish: Finish) -> Iterator[Diagnostic]:
             yield Diagnostic("final model", "attention", text)
 
 
-def _decisions(space: Space, trace: Trace) -> Iterator[Diagnostic]:
+def _undecided(space: Space, trace: Trace) -> Iterator[Diagnostic]:
     if trace.stopped == CYCLE:
         yield Diagnostic("cycle", "attention", f"The search ended early: {CYCLE}.")
     for step in trace.steps:
@@ -104,7 +101,7 @@ def _decisions(space: Space, trace: Trace) -> Iterator[Diagnostic]:
                 yield Diagnostic("undecided", "attention", text)
 
 
-def _could_be(ratio: LikelihoodRatio) -> tuple[float, float]:
+def _log_p_range(ratio: LikelihoodRatio) -> tuple[float, float]:
     """The least and greatest log p, if either fit is short by as much as its tolerance."""
     return (
         ratio.reference.log_p(ratio.drop + 2 * ratio.larger.tolerance, ratio.df),
@@ -113,9 +110,10 @@ def _could_be(ratio: LikelihoodRatio) -> tuple[float, float]:
 
 
 def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
+    """The decisions that an error within the fitter's tolerance could have changed."""
     for step in trace.steps:
         tested = [(row, row.ratio) for row in step.comparisons if row.ratio and row.ratio.df]
-        ranges = {row.effect: _could_be(ratio) for row, ratio in tested}
+        ranges = {row.effect: _log_p_range(ratio) for row, ratio in tested}
         chosen = next((r.effect for r, _ in tested if r.decision in ("added", "removed")), None)
         for row, ratio in tested:
             low, high = ranges[row.effect]
@@ -144,6 +142,7 @@ def _close_calls(trace: Trace, rules: Rules) -> Iterator[Diagnostic]:
 
 
 def _against_chi_square(trace: Trace) -> Iterator[Diagnostic]:
+    """The steps that chi-square would have decided otherwise."""
     for step in (step for step in trace.steps if step.level):
         ratios = {row.effect: row.ratio for row in step.comparisons if row.ratio}
         ours = {name: ratio for name, ratio in ratios.items() if ratio.decided}
@@ -162,13 +161,14 @@ def _moves(step: Step, test: Test, ratios: Ratios) -> list[str]:
     passing = [name for name, ratio in ratios.items() if test.passes(ratio, step.level or 1.0)]
     if step.direction == "screen":
         return passing
-    ranked = sorted(ratios, key=lambda name: test.weakness(ratios[name]))
-    if step.direction == "forward":
-        return [name for name in ranked if name in passing][:1]
-    return [name for name in ranked if name not in passing][-1:]
+    failing = [name for name in ratios if name not in passing]
+    qualified = passing if step.direction == "forward" else failing
+    moved = to_move(step.direction, qualified, lambda name: test.weakness(ratios[name]))
+    return [moved] if moved else []
 
 
 def _not_robust(tested: Sequence[str], rules: Rules, final: Summary) -> Iterator[Diagnostic]:
+    """The selected effects that a cluster-robust test does not support."""
     level = METHODS[rules.method].last_level(rules)
     for name, p in final.robust.items():
         if name in tested and p >= level:
@@ -179,7 +179,7 @@ def _not_robust(tested: Sequence[str], rules: Rules, final: Summary) -> Iterator
             yield Diagnostic("robust test", "attention", text)
 
 
-def _optimum(trace: Trace, finish: Finish) -> Iterator[Diagnostic]:
+def _scattered_starts(trace: Trace, finish: Finish) -> Iterator[Diagnostic]:
     final = trace.final
     same = [
         fit
@@ -201,6 +201,7 @@ def _optimum(trace: Trace, finish: Finish) -> Iterator[Diagnostic]:
 
 
 def _jumps(space: Space, trace: Trace) -> Iterator[Diagnostic]:
+    """The steps at which a parameter with no new effect changes several times over."""
     for before, after in pairwise(trace.visited):
         moved = before.model ^ after.model
         targets = {name for effect in moved for name in space.effects[effect].target.split("+")}
@@ -237,7 +238,7 @@ def _confirmations(space: Space, fits: Sequence[Fit], final: Fit) -> Iterator[Di
         yield Diagnostic("confirmation", "note", text)
 
 
-def _fits(space: Space, fits: Sequence[Fit]) -> Iterator[Diagnostic]:
+def _doubtful_fits(space: Space, fits: Sequence[Fit]) -> Iterator[Diagnostic]:
     def labels(chosen: Iterable[Fit]) -> str:
         return listing((f"[{space.label(fit.model) or 'base model'}]" for fit in chosen), 4)
 
@@ -250,65 +251,3 @@ def _fits(space: Space, fits: Sequence[Fit]) -> Iterator[Diagnostic]:
             "their records, likelihood and random effects."
         )
         yield Diagnostic("unverified basis", "attention", text)
-
-
-def _estimates(trace: Trace, final: Summary) -> Iterator[Diagnostic]:
-    for flag in trace.final.flags:
-        yield Diagnostic("boundary", "attention", f"In the final model, {flag}.")
-    for flag in final.flags:
-        yield Diagnostic("final model", "attention", f"For the final model, {flag}.")
-    fixed = [e for e in final.estimates if e.kind == "fixed" and e.estimated]
-    if missing := [e.name for e in fixed if not (e.se and math.isfinite(e.se))]:
-        text = f"The final model has no standard error for {listing(missing)}."
-        yield Diagnostic("standard errors", "attention", text)
-
-    # Wald and likelihood-ratio statistics agree roughly wherever a standard error can be trusted.
-    rows = (row for step in trace.steps for row in step.comparisons)
-    tests = {row.effect: row.ratio for row in rows if row.ratio}
-    owners = [e.effect for e in fixed]
-    for e in fixed:
-        test = tests.get(e.effect or "")
-        if not (e.se and test and test.statistic and test.statistic > 2 and test.df == 1):
-            continue
-        if e.null is None:
-            continue
-        ratio = ((e.value - e.null) / e.se) ** 2 / test.statistic
-        many = max(10.0, test.statistic)
-        same_model = test.larger.model == trace.final.model and owners.count(e.effect) == 1
-        if same_model and not 0.1 < ratio < many:
-            text = (
-                f"The standard error of {e.name} is implausible: its Wald statistic is "
-                f"{ratio * test.statistic:.3g}, but dropping it costs {test.statistic:.3g}."
-            )
-            yield Diagnostic("standard errors", "attention", text)
-
-    for e in final.estimates:
-        if e.shrinkage is not None and e.shrinkage > HIGH_SHRINKAGE:
-            text = (
-                f"Shrinkage of {e.name} is {e.shrinkage:.0%}, so plots of it against covariates "
-                "can mislead. The likelihood-ratio tests do not rest on it."
-            )
-            yield Diagnostic("shrinkage", "note", text)
-
-
-def _covariates(records: Records, effects: Sequence[Effect]) -> Iterator[Diagnostic]:
-    for name in dict.fromkeys(name for effect in effects for name in effect.covariates):
-        for text in few_subjects(records, name):
-            yield Diagnostic(
-                "few subjects", "attention", f"An effect rests on few subjects: {text}."
-            )
-    for target in dict.fromkeys(effect.target for effect in effects):
-        names = list(dict.fromkeys(n for e in effects if e.target == target for n in e.covariates))
-        if len(names) < 2:
-            continue
-        inner, places = products(records, names)
-        inflation = np.linalg.inv(inner + 1e-9 * np.eye(len(inner))).diagonal()
-        parts = (inflation[own] for own in places)
-        inflated = {n: p.max() for n, p in zip(names, parts) if p.max(initial=0) > HIGH_INFLATION}
-        if inflated:
-            shown = listing(f"{name} {factor:.3g}" for name, factor in inflated.items())
-            text = (
-                f"Covariates of the final model{f' on {target}' if target else ''} are collinear "
-                f"(variance inflation: {shown}), so their separate sizes are uncertain."
-            )
-            yield Diagnostic("collinearity", "attention", text)

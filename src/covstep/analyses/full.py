@@ -23,15 +23,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _growing(space: Space) -> Iterator[Model]:
-    """Each candidate added in turn, unless an earlier one excludes it."""
+def _nested_models(space: Space) -> Iterator[Model]:
+    """The models from adding each candidate in turn, unless an earlier one excludes it."""
     model = BASE
     for name in space.candidates:
         if name not in model and not space.conflict(larger := model | space.closure([name])):
             yield (model := larger)
 
 
-def _fault(job: Job, smaller: Fit, model: Model) -> tuple[Fit, str]:
+def _fit_and_fault(job: Job, smaller: Fit, model: Model) -> tuple[Fit, str]:
+    """The model's fit, and why it cannot be compared with the `smaller` one, if so."""
     fit = job.driver.fit_alone(model, smaller)
     if fit.fault or model == smaller.model:
         return fit, fit.fault
@@ -40,14 +41,15 @@ def _fault(job: Job, smaller: Fit, model: Model) -> tuple[Fit, str]:
     return fit, next((test.reason for test in tests if not test.decided), "")
 
 
-def _causes(job: Job, base: Fit) -> Iterator[str]:
+def _failing_effects(job: Job, base: Fit) -> Iterator[str]:
+    """The effects that fail when each is added in turn to those that did not."""
     space = job.prepared.space
     good = base
     earlier = BASE
-    for model in _growing(space):
+    for model in _nested_models(space):
         added = space.without(model, earlier - good.model) - good.model
         earlier = model
-        fit, fault = _fault(job, good, good.model | added)
+        fit, fault = _fit_and_fault(job, good, good.model | added)
         if fault:
             yield f"{space.label(added)} ({fault})"
         else:
@@ -55,6 +57,7 @@ def _causes(job: Job, base: Fit) -> Iterator[str]:
 
 
 def full(result: SearchResult) -> "list[Figure]":
+    """The forest plot of the full model, beside the selected one."""
     from covstep.reporting.forest import draw
 
     rows = result.table("full_contrasts")
@@ -104,19 +107,22 @@ class Full(Analysis):
     chapter = Chapter("full_model", _lines, "full.html", [full])
 
     def _fit(self, job: Job, search: Search) -> Fit:
+        """The full model's fit. If there is none, the error names the effects that prevent it."""
         space = job.prepared.space
         trace = search.trace
         quadratic = search.finish.final.quadratic
-        *_, model = BASE, *_growing(space)
+        *_, model = BASE, *_nested_models(space)
         if quadratic and (aliased := space.ordered(quadratic.given(space.forced).aliased(model))):
             raise InputError(
                 f"The full model cannot be estimated: the data cannot tell {listing(aliased, 30)} "
                 "apart from each other or from the base model. Leave one out, or list them as "
                 "`exclusive`."
             )
-        fit, fault = _fault(job, trace.final if trace.final.model <= model else trace.base, model)
+        fit, fault = _fit_and_fault(
+            job, trace.final if trace.final.model <= model else trace.base, model
+        )
         if fault:
-            causes = "; ".join(_causes(job, trace.base)) or f"no one effect ({fault})"
+            causes = "; ".join(_failing_effects(job, trace.base)) or f"no one effect ({fault})"
             raise SearchError(
                 f"The full model cannot be estimated. Added in turn, these fail: {causes}. "
                 "Leave them out of the plan."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from covstep.results.tables import Row
-from covstep.running.driver import JournalCodec
+from covstep.running.codecs import JournalCodec
 from covstep.running.job import Job
 from covstep.running.preparing import PreparedSearch
 from covstep.running.workers import Lost, Task

@@ -1,13 +1,13 @@
-"""A record together with the ways to show it, every analysis included."""
+"""A search's result together with the ways to show it, every analysis included."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from covstep.analyses.analysis import every
+from covstep.analyses.analysis import all_analyses
 from covstep.reporting.chapter import Chapter
 from covstep.reporting.explain import explain
-from covstep.results.formats import read_record
+from covstep.results.formats import read_result
 from covstep.results.search_result import SearchResult
 from covstep.results.tables import SCHEMAS, Schema
 
@@ -18,11 +18,11 @@ REPORT = "report.html"
 
 
 def chapters() -> list[Chapter]:
-    return [analysis.chapter for analysis in every()]
+    return [analysis.chapter for analysis in all_analyses()]
 
 
 def schemas() -> dict[str, Schema]:
-    return SCHEMAS | {name: schema for a in every() for name, schema in a.tables.items()}
+    return SCHEMAS | {name: schema for a in all_analyses() for name, schema in a.tables.items()}
 
 
 # Matplotlib and Jinja are imported on first use: they take longer than most searches.
@@ -58,4 +58,4 @@ class Result(SearchResult):
 
 def load(folder: str | Path) -> Result:
     """Open the result in a run folder."""
-    return Result(**vars(read_record(Path(folder), schemas())))
+    return Result(**vars(read_result(Path(folder), schemas())))

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from covstep.analyses.analysis import Analysis, Findings, every
+from covstep.analyses.analysis import Analysis, Findings, all_analyses
 from covstep.analyses.diagnostics import Diagnostics
 from covstep.analyses.result import REPORT, Result, schemas
 from covstep.data.plan_files import inputs
 from covstep.errors import listing
 from covstep.plan import Plan
 from covstep.results.folder import RESULT, Folder
-from covstep.results.formats import REPLAY, as_files, has_answer, table_sources
+from covstep.results.formats import REPLAY, as_files, has_answer, table_builders
 from covstep.results.observers import observers
 from covstep.results.searching import Search
 from covstep.results.tables import SCHEMAS, Tables
@@ -31,13 +31,15 @@ def run_plan(
     options: Options,
     analysis: Analysis | None = None,
 ) -> Result:
-    """`home` is where the plan's relative paths start."""
+    """Runs or resumes the plan, and any `analysis`. Its relative paths start at `home`."""
     analyses = [Diagnostics(), *filter(None, [analysis])]
     if not analyses[-1].runs_other_methods:
         plan.refuse_idle_keys()
     with ExitStack() as stack:
-        watchers = observers(options.observers, plan.model["backend"])
-        prepared = stack.enter_context(prepare_search(plan, home, frame, analyses[-1].strata()))
+        hooks = observers(options.observers, plan.model["backend"])
+        prepared = stack.enter_context(
+            prepare_search(plan, home, frame, analyses[-1].stratify_by())
+        )
         analyses[-1].check(prepared)
         folder = None
         problem = prepared.problem
@@ -49,26 +51,26 @@ def run_plan(
             folder.claim(prepared.identity if problem.journalled else {"backend": prepared.backend})
         journal = folder.journal if folder else None
         width = analyses[-1].width(prepared)
-        with job(prepared, journal, watchers, options, width) as work:
+        with job(prepared, journal, hooks, options, width) as work:
             work.require({**needs_of(plan), **analyses[-1].needs})
-            result = _result(work, *_settled(work, analyses), folder)
+            result = _result(work, *_search_and_analyse(work, analyses), folder)
         if folder:
             files = as_files(result)
-            obsolete = {*names, *_of_analyses()} - files.keys()
+            obsolete = {*names, *_analysis_files()} - files.keys()
             folder.publish(files, result.plan_digest, obsolete)
             # After the rest, so that no fault in drawing can cost the result.
             if options.report:
                 folder.publish({REPORT: result.html().encode()}, result.plan_digest)
-        watchers.covstep_search_finished(result=result)
+        hooks.covstep_search_finished(result=result)
         return result
 
 
-def _of_analyses() -> list[str]:
-    return [f"{name}.csv" for analysis in every() for name in analysis.tables]
+def _analysis_files() -> list[str]:
+    return [f"{name}.csv" for analysis in all_analyses() for name in analysis.tables]
 
 
-def _settled(work: Job, analyses: Sequence[Analysis]) -> tuple[Search, list[Findings]]:
-    """An analysis may repair a fit that the search has used, so repeat until none changes."""
+def _search_and_analyse(work: Job, analyses: Sequence[Analysis]) -> tuple[Search, list[Findings]]:
+    """Runs the search and the analyses, and again if one repairs a fit that the search used."""
     while True:
         search = Search.run(work)
         revisions = work.driver.revisions
@@ -87,22 +89,22 @@ def _result(work: Job, search: Search, found: Sequence[Findings], folder: Folder
         complete=outcome.complete and all(findings.complete for findings in found),
         diagnostics=sorted(diagnostics, key=lambda diagnostic: diagnostic.severity),
     )
-    # What earlier analyses found for this very plan and its final model stays in the record.
-    kept = folder.kept(outcome.plan_digest, _of_analyses()) if folder else {}
+    # What earlier analyses found for this very plan and its final model stays in the result.
+    kept = folder.kept(outcome.plan_digest, _analysis_files()) if folder else {}
     if folder and kept and not has_answer(folder.path, outcome):
         fresh = {f"{name}.csv" for findings in found for name in findings.tables}
         if outdated := sorted(kept.keys() - fresh):
             note = f"These were for another final model, and are removed: {listing(outdated, 20)}."
             outcome = replace(outcome, notes=[*outcome.notes, note])
         kept = {}
-    sources = table_sources({**kept, **exports}, schemas()) | search.tables()
+    builders = table_builders({**kept, **exports}, schemas()) | search.tables()
     for findings in found:
-        sources |= findings.tables
+        builders |= findings.tables
     driver = work.driver
     return Result(
         **vars(outcome),
         new_fits=len(driver.new),
         reused_fits=len(driver.reused - driver.new),
-        tables=Tables(sources, schemas()),
+        tables=Tables(builders, schemas()),
         files=exports,
     )

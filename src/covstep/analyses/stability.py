@@ -55,6 +55,7 @@ class Bootstrap:
 def _replicate(
     fitter: Fitter, space: Space, rules: Rules, draws: Bootstrap, number: int, final: Model
 ) -> Row:
+    """Searches one bootstrap sample, and refits the `final` model of the real data to it."""
     driver = None
     estimates = {}
     try:
@@ -87,7 +88,7 @@ def _replicate(
 def inclusion(
     models: Sequence[Sequence[str]], names: Sequence[str], final: Sequence[str]
 ) -> Iterator[Row]:
-    """With Wilson's interval."""
+    """How often each effect was selected, with Wilson's 95% interval."""
     counts = Counter(name for model in models for name in model)
     for name in sorted(names, key=lambda name: -counts[name]):
         row: Row = {"effect": name, "in_final_model": name in final, "count": counts[name]}
@@ -105,7 +106,7 @@ def inclusion(
 
 
 def percentiles(final: Summary, refits: Sequence[Mapping[str, float]]) -> Iterator[Row]:
-    """Of the final model's estimates, refitted to each sample whatever that would select."""
+    """Bootstrap percentiles of the final model's estimates, whatever each sample selected."""
     for estimate in (estimate for estimate in final.estimates if estimate.estimated):
         key = estimate.key or estimate.name
         if values := [refit[key] for refit in refits if key in refit]:
@@ -114,6 +115,7 @@ def percentiles(final: Summary, refits: Sequence[Mapping[str, float]]) -> Iterat
 
 
 def commonest(models: Sequence[Sequence[str]]) -> Iterator[Row]:
+    """The selected models, the commonest first."""
     for effects, count in Counter(map(join_names, models)).most_common():
         yield {"effects": effects, "count": count, "frequency": count / len(models)}
 
@@ -135,12 +137,13 @@ def stand_ins(models: Sequence[Sequence[str]], names: Sequence[str]) -> Iterator
 
 
 def stability(result: SearchResult) -> "Figure | None":
-    from covstep.reporting.style import BLUE, GREY, MOST_ROWS, key, listed
+    """The figure of inclusion frequencies."""
+    from covstep.reporting.style import BLUE, GREY, MOST_ROWS, legend, row_plot
 
     table = result.table("stability_effects").dropna(subset="frequency").head(MOST_ROWS)
     if table.empty:
         return None
-    figure, axes = listed(list(table["effect"]), 0.22, right=0.25, top=0.35)
+    figure, axes = row_plot(list(table["effect"]), 0.22, right=0.25, top=0.35)
     dots = []
     for chosen, colour, meaning in ((True, BLUE, "in the final model"), (False, GREY, "not in it")):
         part = table[table["in_final_model"] == chosen]
@@ -148,7 +151,7 @@ def stability(result: SearchResult) -> "Figure | None":
         dots += axes.plot(part["frequency"], part.index, "o", color=colour, label=meaning)
     axes.set(xlabel="Share of replicates that selected it, with 95% interval", xlim=(-0.02, 1.02))
     axes.xaxis.set_major_formatter("{x:.0%}")
-    key(figure, dots)
+    legend(figure, dots)
     return figure
 
 
@@ -198,7 +201,7 @@ class Stability(Analysis):
     needs: ClassVar[Needs] = {Resampler: "`stability`"}
     chapter = Chapter("stability_replicates", _lines, "stability.html", [stability])
 
-    def strata(self) -> str | None:
+    def stratify_by(self) -> str | None:
         return self.stratify
 
     def check(self, prepared: PreparedSearch) -> None:

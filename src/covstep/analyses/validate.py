@@ -45,6 +45,7 @@ class Folds:
     seed: int
 
     def split(self, fold: int) -> tuple[Sample, Sample]:
+        """The training sample and the held-out one, for a fold that is counted from 1."""
         parts = np.random.default_rng(self.seed).permutation(self.units.max() + 1) % self.count
         inside = parts == fold - 1
         return (
@@ -54,7 +55,7 @@ class Folds:
 
 
 def _by_size(driver: Driver, rules: Rules, largest: int) -> tuple[Fit, ...]:
-    """Forward selection that takes the strongest effect, whatever its p."""
+    """A model of each size: forward selection that takes the strongest effect, whatever its p."""
     walk = Walk(driver.space, replace(rules, enter=1.0), driver, None)
     while len(walk.visited) <= largest and walk.add():
         pass
@@ -62,25 +63,26 @@ def _by_size(driver: Driver, rules: Rules, largest: int) -> tuple[Fit, ...]:
 
 
 def _fold(fitter: Fitter, space: Space, rules: Rules, folds: Folds, fold: int, largest: int) -> Row:
+    """Searches one fold's training subjects, and judges its models on the held-out ones."""
     assert isinstance(fitter, Validator)
     training, rest = folds.split(fold)
     try:
         whole = fitter.learnt_from(training.rows)
         trained = training.fitter(whole)
-        held = rest.fitter(whole)
+        held_out_fitter = rest.fitter(whole)
         assert isinstance(trained, Validator)
         driver = Driver(space, InlineWorker(trained))
         trace = driver.run(rules)
         sizes = trace.subsets or driver.settled(lambda: _by_size(driver, rules, largest))
         fits = {str(len(fit.model)): fit for fit in sizes if len(fit.model) <= largest}
         fits |= {"0": trace.base, "selected": trace.final}
-        judged = {
-            model: trained.held_out(space.whole(model), fit, held, rest.units).tolist()
+        held_out = {
+            model: trained.held_out(space.whole(model), fit, held_out_fitter, rest.units).tolist()
             for model, fit in {fit.model: fit for fit in fits.values()}.items()
         }
     except (InputError, SearchError) as error:
         return {"status": "failed", "reason": str(error)}
-    if not np.isfinite([judged[trace.base.model], judged[trace.final.model]]).all():
+    if not np.isfinite([held_out[trace.base.model], held_out[trace.final.model]]).all():
         return {"status": "failed", "reason": "a held-out subject has no finite likelihood"}
     share = (rest.units.max() + 1) / (training.units.max() + 1)
     return {
@@ -91,17 +93,20 @@ def _fold(fitter: Fitter, space: Space, rules: Rules, folds: Folds, fold: int, l
             name: {
                 "effects": space.label(fit.model),
                 "size": len(fit.model),
-                "held_out": judged[fit.model],
+                "held_out": held_out[fit.model],
                 "fitted": share * (trace.base.deviance - fit.deviance),
             }
             for name, fit in fits.items()
-            if np.isfinite(judged[fit.model]).all()
+            if np.isfinite(held_out[fit.model]).all()
         },
     }
 
 
 def _pooled(folds: Sequence[Row]) -> Iterator[Row]:
-    """The models that every fold has. The error is that of a sum over independent units."""
+    """Totals over the folds, for the models that each has.
+
+    The standard error is that of a sum over independent units.
+    """
     base = np.concatenate([fold["0"]["held_out"] for fold in folds])
     for name in (name for name in folds[0] if all(name in fold for fold in folds)):
         each = np.concatenate([fold[name]["held_out"] for fold in folds])
@@ -117,6 +122,7 @@ def _pooled(folds: Sequence[Row]) -> Iterator[Row]:
 
 
 def validation(result: SearchResult) -> "Figure":
+    """The figure of the drop in -2 loglik by model size, in training and held out."""
     from matplotlib.ticker import MaxNLocator
 
     from covstep.reporting.style import BLUE, GREY, ORANGE, canvas

@@ -14,6 +14,7 @@ from covstep.running.preparing import PreparedSearch, prepare_search
 
 
 def preview(path: Path) -> None:
+    """Prints the plan's model, records, effects and findings, and what its first step needs."""
     terminal = Terminal()
     plan = read_plan(path)
     plan.refuse_idle_keys()
@@ -24,9 +25,8 @@ def preview(path: Path) -> None:
         if records := prepared.problem.records:
             subjects = len(records.subjects.levels or ())
             count = prepared.problem.observations
-            rest = f" {len(records) - count:,} other rows are doses or events." * (
-                count < len(records)
-            )
+            others = len(records) - count
+            rest = f" {others:,} other rows are doses or events." if others else ""
             terminal.say(f"{count:,} records of {subjects:,} subjects ({records.subject}).{rest}")
             if not any("missing value" in note for note in records.notes):
                 terminal.say("No missing values in the covariates.")

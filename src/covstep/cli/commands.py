@@ -61,6 +61,7 @@ def _options(
 def _search(
     command: "Callable[..., covstep.Result]", plan: Path, out: Path, events: bool, **options: Any
 ) -> None:
+    """Runs a search or an analysis with the terminal as its observer, and sets the exit status."""
     from covstep.analyses.result import chapters
     from covstep.cli.events import Events, emit
     from covstep.reporting.terminal import Terminal
@@ -98,7 +99,10 @@ def run(
 
 
 def _add_analysis(name: str, summary: str, wanted: bool) -> None:
-    """`run`, with the analysis's settings as further options. Only the wanted one is imported."""
+    """Adds a command like `run`, with the analysis's settings as further options.
+
+    Only the analysis that is `wanted` on this command line is imported.
+    """
 
     def command(**given: Any) -> None:
         _search(getattr(covstep, name), **given)

@@ -59,4 +59,5 @@ class Events(Terminal):
 
 
 def _finite(value: Any) -> Any:
+    """None for NaN and infinity, which JSON cannot hold."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

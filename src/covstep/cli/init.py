@@ -39,6 +39,7 @@ def write_plan(
     nonmem: Path | None,
     family: str | None,
 ) -> None:
+    """Writes a plan for the model, with every plausible column as a candidate."""
     if out.exists():
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
     section = dict(plugins.model_section(model, None, **({"family": family} if family else {})))
@@ -80,7 +81,7 @@ def _comment(text: str) -> str:
 
 
 def _obstacle(column: Column, subjects: Column, outline: Outline) -> str:
-    """Why a column is not proposed. With gaps, the plan would not run until the user chose."""
+    """Why a column is not proposed, or "". With gaps, the plan would not run as it stands."""
     gaps = np.isnan(column.values)
     if outline.carries:
         gaps &= ~np.isin(subjects.values, subjects.values[~gaps])
@@ -92,7 +93,7 @@ def _obstacle(column: Column, subjects: Column, outline: Outline) -> str:
 
 
 def _bookkeeping(name: str, column: Column, response: Floats | None) -> str:
-    """Why a column is no covariate at all."""
+    """Why a column is no covariate at all, or ""."""
     values = column.values
     known = ~np.isnan(column.values)
     if _FLAG.fullmatch(name):
@@ -117,6 +118,7 @@ def _lines(
     model_keys: dict[str, object],
     stream: ControlStream,
 ) -> Iterator[str]:
+    """The plan's text, a few lines at a time."""
     taken = {index for name in (*outline.taken, *stream.dropped) for index in table.matches(name)}
     subjects = read_identifier(table, outline.subject)
     response = None

@@ -16,8 +16,10 @@ from covstep.plan import DataSection
 
 _DATES = ("DATE", "DAT1", "DAT2", "DAT3")
 _UNHONOURED = ("L2", "PCMT", "CALL", "CONT")
+"""Data items that change what NONMEM fits, and that nlmixr2 lacks."""
 _RESERVED = (*"ID L1 DV MDV TIME EVID AMT RATE SS II ADDL CMT".split(), *_DATES, *_UNHONOURED)
 _NLMIXR2_ONLY = ("DUR", "CENS", "LIMIT", "DVID")
+# Options of $DATA that do not change which records are read.
 _HARMLESS = (
     "WIDE",
     "NOWIDE",
@@ -29,6 +31,7 @@ _HARMLESS = (
     "BLANKOK",
     "NOFDATACSV",
 )
+# NONMEM compares a cell as text under these operators, and as a number under the next.
 _AS_TEXT = {".EQ.": "==", "==": "==", "=": "==", ".NE.": "!=", "/=": "!="}
 _AS_NUMBERS = {
     ".EQN.": "==", ".NEN.": "!=", ".LE.": "<=", ".LT.": "<", ".GE.": ">=", ".GT.": ">",
@@ -66,11 +69,13 @@ class ControlStream:
     dropped: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     _labels: dict[str, str] = field(default_factory=dict)
+    """By each name or synonym in $INPUT, the column's name here."""
 
     def _refuse(self, what: str, advice: str = "Write [data] by hand") -> NoReturn:
         raise InputError(f"{self.path}: covstep cannot honour {what}. {advice}.")
 
     def _record(self, name: str) -> str:
+        """The text of every record of this name, without comments. Three letters name a record."""
         # Latin-1 reads any bytes, and only comments are likely to hold more than ASCII.
         text = re.sub(r";.*", "", read_text(self.path, "latin-1").removeprefix("\xef\xbb\xbf"))
         parts = re.split(r"(?m)^[ \t]*\$(\w+)", re.sub(r"&[ \t]*\n", "", text))[1:]
@@ -83,6 +88,7 @@ class ControlStream:
         return " ".join(own).strip()
 
     def _read_input(self) -> None:
+        """Reads the columns' names, with their synonyms and DROP."""
         for item in re.split(r"[\s,]+", re.sub(r"\s*=\s*", "=", self._record("INPUT"))):
             sides = [side for side in item.split("=") if side.upper() not in ("DROP", "SKIP")]
             dropped = len(sides) <= item.count("=")
@@ -104,6 +110,7 @@ class ControlStream:
             self._labels |= {side.upper(): name for side in sides}
 
     def section(self, path: Path | None, encoding: str) -> DataSection:
+        """The `[data]` that reads the same records as NONMEM. `path` replaces the file of $DATA."""
         self._read_input()
         found = re.match(r"""("[^"]*"|'[^']*'|[^\s,]+)(.*)""", self._record("DATA"), re.DOTALL)
         if not found:
@@ -134,6 +141,7 @@ class ControlStream:
         return options.model_copy(update={"ignore": ignore})
 
     def _condition(self, text: str, accepts: bool, table: Table) -> Iterator[str]:
+        """One IGNORE or ACCEPT condition, as an R expression for `ignore`."""
         if not (found := _CONDITION.fullmatch(text)) or found[1].upper() not in self._labels:
             self._refuse(
                 f"the condition {text!r}", "It must compare one column of $INPUT with one value"

@@ -11,11 +11,15 @@ Centre = Literal["median", "lower median", "commonest"]
 
 
 def by_subject(values: Floats, subjects: Ints, centre: Centre) -> Floats:
-    """NaN for a subject with no value. Of two that are equally common, the lower."""
+    """Each subject's `centre` of the values, or NaN if it has none.
+
+    Of two values that are equally common, it takes the lower.
+    """
     result = np.full(subjects.max() + 1, np.nan)
     known = ~np.isnan(values)
     values = values[known]
     owners = subjects[known]
+    # Most covariates are constant within subjects, and then there is nothing to work out.
     result[owners] = values
     if (result[owners] == values).all():
         return result

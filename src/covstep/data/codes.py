@@ -17,31 +17,29 @@ _CODES = [
     9,
 ]
 SUSPECTS = np.array([*_CODES, *(-code for code in _CODES)])
+"""Numbers that data sets often use for "missing", such as 999, 9998, 88 and 99.9."""
 
 
 def _for_column(
     table: Table, name: str, entries: Codes, options: DataSection, general: bool = True
 ) -> list[Code]:
-    """The entries that name this column and, if `general`, those that name none."""
-    found: list[Code] = []
-    to_come = {fold(column) for column in options.derive if not table.matches(column)}
+    """The codes that `entries` give for this column by name and, if `general`, for every column."""
+    codes: list[Code] = []
+    not_yet_derived = {fold(column) for column in options.derive if not table.matches(column)}
     for entry in entries:
-        if not isinstance(entry, dict):
-            found += [entry] * general
-            continue
-        for column, codes in entry.items():
-            found += (
-                codes
-                if fold(column) not in to_come and table.find(column) == table.find(name)
-                else []
-            )
-    return found
+        if isinstance(entry, dict):
+            for column, own in entry.items():
+                if fold(column) not in not_yet_derived and table.find(column) == table.find(name):
+                    codes += own
+        elif general:
+            codes.append(entry)
+    return codes
 
 
 def missing_codes(
     table: Table, name: str, options: DataSection, outcome: bool = False
 ) -> list[Code]:
-    """In an outcome, only the codes that are given for it by name."""
+    """The values that mean "missing" in a column. In an `outcome`, only those given by its name."""
     # Only an empty list switches the usual code off.
     entries = [*options.missing_codes, USUAL_CODE] if options.missing_codes else []
     real = _for_column(table, name, options.real_values, options)
@@ -62,9 +60,8 @@ def refuse_codes(table: Table, name: str, column: Column, options: DataSection) 
     suspect = np.isin(values, codes[within])
     rest = values[~suspect & ~np.isnan(values)] if suspect.any() else values[:0]
     for code in np.unique(values[suspect]) if len(rest) else ():
-        if code not in _for_column(table, name, options.real_values, options) and _is_far(
-            code, rest
-        ):
+        real = _for_column(table, name, options.real_values, options)
+        if code not in real and _is_far(code, rest):
             entry = tomli_w.dumps({name: 0}).replace("= 0\n", f"= {code:.15g}")
             raise InputError(
                 f"{table.source}: {name} is {code:.15g} in rows "
@@ -75,6 +72,7 @@ def refuse_codes(table: Table, name: str, column: Column, options: DataSection) 
 
 
 def _is_far(code: float, rest: Floats) -> bool:
+    """Whether a value lies too far from the `rest` of its column to be taken for real."""
     low = rest.min()
     high = rest.max()
     if code < 0 <= low < high:

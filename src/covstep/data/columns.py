@@ -28,6 +28,7 @@ _FORTRAN = re.compile(r"^([-+]?\d*\.\d*|[-+]?\d+(?=.[-+]))[dD]([-+]?\d+)$")
 _QUANTITY = re.compile(r"[<>=~'(]?\s*(?:[A-Z]{3} |[$€£])?\s*[-+]?[.,]?\d")
 _TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 _MANY_QUANTITIES = 8
+"""With more distinct cells like "72 kg" than this, a column is measurements and not labels."""
 _BLOCK = 5000
 _TO_POINT = str.maketrans(",.", ".,")
 
@@ -44,7 +45,7 @@ class Column:
         return self.values.astype(np.intp)
 
     def take(self, rows: Ints | NDArray[np.bool_]) -> "Column":
-        """These records, less any level that none of them has."""
+        """The column at these records, less any level that none of them has."""
         values = self.values[rows]
         if self.levels is None:
             return Column(values)
@@ -64,7 +65,7 @@ class Column:
         return lookup[np.nan_to_num(self.values, nan=-1).astype(np.intp)]
 
     def two_values(self) -> tuple[float, float] | None:
-        """The lower and the higher, if it holds numbers and has no third."""
+        """The lower and the higher value, if it holds numbers and has no third."""
         if self.levels is not None:
             return None
         low = float(np.fmin.reduce(self.values))
@@ -73,17 +74,18 @@ class Column:
         return (low, high) if low < high and not between.any() else None
 
     def labels(self) -> list[str]:
+        """Each record's level, as text."""
         assert self.levels is not None
         return [self.levels[code] for code in self.codes]
 
     def digest(self) -> str:
-        """The same whether or not numeric codes are declared categorical."""
+        """A digest that is the same whether or not numeric codes are declared categorical."""
         numbers = self.numbers()
         return digest(self.values, self.levels) if numbers is None else digest(numbers)
 
 
 class _Cells:
-    """A column's distinct spellings, each read once."""
+    """A column's distinct spellings, each read once. Below, `i` is the index of a spelling."""
 
     def __init__(
         self,
@@ -97,8 +99,10 @@ class _Cells:
         cells = table.cells(table.find(name))
         self.decimal = table.decimal if cells.dtype == object else "."
         self.index, distinct = pd.factorize(cells, use_na_sentinel=False)
+        """By record, its spelling."""
         self.texts = [_spelling(value) for value in distinct.tolist()]
         self.numbers = [self._number(i, text) for i, text in enumerate(self.texts)]
+        """By spelling, the number that it is, or None."""
         # pandas leaves numbers as text when NONMEM's or SAS's mark for a gap stands among them.
         others = {text for text, number in zip(self.texts, self.numbers) if number is None}
         unparsed = "." in others and others <= MISSING and not is_factor(cells)
@@ -111,7 +115,9 @@ class _Cells:
             if text not in missing and number not in missing
         ]
         self.words = [i for i in self.present if self.numbers[i] is None]
+        """The spellings that are `present`, and so not missing, but are no numbers."""
         self.order = list(map(_spelling, cells.cat.categories)) if is_factor(cells) else None
+        """A factor's own order of levels."""
 
     def _number(self, i: int, text: str) -> float | None:
         text = text.replace("\N{MINUS SIGN}", "-")
@@ -124,6 +130,7 @@ class _Cells:
         return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
 
     def row(self, i: int) -> int:
+        """The number of the first row that has this spelling."""
         return int(self.table.row_numbers[np.argmax(self.index == i)])
 
     def refuse(self, i: int, problem: str) -> NoReturn:
@@ -138,16 +145,21 @@ class _Cells:
             advice = f"The file's decimal mark is {mark!r} (see `decimal`); remove thousands marks"
         self.refuse(i, f"is not a number. {advice}")
 
-    def spread(self, by_spelling: dict[int, float]) -> Floats:
+    def by_record(self, by_spelling: dict[int, float]) -> Floats:
+        """A value for each record, from values for some spellings. The others are NaN."""
         lookup = np.full(len(self.texts), np.nan)
         lookup[list(by_spelling)] = list(by_spelling.values())
         return lookup[self.index]
 
     def as_numbers(self) -> Column:
-        return Column(self.spread({i: self.numbers[i] or 0.0 for i in self.present}))
+        return Column(self.by_record({i: self.numbers[i] or 0.0 for i in self.present}))
 
     def as_labels(self, verbatim: bool) -> Column:
-        """Levels in a fixed order. Spellings that may or may not mean one level are refused."""
+        """A categorical column, with its levels in a fixed order.
+
+        Spellings that may or may not mean one level are refused. Numbers are respelt, unless
+        `verbatim`.
+        """
         first: dict[float | str, int] = {}
         label: dict[int, str] = {}
         for i in self.present:
@@ -172,7 +184,7 @@ class _Cells:
             ordered = sorted(label, key=lambda i: self.numbers[i] or 0.0)
         levels = tuple(dict.fromkeys(label[i] for i in ordered))
         code = {level: float(position) for position, level in enumerate(levels)}
-        return Column(self.spread({i: code[label[i]] for i in label}), levels)
+        return Column(self.by_record({i: code[label[i]] for i in label}), levels)
 
 
 def _spelling(value: object) -> str:
@@ -182,7 +194,7 @@ def _spelling(value: object) -> str:
 
 
 def _plain_numbers(table: Table, name: str, codes: Collection[float | str]) -> Column | None:
-    """The common case, without looking at each spelling."""
+    """A column of plain numbers, read quickly. None if its spellings need a closer look."""
     cells = table.cells(table.find(name))
     if cells.dtype.kind in "iuf":
         values: Floats = cells.to_numpy(dtype=np.float64, na_value=np.nan)
@@ -210,7 +222,10 @@ def _numbers_or_days(table: Table, name: str, codes: Collection[float | str]) ->
 
 
 def _floats(cells: NDArray[np.object_], missing: frozenset[str]) -> Floats:
-    """Python would also read inf, 1_000 and other alphabets' digits, which are left to `_Cells`."""
+    """Text as numbers. Raises ValueError for anything but digits, signs, points and exponents.
+
+    Python would also read inf, 1_000 and other alphabets' digits, which are left to `_Cells`.
+    """
     values = np.full(len(cells), np.nan)
     # In blocks that stay in the processor's cache.
     for start in range(0, len(cells), _BLOCK):
@@ -244,6 +259,10 @@ def read_numbers(
 def read_covariate(
     table: Table, name: str, categorical: bool, missing_codes: Collection[float | str]
 ) -> Column:
+    """A covariate, as numbers or as labels. A column that mixes the two is refused.
+
+    `categorical` says that the user declared it to hold labels.
+    """
     if not categorical and (column := _numbers_or_days(table, name, missing_codes)):
         return column
     cells = _Cells(table, name, missing_codes)
@@ -271,7 +290,7 @@ def read_covariate(
 
 
 def _refuse_measurements(cells: _Cells) -> None:
-    """Text is a factor. But a weight that was read as text would get a level for each value."""
+    """Refuses typed text that looks like measurements, which would get a level for each value."""
     texts = {i: cells.texts[i] for i in cells.present}
     quantities = [i for i, text in texts.items() if _QUANTITY.match(text)]
     odd = [i for i, text in texts.items() if not text.isdigit()]
@@ -289,7 +308,7 @@ def read_as_it_is(
     missing_codes: Collection[float | str] = (),
     rows: NDArray[np.bool_] | bool = True,
 ) -> Column:
-    """Numbers if `rows` hold no text, and else labels, as R would read it."""
+    """A column as R would read it: numbers if `rows` hold no text, and else labels."""
     if column := _numbers_or_days(table, name, missing_codes):
         return column
     cells = _Cells(table, name, missing_codes)
@@ -301,7 +320,10 @@ def read_as_it_is(
 
 
 def read_identifier(table: Table, name: str, declared: bool = False) -> Column:
-    """A column that says which records belong together."""
+    """A column that says which records belong together.
+
+    A row that looks like a total or a note is refused, unless the column is `declared` categorical.
+    """
     cells = _Cells(table, name, ())
     if not (declared or cells.order) and 2 * len(cells.words) < len(cells.present):
         for i in cells.words:

@@ -16,7 +16,10 @@ _COMMENT_COLUMNS = ("", "c", "unnamed: 0", "comment", "comments", "cmnt", "ignor
 
 
 def without_comments(table: Table, options: DataSection) -> Table:
-    """A leading column of C and blanks marks rows. One of labels, of which C is one, does not."""
+    """The table without the rows that its first column marks with C.
+
+    A column of C and blanks marks rows. A column of labels, of which C is one, does not.
+    """
     name = table.names[0]
     cells = table.cells(0)
     if cells.dtype.kind in "iufbMm" or fold(name) in map(fold, options.categorical):

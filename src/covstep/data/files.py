@@ -16,7 +16,9 @@ from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
 
 Row = tuple[int, list[str]]
+"""A row's number in the file, and its cells."""
 SAMPLE = 200
+"""So many rows decide a file's separator and header."""
 WHITESPACE = " "
 _MIXED = re.compile(r"\s*,\s*|\s+")
 # Spreadsheets write this line, and obey it.
@@ -61,6 +63,7 @@ def _codec(encoding: str) -> str:
 
 
 def _text_rows(path: Path, file: Iterator[str], width: int) -> tuple[Iterator[Row], str]:
+    """The rows of a text file, and its separator. `width` is the number of any `names`."""
     sample = list(islice(file, SAMPLE))
     if any("\0" in line for line in sample):
         raise UnicodeError
@@ -76,7 +79,7 @@ def _text_rows(path: Path, file: Iterator[str], width: int) -> tuple[Iterator[Ro
 
 
 def _is_mixed(sample: list[str], separator: str, width: int) -> bool:
-    """NONMEM takes commas, tabs and spaces in any mixture. `width` is that of any `names`."""
+    """Whether the cells are set apart by a mixture of commas, tabs and spaces, as NONMEM allows."""
     lines = [line.strip() for line in sample if line.strip() and not line.startswith("#")]
     if any('"' in line for line in lines):
         return False
@@ -124,6 +127,7 @@ def _split(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def cell_text(value: object) -> str:
+    """A typed cell as text. A whole number has no point, and a missing value is empty."""
     if value is None or value != value:
         return ""
     if isinstance(value, float):
@@ -159,6 +163,7 @@ def _sheet_rows(path: Path, name: str | None) -> Iterator[Row]:
 
 
 def read_transport(path: Path, options: DataSection) -> pd.DataFrame:
+    """A SAS transport (xpt) file."""
     import pyreadstat
 
     refuse_absent(path)

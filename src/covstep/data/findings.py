@@ -26,23 +26,25 @@ class Finding:
 
 
 def findings(records: Records, effects: Iterable[Effect]) -> list[Finding]:
+    """Remarks on constant, time-varying, sparse, code-like and correlated covariates."""
     names = list(dict.fromkeys(name for effect in effects for name in effect.covariates))
     constant = [name for name in names if np.ptp(records.columns[name].values) == 0]
     names = [name for name in names if name not in constant]
-    found = [Finding(f"{name} is constant, so it cannot enter.") for name in constant]
+    remarks = [Finding(f"{name} is constant, so it cannot enter.") for name in constant]
     if varying := [name for name in names if records.varies_within_subjects(name)]:
-        found.append(Finding(f"Time-varying: {listing(varying, 50)}.", matters=False))
+        remarks.append(Finding(f"Time-varying: {listing(varying, 50)}.", matters=False))
     for name in names:
-        found += [Finding(f"{text}.") for text in few_subjects(records, name)]
+        remarks += [Finding(f"{text}.") for text in few_subjects(records, name)]
         # Two codes give the same test whether or not they are a factor.
         if len(codes := records.likely_codes(name)) > 2:
             values = listing((f"{code:g}" for code in codes), 10)
             advice = "If these are codes for groups, list it under `categorical`."
-            found.append(Finding(f"{name} takes only the values {values}. {advice}"))
-    return found + [Finding(text) for text in _correlated(records, names)]
+            remarks.append(Finding(f"{name} takes only the values {values}. {advice}"))
+    return remarks + [Finding(text) for text in _correlated(records, names)]
 
 
 def few_subjects(records: Records, name: str) -> Iterator[str]:
+    """Remarks on a covariate whose effect would rest on very few subjects."""
     column = records.columns[name]
     if column.levels is not None:
         counts = zip(column.levels, records.subjects_per_level(name))
@@ -55,7 +57,11 @@ def few_subjects(records: Records, name: str) -> Iterator[str]:
 
 
 def products(records: Records, names: Sequence[str]) -> tuple[Floats, list[slice]]:
-    """Of orthonormal columns that span each covariate's centred values or levels, and its place."""
+    """The cross-products of columns that span the covariates, and each one's place among them.
+
+    A covariate's own columns are centred and orthonormal: one for a number, and one less than its
+    levels for a factor.
+    """
     rows = slice(None, None, max(1, len(records) // _SAMPLE))
     columns = [records.columns[name] for name in names]
     numbers = np.array([c.values[rows] for c in columns if c.levels is None], ndmin=2)
@@ -65,16 +71,16 @@ def products(records: Records, names: Sequence[str]) -> tuple[Floats, list[slice
     sizes = [factors[i][1].shape[1] if i in factors else 1 for i in range(len(names))]
     places = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
     starts = [place.start for i, place in enumerate(places) if i not in factors]
-    found = np.eye(sum(sizes))
-    found[np.ix_(starts, starts)] = numbers @ numbers.T
+    cross = np.eye(sum(sizes))
+    cross[np.ix_(starts, starts)] = numbers @ numbers.T
     for a, (codes, span) in factors.items():
         for start, values in zip(starts, numbers):
-            found[start, places[a]] = found[places[a], start] = np.bincount(codes, values) @ span
+            cross[start, places[a]] = cross[places[a], start] = np.bincount(codes, values) @ span
         for b, (others, theirs) in ((b, factor) for b, factor in factors.items() if b < a):
             counts = np.bincount(codes * len(theirs) + others, minlength=len(span) * len(theirs))
-            found[places[a], places[b]] = span.T @ counts.reshape(len(span), -1) @ theirs
-            found[places[b], places[a]] = found[places[a], places[b]].T
-    return found, places
+            cross[places[a], places[b]] = span.T @ counts.reshape(len(span), -1) @ theirs
+            cross[places[b], places[a]] = cross[places[a], places[b]].T
+    return cross, places
 
 
 def _by_level(values: Floats) -> tuple[Ints, Floats]:
@@ -91,16 +97,16 @@ def _by_level(values: Floats) -> tuple[Ints, Floats]:
 def correlations(records: Records, names: Sequence[str]) -> Floats:
     """By pair: Pearson's between numbers, and with a factor the first canonical correlation."""
     inner, places = products(records, names)
-    found = np.full((len(names), len(names)), np.nan)
+    by_pair = np.full((len(names), len(names)), np.nan)
     numbers = [index for index, name in enumerate(names) if records.columns[name].levels is None]
     starts = [places[index].start for index in numbers]
-    found[np.ix_(numbers, numbers)] = inner[np.ix_(starts, starts)]
+    by_pair[np.ix_(numbers, numbers)] = inner[np.ix_(starts, starts)]
     factors = [i for i, own in enumerate(places) if i not in numbers and own.start < own.stop]
     for a in factors:
-        found[a, numbers] = found[numbers, a] = np.linalg.norm(inner[places[a], starts], axis=0)
+        by_pair[a, numbers] = by_pair[numbers, a] = np.linalg.norm(inner[places[a], starts], axis=0)
     for a, b in combinations(factors, 2):
-        found[a, b] = found[b, a] = np.linalg.svdvals(inner[places[a], places[b]])[0]
-    return found
+        by_pair[a, b] = by_pair[b, a] = np.linalg.svdvals(inner[places[a], places[b]])[0]
+    return by_pair
 
 
 def _correlated(records: Records, names: Sequence[str]) -> Iterator[str]:

@@ -14,7 +14,7 @@ _NULLS = ("", ".", "NA", "NaN")
 _NAMES = "Name the columns under [data]: names = [...]."
 
 
-class Opening:
+class FirstRows:
     """The first rows of a file. Columns that hold numbers tell a record from what is above it."""
 
     def __init__(self, path: Path, sample: Sequence[Row], separator: str | None) -> None:
@@ -37,7 +37,7 @@ class Opening:
         return numbers, len(own) - numbers
 
     def first_record(self) -> int:
-        """For columns that are named by position: whatever is above it is skipped."""
+        """The index of the first record, for a file whose columns are named by the plan."""
         for index, (_, cells) in enumerate(self._sample):
             numbers, words = self._kinds(cells)
             if numbers > words or (numbers == words > 0 and not cells[0].startswith(("#", "@"))):
@@ -45,7 +45,7 @@ class Opening:
         raise InputError(f"{self._path} has no row of numbers to take for its first record.")
 
     def header(self) -> tuple[int, list[str]]:
-        """The first row that is about as full as the records. Titles are not."""
+        """The header's index and names: the first row that is about as full as the records."""
         sample = self._sample
         separator = self._separator
         rows = [_uncommented(cells) for _, cells in sample]
@@ -78,7 +78,7 @@ class Opening:
         return InputError(f"{self._path} has no header: row {number} is a record. {_NAMES}")
 
     def holds_units(self, index: int) -> bool:
-        """Such as "h, mg, kg": no number at all, and no label that a record has too."""
+        """Whether a row is one of units, as in "h, mg, kg": no numbers, and no record's label."""
         if index + 1 >= len(self._sample):
             return False
         cells = self._sample[index][1]
@@ -89,13 +89,14 @@ class Opening:
 
 
 def _uncommented(cells: list[str]) -> list[str]:
-    """NONMEM tables hide their header behind a comment mark: #ID, # ID or @ID."""
+    """A header without the mark that NONMEM tables put before it: #ID, # ID or @ID."""
     if cells[0] in ("#", "@") and len(cells) > 1 and cells[1].upper() == "ID":
         return cells[1:]
     return [re.sub(r"^[#@]\s*(?=[^\W\d])", "", cells[0]), *cells[1:]]
 
 
 def _is_remark(cells: list[str], following: list[str], separator: str | None) -> bool:
+    """Whether a row is a title or a comment, above a header that is `following` it."""
     names_follow = all(re.match(r"[^\W\d]", cell) for cell in following if cell)
     fuller = sum(map(bool, following)) > sum(map(bool, cells))
     # Under a header of NONMEM's stand its units, and not another header.

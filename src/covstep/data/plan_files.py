@@ -19,7 +19,7 @@ _FORMAT_1_HEADER = (
 
 
 def inputs(plan: Plan, folder: Path) -> list[Path]:
-    """Whatever in it may name a file to read."""
+    """The paths of whatever in the plan may name a file to read."""
     named = [plan.data.path, *plan.model.values()]
     return [folder / name for name in named if isinstance(name, str | Path)]
 
@@ -61,7 +61,7 @@ def _has_format_1_table(plan: Path) -> bool:
 
 
 def _from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
-    """The replay.toml of a format 1 run spells out every key, whether or not it was used."""
+    """A format 1 replay.toml without its unused keys: it spelt out every one."""
     match plan:
         case {
             "model": {"backend": "recorded", "file": "fits.csv"},

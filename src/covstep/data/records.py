@@ -24,10 +24,12 @@ class Records:
     """The grouping factors. In `columns`, one that is also a covariate is read as a covariate."""
     covariates: tuple[str, ...]
     subject: str
+    """Which of the `groups` marks the subjects."""
     row_numbers: NDArray[np.int64]
     notes: tuple[str, ...] = ()
     strata: Column | None = None
-    borrowed: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    """The column within whose levels subjects are resampled."""
+    imputed_rows: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
     """By column, the row numbers whose value was imputed from other subjects."""
     training: NDArray[np.bool_] | None = None
     """The records that centres and knots come from, if not all."""
@@ -42,6 +44,7 @@ class Records:
         return self.groups[self.subject]
 
     def take(self, keep: NDArray[np.bool_] | Ints, *notes: str) -> "Records":
+        """These records alone, with further `notes`."""
         return replace(
             self,
             columns={name: column.take(keep) for name, column in self.columns.items()},
@@ -64,16 +67,16 @@ class Records:
         return Records(columns, groups, self.covariates, self.subject, self.row_numbers[rows])
 
     def learnt_from(self, rows: Ints) -> "Records":
-        """The same records, where nothing that is worked out from them rests on any but `rows`."""
+        """The same records, with centres, knots and imputed values taken from `rows` alone."""
         records = replace(self, training=np.isin(np.arange(len(self)), rows))
         columns = dict(self.columns)
-        for name, numbers in self.borrowed.items():
+        for name, numbers in self.imputed_rows.items():
             column = columns[name]
             gap = np.isin(self.row_numbers, numbers)
             if gap[rows].all():
                 raise InputError(f"No training subject has a value of {name}.")
             known = replace(column, values=np.where(gap, np.nan, column.values))
-            _, typical = replace(records, columns={name: known}).stand_ins(name)
+            _, typical = replace(records, columns={name: known}).imputed_values(name)
             columns[name] = replace(column, values=np.where(gap, typical, column.values))
         return replace(records, columns=columns)
 
@@ -98,7 +101,10 @@ class Records:
         return np.bincount(pairs % count, minlength=count)
 
     def refuse_copy(self, name: str, column: Column) -> None:
-        """A factor with a level for each subject explains all that its random effect did."""
+        """Refuses a factor with a level for each subject, or for each of another group.
+
+        It would explain all that the random effect did.
+        """
         levels = len(column.levels or ())
         for group, members in self.groups.items() if levels > 1 else ():
             count = len(members.levels or ())
@@ -113,13 +119,13 @@ class Records:
                 )
 
     def typical(self, name: str) -> float:
-        """The median of the subjects' medians. Of levels or two values, that of most subjects."""
+        """The median of the subjects' medians. For levels or two values, that of most subjects."""
         column = self.columns[name]
         is_choice = column.levels is not None or column.two_values()
         return self._centres(name, "commonest" if is_choice else "median")[1]
 
-    def imputing(self, name: str) -> Centre:
-        """How its gaps are filled. Among codes for groups, a median could be a new one."""
+    def imputation(self, name: str) -> Centre:
+        """The centre that fills a column's gaps. Among codes for groups, a median could be new."""
         column = self.columns[name]
         if column.levels is not None or name in self.coded or column.two_values():
             return "commonest"
@@ -134,11 +140,12 @@ class Records:
         most = min(MOST_CODES, len(self.subjects.levels or ()) / 2)
         return list(values.tolist()) if len(values) <= most else []
 
-    def stand_ins(self, name: str) -> tuple[Floats, float]:
+    def imputed_values(self, name: str) -> tuple[Floats, float]:
         """What fills a gap: for each subject, and for one that has no value."""
-        return self._centres(name, self.imputing(name))
+        return self._centres(name, self.imputation(name))
 
     def _centres(self, name: str, centre: Centre) -> tuple[Floats, float]:
+        """A column's centre in each subject, and the centre of those."""
         values = self.columns[name].values
         if self.training is not None:
             values = np.where(self.training, values, np.nan)

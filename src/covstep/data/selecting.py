@@ -32,7 +32,7 @@ def select_records(
     outcomes: Mapping[str, Column] | None = None,
     events: Mapping[str, Column] | None = None,
     categorical: Sequence[str] = (),
-    strata: str | None = None,
+    stratify_by: str | None = None,
     subject: str | None = None,
     coded: Collection[str] = (),
 ) -> Records:
@@ -75,17 +75,18 @@ def select_records(
     records = Records(
         columns, grouping, names, subject, table.row_numbers, notes, coded=frozenset(coded)
     )
-    if strata:
-        records = replace(records, strata=read_covariate(table, strata, True, ()))
+    if stratify_by:
+        records = replace(records, strata=read_covariate(table, stratify_by, True, ()))
     essential = [*identifiers, *(outcomes or ())]
     if events is not None:
         if len(lost := table.row_numbers[np.isnan(columns[subject].values)]):
             raise InputError(f"{table.source}: {subject} is missing in rows {listing(lost)}.")
         records = _carry(records)
-    return _settle(table.source, records, options.missing, essential, events)
+    return _apply_missing_policy(table.source, records, options.missing, essential, events)
 
 
 def _ignored(table: Table, subject: Sequence[str]) -> Iterator[str]:
+    """A note for each condition of `ignore`, on the rows and subjects that it left out."""
     if not table.ignored:
         return
     whole, conditions = table.ignored
@@ -115,7 +116,10 @@ def read_outcome(
 def _subject(
     keys: Sequence[tuple[str, ...]], columns: Mapping[str, Column], chosen: str | None
 ) -> str:
-    """(1 | site/id) and (1 | id/occasion) have one structure, so only their names tell."""
+    """The grouping factor that marks the subjects: the `chosen` one, or else the likeliest.
+
+    (1 | site/id) and (1 | id/occasion) have one structure, so only their names tell.
+    """
 
     def likeness(key: tuple[str, ...]) -> tuple[object, ...]:
         names = list(map(fold, key))
@@ -137,6 +141,7 @@ def _subject(
 
 
 def _combined(parts: Sequence[Column]) -> Column:
+    """One identifier from several, with a level such as "a:b" for each combination that occurs."""
     if len(parts) == 1:
         return parts[0]
     codes = np.column_stack([part.values for part in parts])
@@ -148,11 +153,13 @@ def _combined(parts: Sequence[Column]) -> Column:
 
 
 def _gaps(records: Records, names: Sequence[str]) -> dict[str, NDArray[np.bool_]]:
+    """For each of these columns that has missing values, where they are."""
     masks = {name: np.isnan(records.columns[name].values) for name in names}
     return {name: mask for name, mask in masks.items() if mask.any()}
 
 
 def _carry(records: Records) -> Records:
+    """Fills a covariate's gaps within each subject: forward, and then backward at its start."""
     columns = dict(records.columns)
     notes = list(records.notes)
     for name, gap in _gaps(records, records.covariates).items():
@@ -167,13 +174,14 @@ def _carry(records: Records) -> Records:
     return replace(records, columns=columns, notes=tuple(notes))
 
 
-def _settle(
+def _apply_missing_policy(
     source: str,
     records: Records,
     policy: str,
     essential: Sequence[str],
     events: Mapping[str, Column] | None,
 ) -> Records:
+    """Stops, drops or imputes. A record that lacks an `essential` column is never imputed."""
     gaps = _gaps(records, list(records.columns))
     if gaps and policy == "stop":
         counts = "; ".join(
@@ -191,21 +199,21 @@ def _settle(
         records = _drop(source, records, fatal)
     columns = dict(records.columns)
     notes = list(records.notes)
-    borrowed = {}
+    imputed_rows = {}
     for name, gap in _gaps(records, records.covariates).items():
         column = columns[name]
-        each, typical = records.stand_ins(name)
+        each, typical = records.imputed_values(name)
         own = each[records.subjects.codes]
-        borrowed[name] = records.row_numbers[np.isnan(own)]
+        imputed_rows[name] = records.row_numbers[np.isnan(own)]
         filled = np.where(gap, np.nan_to_num(own, nan=typical), column.values)
         columns[name] = replace(column, values=filled)
-        kind = records.imputing(name).replace("commonest", "commonest level")
+        kind = records.imputation(name).replace("commonest", "commonest level")
         shown = column.levels[int(typical)] if column.levels else f"{typical:g}"
         notes.append(
             f"{name}: {gap.sum()} missing values were imputed with the subject's own {kind} or, "
             f"where it has none, that of all subjects ({shown})."
         )
-    return replace(records, columns=columns, notes=tuple(notes), borrowed=borrowed)
+    return replace(records, columns=columns, notes=tuple(notes), imputed_rows=imputed_rows)
 
 
 def _drop(source: str, records: Records, gaps: Mapping[str, NDArray[np.bool_]]) -> Records:

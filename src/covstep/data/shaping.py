@@ -23,6 +23,7 @@ Mask = NDArray[np.bool_]
 
 
 def shaped(table: Table, options: DataSection) -> Table:
+    """The table after comment rows, `rename`, `derive` and `ignore`."""
     table = without_comments(_renamed(table, options.rename), options)
     if not (options.derive or options.ignore):
         return table
@@ -63,7 +64,10 @@ def _renamed(table: Table, wanted: Mapping[str, str]) -> Table:
 
 
 def _value(table: Table, text: str, options: DataSection, used: Mask, key: str) -> Vector:
-    """A code for a missing value is NA, unless the expression itself names it."""
+    """Evaluates an expression of the plan's `key`. Only the rows still `used` are checked.
+
+    A code for a missing value is NA, unless the expression itself names it.
+    """
     try:
         expression = Expression.bind(parse(text), table)
         columns = dict[str, Column]()
@@ -78,25 +82,25 @@ def _value(table: Table, text: str, options: DataSection, used: Mask, key: str) 
             if key != "ignore":
                 asked = np.where(used & ~np.isin(column.values, named), column.values, np.nan)
                 refuse_codes(table, name, replace(column, values=asked), options)
-        found = expression.evaluate(columns, size=len(used))
+        result = expression.evaluate(columns, size=len(used))
     except InputError as error:
         raise InputError(f"[data] {key}: {error}") from None
-    if found.values.ndim > 1:
+    if result.values.ndim > 1:
         raise InputError(f"[data] {key}: {text} gives several columns.")
-    if not found.is_labelled and key != "ignore":
+    if not result.is_labelled and key != "ignore":
         known = np.all([~np.isnan(column.values) for column in columns.values()], axis=0)
         meant = bool(re.search(r"\bNA\b", text))
-        undefined = np.isinf(found.values) | (np.isnan(found.values) & known & (not meant))
+        undefined = np.isinf(result.values) | (np.isnan(result.values) & known & (not meant))
         if len(rows := table.row_numbers[undefined & used]):
             raise InputError(
                 f"[data] {key}: {text} is not a number in rows {listing(rows)} of {table.source}. "
                 "Say what is meant there, as in ifelse(DV > 0, log(DV), NA)."
             )
-    return found
+    return result
 
 
 def _asks_for_codes(tree: Node, name: str, column: Column) -> bool:
-    """Where no real value is below 0, WT < 0 can only be about codes such as -99."""
+    """Whether the expression is about codes such as -99: WT < 0, where no real value is below 0."""
     if column.levels is not None or (column.values < 0).any():
         return False
     for node in walk(tree):
@@ -109,19 +113,19 @@ def _asks_for_codes(tree: Node, name: str, column: Column) -> bool:
 
 
 def _condition(table: Table, text: str, options: DataSection, used: Mask) -> Mask:
-    """One that is NA does not hold."""
-    found = _value(table, text, options, used, "ignore")
-    if found.kind != "logical":
+    """The rows in which a condition of `ignore` holds. One that is NA does not."""
+    result = _value(table, text, options, used, "ignore")
+    if result.kind != "logical":
         raise InputError(f'[data] ignore: {text} is not a condition, such as "FLAG == 1".')
-    return np.asarray(found.values == 1)
+    return np.asarray(result.values == 1)
 
 
 def _derived(
     table: Table, name: str, text: str, options: DataSection, used: Mask
 ) -> "pd.Series[Any]":
-    found = _value(table, text, options, used, f"derive, {name}")
-    if not found.is_labelled:
-        return pd.Series(found.values)
-    codes = np.nan_to_num(found.values, nan=-1).astype(int)
-    labels = pd.Series(pd.Categorical.from_codes(codes, pd.Index(found.levels)))
-    return labels if found.kind == "factor" else labels.astype("string")
+    result = _value(table, text, options, used, f"derive, {name}")
+    if not result.is_labelled:
+        return pd.Series(result.values)
+    codes = np.nan_to_num(result.values, nan=-1).astype(int)
+    labels = pd.Series(pd.Categorical.from_codes(codes, pd.Index(result.levels)))
+    return labels if result.kind == "factor" else labels.astype("string")

@@ -15,7 +15,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from covstep.data.files import SAMPLE, Row, open_rows, read_transport
-from covstep.data.header import Opening
+from covstep.data.header import FirstRows
 from covstep.data.typed import with_its_type
 from covstep.errors import InputError, listing, suggestion
 from covstep.plan import DataSection
@@ -25,13 +25,14 @@ _FIRST_CHUNK = 2000
 """The rows that are read first, and decide the decimal mark."""
 _CHUNK = 300
 """The rows that are read at a time after those: few, to be freed before garbage is collected."""
-_GLUE = "\0"
+_JOINER = "\0"
 # 1,234 or 1.234 may be a thousand and more; 1,23 and 0,123 can only be decimals.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
 
 
 def fold(name: str) -> str:
+    """A name without what people do not tell apart: case, spacing and Unicode's variants."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -44,6 +45,7 @@ class Table:
     row_numbers: NDArray[np.int64]
     """Where each record stands in the source, for messages."""
     cells: Callable[[int], "pd.Series[Any]"]
+    """Gives the column at an index."""
     decimal: str | None = "."
     """None where the file gives no way to tell."""
     notes: tuple[str, ...] = ()
@@ -63,7 +65,7 @@ class Table:
         )
 
     def with_column(self, name: str, cells: "pd.Series[Any]") -> "Table":
-        """In place of the column of that name, if there is one."""
+        """The table with these cells, in place of the column of that name if there is one."""
         place = self.find(name) if self.matches(name) else len(self.names)
         names = (*self.names[:place], name, *self.names[place + 1 :])
         return replace(self, names=names, cells=lambda i: cells if i == place else self.cells(i))
@@ -74,6 +76,7 @@ class Table:
         return exact or [i for i, other in enumerate(self.names) if fold(other) == fold(name)]
 
     def find(self, name: str) -> int:
+        """The index of the one column that `name` means."""
         found = self.matches(name)
         if not found:
             hint = suggestion(name, filter(None, self.names))
@@ -87,6 +90,7 @@ class Table:
     def from_frame(
         cls, frame: pd.DataFrame, source: str = "the data", given: Sequence[str] = ()
     ) -> "Table":
+        """A DataFrame as a table. `given` are names to use in place of its own."""
         _check_size(source, len(frame))
         names = tuple(str(name).strip() for name in given or frame.columns)
         if len(names) != frame.shape[1]:
@@ -98,58 +102,76 @@ class Table:
 
     @classmethod
     def read(cls, path: Path, options: DataSection, may_be_empty: bool = False) -> "Table":
+        """Reads a text file, a workbook or a SAS transport file."""
         if path.suffix.lower() == ".xpt":
             return cls.from_frame(read_transport(path, options), str(path), options.names)
-        with open_rows(path, options) as (every_row, separator):
-            rows = (row for row in every_row if any(row[1]))
-            sample = list(islice(rows, SAMPLE))
-            notes = list[str]()
-            opening = Opening(path, sample, separator)
-            if names := options.names:
-                start = opening.first_record()
-            else:
-                start, names = opening.header()
-                if opening.holds_units(start := start + 1):
-                    notes.append(f"Row {sample[start][0]} holds units, and is skipped.")
-                    start += 1
-            records: Iterator[Row] = chain(sample[start:], rows)
-            if mark := options.comment or (options.names and "#"):
-                records = _uncommented(records, mark, notes)
-            if options.names:
-                records = _positional(path, records, len(names), notes)
-            else:
-                records = _records(path, records, names, separator)
-            # Joined chunks take about the file's size in memory; lists of cells, ten times that.
-            columns: list[list[str]] = [[] for _ in names]
-            numbers: list[int] = []
-            marks: Counter[str] = Counter()
-            while chunk := list(islice(records, _CHUNK if numbers else _FIRST_CHUNK)):
-                numbers += [number for number, _ in chunk]
-                _check_size(str(path), len(numbers))
-                marks = marks or _decimal_marks(chunk)
-                for column, cells in zip(columns, zip(*(cells for _, cells in chunk))):
-                    column.append(_GLUE.join(cells))
-                    if column[-1].count(_GLUE) >= len(chunk):
-                        raise InputError(f"{path} is damaged: it holds NUL characters.")
+        notes = list[str]()
+        with open_rows(path, options) as (rows, separator):
+            names, records = _header_and_records(path, rows, separator, options, notes)
+            columns, numbers, marks = _joined_columns(path, records, len(names))
         if not may_be_empty:
             _check_size(str(path), len(numbers))
 
         # A column is mostly asked for several times in a row.
         @lru_cache(1)
         def cells_of(index: int) -> "pd.Series[Any]":
-            cells = np.fromiter(_GLUE.join(columns[index]).split(_GLUE), object, len(numbers))
+            cells = np.fromiter(_JOINER.join(columns[index]).split(_JOINER), object, len(numbers))
             return pd.Series(cells, dtype=object, copy=False)
 
-        likeliest = marks.most_common(1)[0][0] if marks else None if separator == ";" else "."
-        decimal = options.decimal or likeliest if separator else "."
-        return cls(
-            str(path),
-            tuple(names),
-            np.array(numbers, dtype=np.int64),
-            cells_of,
-            decimal,
-            tuple(notes),
-        )
+        decimal = options.decimal or _likeliest_mark(marks, separator)
+        row_numbers = np.array(numbers, dtype=np.int64)
+        return cls(str(path), tuple(names), row_numbers, cells_of, decimal, tuple(notes))
+
+
+def _header_and_records(
+    path: Path, rows: Iterator[Row], separator: str | None, options: DataSection, notes: list[str]
+) -> tuple[list[str], Iterator[Row]]:
+    """The columns' names, and the rows that are records. What is skipped goes into `notes`."""
+    rows = (row for row in rows if any(row[1]))
+    sample = list(islice(rows, SAMPLE))
+    first_rows = FirstRows(path, sample, separator)
+    if names := options.names:
+        start = first_rows.first_record()
+    else:
+        header, names = first_rows.header()
+        start = header + 1
+        if first_rows.holds_units(start):
+            notes.append(f"Row {sample[start][0]} holds units, and is skipped.")
+            start += 1
+    records: Iterator[Row] = chain(sample[start:], rows)
+    if mark := options.comment or (options.names and "#"):
+        records = _uncommented(records, mark, notes)
+    if options.names:
+        return names, _positional(path, records, len(names), notes)
+    return names, _records(path, records, names, separator)
+
+
+def _joined_columns(
+    path: Path, records: Iterator[Row], width: int
+) -> tuple[list[list[str]], list[int], Counter[str]]:
+    """Each column as chunks of joined cells, the rows' numbers, and the decimal marks seen.
+
+    Joined chunks take about the file's size in memory. Lists of cells would take ten times that.
+    """
+    columns: list[list[str]] = [[] for _ in range(width)]
+    numbers: list[int] = []
+    marks: Counter[str] = Counter()
+    while chunk := list(islice(records, _CHUNK if numbers else _FIRST_CHUNK)):
+        numbers += [number for number, _ in chunk]
+        _check_size(str(path), len(numbers))
+        marks = marks or _decimal_marks(chunk)
+        for column, cells in zip(columns, zip(*(cells for _, cells in chunk))):
+            column.append(_JOINER.join(cells))
+            if column[-1].count(_JOINER) >= len(chunk):
+                raise InputError(f"{path} is damaged: it holds NUL characters.")
+    return columns, numbers, marks
+
+
+def _likeliest_mark(marks: Counter[str], separator: str | None) -> str | None:
+    """The decimal mark. A workbook's numbers have a point, and semicolons go with either."""
+    if separator and marks:
+        return marks.most_common(1)[0][0]
+    return None if separator == ";" else "."
 
 
 def _check_size(source: str, rows: int) -> None:
@@ -160,7 +182,7 @@ def _check_size(source: str, rows: int) -> None:
 
 
 def _positional(path: Path, rows: Iterator[Row], width: int, notes: list[str]) -> Iterator[Row]:
-    """As NONMEM reads them: short rows end in missing values, and further cells are not used."""
+    """Rows as NONMEM reads them: short ones end in missing values, and further cells are cut."""
     short = []
     long = 0
     widest = 0
@@ -181,7 +203,7 @@ def _positional(path: Path, rows: Iterator[Row], width: int, notes: list[str]) -
 
 
 def _uncommented(rows: Iterator[Row], mark: str, notes: list[str]) -> Iterator[Row]:
-    """NONMEM's IGNORE=C. Its @ stands for any letter."""
+    """The rows that do not begin with `mark`, as in NONMEM's IGNORE=C. @ is any letter."""
     skipped = []
     start = re.compile(r"[^\W\d_]|[#@]" if mark == "@" else re.escape(mark))
     for number, cells in rows:
@@ -196,6 +218,7 @@ def _uncommented(rows: Iterator[Row], mark: str, notes: list[str]) -> Iterator[R
 def _records(
     path: Path, rows: Iterator[Row], names: list[str], separator: str | None
 ) -> Iterator[Row]:
+    """The rows, each with a cell for every name. One that may have shifted is refused."""
     width = len(names)
     # A sheet leaves out empty cells at the end of a row; in text, a short row may have shifted.
     needed = max(i for i, name in enumerate(names) if name) + 1 if separator else 0
@@ -219,7 +242,7 @@ def _records(
 
 
 def _decimal_marks(rows: Sequence[Row]) -> Counter[str]:
-    """How many distinct numbers show each. They are not all counted where there is no comma."""
+    """How many distinct numbers show each mark. With no comma in sight, the first decides."""
     cells = list(chain.from_iterable(row for _, row in rows))
     contested = "," in "".join(cells)
     plain = (cell for cell in (set(cells) if contested else cells) if "." in cell or "," in cell)

@@ -1,1 +1,1 @@
-"""The terminal, figures and the report, from a record alone. No backend is named here."""
+"""The terminal, figures and the report, from a result alone. No backend is named here."""

@@ -15,7 +15,7 @@ _NOTABLE = ("added", "removed", "undecided")
 
 
 def records(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    """With None for what is missing."""
+    """A table's rows as dicts, with None for what is missing."""
     cells = table.to_numpy(dtype=object, copy=True)
     cells[pd.isna(cells)] = None
     names = list(table.columns)
@@ -25,7 +25,11 @@ def records(table: pd.DataFrame) -> list[dict[Any, Any]]:
 def extremes(
     rows: Sequence[R], file: str, of: str = "effect", by: str = "value"
 ) -> tuple[list[R], str]:
-    """Of a factor with many levels only the lowest and highest, and a sentence that says so."""
+    """The rows, with only the lowest and highest of a factor that has many levels.
+
+    Also gives a sentence that says so. Rows are grouped by the column `of`, and ranked `by`
+    another.
+    """
     groups = defaultdict(list)
     hidden = set[int]()
     sentences = []

@@ -34,7 +34,7 @@ class Chapter:
     """One analysis in the terminal and in the report."""
 
     needs: str | None = None
-    """It is left out where the record lacks this table."""
+    """It is left out where the result lacks this table."""
     lines: Callable[[SearchResult], Iterable[Line | Grid]] = lambda result: ()
     template: str | None = None
     """In reporting/templates. It gets `r`, and `rows(name)` for any table."""

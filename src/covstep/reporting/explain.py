@@ -5,7 +5,7 @@ from typing import Any
 
 from covstep.errors import InputError, listing, suggestion
 from covstep.reporting.numbers import format_number, format_p, format_test
-from covstep.results.search_result import Declared, SearchResult
+from covstep.results.search_result import DeclaredEffect, SearchResult
 from covstep.rules.effects import split_names
 
 Row = Mapping[Hashable, Any]
@@ -27,6 +27,7 @@ def explain(result: SearchResult, name: str) -> str:
 
 
 def _evidence(row: Row) -> str:
+    """A comparison's figures in words, to stand before its decision."""
     if row["decision"] == "skipped":
         return f"predicted drop in -2 loglik {row['predicted']:.2f}; "
     if row["decision"] == "undecided":
@@ -38,7 +39,8 @@ def _evidence(row: Row) -> str:
     return f"drop in -2 loglik {row['statistic']:.2f} on {row['df']} df, p = {p} by {test}; "
 
 
-def _why(result: SearchResult, effect: Declared, rows: Sequence[Row]) -> str:
+def _why(result: SearchResult, effect: DeclaredEffect, rows: Sequence[Row]) -> str:
+    """The one reason that the effect is in the final model, or out of it."""
     present = {*result.selected, *result.forced}
     if effect.forced:
         return "it is forced into every model, and never tested"

@@ -46,7 +46,7 @@ def figures(result: SearchResult, chapters: Iterable[Chapter]) -> dict[str, Figu
 
 
 def as_data_url(figure: Figure) -> str:
-    """SVG in an <img>: sharp in print, and a browser runs nothing that is inside it."""
+    """The figure as SVG for an <img>: sharp in print, and a browser runs nothing inside it."""
     buffer = io.BytesIO()
     with _settings():
         figure.savefig(buffer, format="svg", dpi=130, metadata={"Date": None, "Creator": None})

@@ -1,5 +1,6 @@
 """Forest plots: rows of contrasts, each with a second interval beside it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from covstep.plan import band_scale
 from covstep.reporting.abridging import extremes, records
 from covstep.reporting.numbers import format_interval
-from covstep.reporting.style import BLUE, GREY, beside, key, listed, room
+from covstep.reporting.style import BLUE, GREY, label_rows, legend, margin_for, row_plot
 from covstep.results.search_result import SearchResult
 
 PER_FIGURE = 24
@@ -21,6 +22,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def forest(result: SearchResult) -> list[Figure]:
+    """The final model's contrasts, with the adjusted and the plain interval of each."""
     rows = result.table("contrasts")
     if result.intervals == "plain":
         known = rows["adjusted_low"].notna()
@@ -38,9 +40,13 @@ def forest(result: SearchResult) -> list[Figure]:
 def draw(
     result: SearchResult, table: pd.DataFrame, second: np.ndarray, names: tuple[str, str]
 ) -> list[Figure]:
-    """`second` holds a value, low and high for each row, or NaN. Each scale has its own figures."""
+    """Forest plots of a table of contrasts, with ratios and differences apart.
+
+    `second` is by (row, 3): a value, low and high to show beside each, or NaN. `names` are the
+    legend's for the two.
+    """
     shown, _ = extremes([row | {"second": own} for row, own in zip(records(table), second)], "")
-    found = []
+    figures = []
     for scale in sorted({row["scale"] for row in shown}):
         rows = [row for row in shown if row["scale"] == scale]
         band = result.band if result.band and band_scale(result.band) == scale else None
@@ -52,14 +58,15 @@ def draw(
             limits = _limits(*_intervals(rows), np.array(band or [0]))
             what = result.labels.get("difference")
             title = f"Change in {what}" if what else "Change from the reference"
-        size = -(-len(rows) // -(-len(rows) // PER_FIGURE))
+        pages = math.ceil(len(rows) / PER_FIGURE)
+        size = math.ceil(len(rows) / pages)
         for first in range(0, len(rows), size):
             figure, axes = _figure(rows[first : first + size], limits, names)
             axes.set_xlabel(title)
             if band:
                 axes.axvspan(*band, color="#e8eef6", zorder=0)
-            found.append(figure)
-    return found
+            figures.append(figure)
+    return figures
 
 
 def _intervals(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -72,8 +79,10 @@ def _figure(rows: Rows, limits: np.ndarray, names: tuple[str, str]) -> tuple[Fig
     paired = not np.isnan(other).all()
     is_ratio = rows[0]["scale"] == "ratio"
     texts = [f"{format_interval(*x)} {row['verdict']}".strip() for x, row in zip(own, rows)]
-    figure, axes = listed([row["label"] for row in rows], 0.3, room(texts), 0.1 + 0.25 * paired)
-    beside(axes, texts, 1)
+    figure, axes = row_plot(
+        [row["label"] for row in rows], 0.3, margin_for(texts), 0.1 + 0.25 * paired
+    )
+    label_rows(axes, texts, 1)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if is_ratio:
         axes.set_xscale("log")
@@ -86,12 +95,15 @@ def _figure(rows: Rows, limits: np.ndarray, names: tuple[str, str]) -> tuple[Fig
     place = np.arange(len(rows))
     dots = _bars(axes, place - 0.12 * paired, own, limits, BLUE, names[0])
     if paired:
-        key(figure, dots + _bars(axes, place + 0.2, other, limits, GREY, names[1]))
+        legend(figure, dots + _bars(axes, place + 0.2, other, limits, GREY, names[1]))
     return figure, axes
 
 
 def _limits(own: np.ndarray, other: np.ndarray, band: np.ndarray) -> np.ndarray:
-    """A marginal effect's interval can be so wide that it would flatten all the others."""
+    """The axis's limits.
+
+    A marginal effect's interval is cut short, or it would flatten the rest.
+    """
     every = np.concatenate([own, other])
     widths = every[:, 2] - every[:, 1]
     slack = 2 * np.fmin(*widths.reshape(2, -1))
@@ -106,6 +118,7 @@ def _limits(own: np.ndarray, other: np.ndarray, band: np.ndarray) -> np.ndarray:
 def _bars(
     axes: Axes, place: np.ndarray, rows: np.ndarray, limits: np.ndarray, colour: str, name: str
 ) -> list[Line2D]:
+    """Draws intervals, with an arrow where one passes the limits. Gives their legend's handle."""
     value, low, high = np.clip(rows, *limits).T
     gaps = np.full(len(rows), np.nan)
     axes.plot(np.column_stack([low, high, gaps]).ravel(), place.repeat(3), color=colour)

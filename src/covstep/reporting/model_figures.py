@@ -1,5 +1,6 @@
 """Figures of the final model."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -46,6 +47,7 @@ def _against(
     bold: Collection[str],
     with_base: bool,
 ) -> Figure:
+    """One random effect against each covariate, with its trend in the base model too."""
     values = effects.pivot(index="level", columns="model", values="value").dropna()
     final = values["final"].to_numpy()
     panels = []
@@ -60,7 +62,7 @@ def _against(
     up = Scale.over(np.concatenate([y for _, lines in panels for _, y in lines.values()]))
 
     across = min(4, len(columns))
-    down = -(-len(columns) // across)
+    down = math.ceil(len(columns) / across)
     step = (WIDTH - 0.75) / across
     lattice = Lattice(0.1 + 1.6 * down)
     lattice.text(0.1, 0.8 * down + 0.2, label(term, 24), rotation=90)
@@ -81,7 +83,7 @@ def _positions(covariate: pd.DataFrame, kept: np.ndarray) -> tuple[np.ndarray, n
         return x, x, Scale.over(x)
     x, levels = pd.factorize(covariate["level"].to_numpy()[kept], sort=True)
     shown = x + np.random.default_rng(0).uniform(-0.15, 0.15, len(x))
-    places = range(0, len(levels), 1 if len(levels) < 7 else -(-len(levels) // 4))
+    places = range(0, len(levels), 1 if len(levels) < 7 else math.ceil(len(levels) / 4))
     return x, shown, Scale.over(shown, {i: label(levels[i], 24 // len(places)) for i in places})
 
 
@@ -97,7 +99,7 @@ def _trend(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def residuals(result: SearchResult) -> list[Figure]:
-    """Pooled, endpoints of different sizes would line up and flatter the fit."""
+    """Goodness-of-fit plots for each endpoint. Pooled, endpoints would flatter the fit."""
     drawn = result.residuals[["population", "individual", "standardised"]].to_numpy()
     table = result.residuals.iloc[np.flatnonzero(np.isfinite(drawn).all(axis=1))]
     endpoints = table.groupby("endpoint", sort=False)

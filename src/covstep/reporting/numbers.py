@@ -6,7 +6,7 @@ from typing import Any
 
 
 def format_p(log10_p: float | None) -> str:
-    """From the logarithm, so that it is right where p itself underflows."""
+    """A p-value from its logarithm, so that it is right where p itself underflows."""
     if log10_p is None or math.isnan(log10_p):
         return ""
     if log10_p > -4:

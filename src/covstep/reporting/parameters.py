@@ -21,7 +21,9 @@ def in_natural_units(row: Row, bootstrap: Row | None) -> Row:
     ends |= {f"bootstrap_{key}": bootstrap and bootstrap[key] for key in ("low", "high")}
     relative = se / abs(value) if se and value else None
     is_cv = row["kind"] == "variance" and scale == "log"
-    back: Any = _BACK.get(scale, float) if row["kind"] != "variance" else _cv if is_cv else float
+    back: Any = _BACK.get(scale, float)
+    if row["kind"] == "variance":
+        back = _cv if is_cv else float
     if se and scale in _BACK and row["kind"] != "variance":
         relative = se * (1 if scale == "log" else 1 - expit(value))
     with np.errstate(over="ignore"):

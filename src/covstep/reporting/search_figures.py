@@ -1,5 +1,6 @@
 """Figures of the search itself."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from covstep.reporting.style import BLUE, GREY, MOST_ROWS, ORANGE, WIDTH, canvas, key, listed
+from covstep.reporting.style import BLUE, GREY, MOST_ROWS, ORANGE, WIDTH, canvas, legend, row_plot
 from covstep.results.search_result import SearchResult
 from covstep.rules.tests import step_test
 
@@ -23,14 +24,15 @@ _MARKS = {
 
 
 def path(result: SearchResult) -> Figure | None:
+    """-2 loglik after each move."""
     if not result.path:
         return None
     tests = result.comparisons
     deviances = -2 * np.array(result.path_logliks)
     moved = tests["step"][tests["decision"].isin(("added", "removed"))]
     names = ["start", *(f"{move} ({step})" for move, step in zip(result.path, moved))]
-    every = -(-len(names) // MOST_ROWS)
-    figure, axes = listed([name * (i % every == 0) for i, name in enumerate(names)], 0.2 / every)
+    every = math.ceil(len(names) / MOST_ROWS)
+    figure, axes = row_plot([name * (i % every == 0) for i, name in enumerate(names)], 0.2 / every)
     places = np.arange(len(names))
     signs = np.array([name[0] for name in names])
     axes.plot(deviances, places, ".-", color=GREY)
@@ -43,13 +45,14 @@ def path(result: SearchResult) -> Figure | None:
 
 
 def support(result: SearchResult) -> Figure | None:
+    """A heat map of each effect's evidence at each step."""
     needed = "level" if step_test(result.rules).has_level else "statistic"
     tests = result.comparisons.dropna(subset=needed)
     if tests.empty:
         return None
     order = [*(move[1:] for move in result.path), *tests.sort_values("log10_p")["effect"].unique()]
     names = list(dict.fromkeys(order))[:MOST_ROWS]
-    figure, axes = listed(names, 0.2, top=0.35, bold=result.selected)
+    figure, axes = row_plot(names, 0.2, top=0.35, bold=result.selected)
     rows = tests["effect"].map({name: index for index, name in enumerate(names)}).to_numpy()
     columns = ("step", "log10_p", "level", "statistic", "critical_drop", "decision")
     steps, log_p, levels, drops, needs, decisions = (tests[name].to_numpy() for name in columns)
@@ -71,11 +74,12 @@ def support(result: SearchResult) -> Figure | None:
     axes.set(xlabel="Step", xlim=(0.5, steps.max() + 0.5))
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.spines[:].set_visible(False)
-    key(figure, keys)
+    legend(figure, keys)
     return figure
 
 
 def criterion(result: SearchResult) -> Figure | None:
+    """For best subset, the criterion of the best model of each size."""
     if result.subsets.empty:
         return None
     figure, axes = canvas(2.4)
@@ -91,6 +95,7 @@ def criterion(result: SearchResult) -> Figure | None:
 
 
 def predictions(result: SearchResult) -> Figure | None:
+    """For the shortcut, real drops against predicted ones."""
     tests = result.comparisons.dropna(subset=["predicted", "statistic"])
     if tests.empty:
         return None

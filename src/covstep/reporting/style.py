@@ -36,29 +36,31 @@ SETTINGS: Any = {
 def canvas(
     height: float, width: float = WIDTH, left: float = 0.9, right: float = 0.15, top: float = 0.1
 ) -> tuple[Figure, Axes]:
-    """`height` is that of the plot. Its axis label has room beneath."""
+    """A figure with one plot. `height` is the plot's, and the rest are margins, all in inches."""
     figure = Figure((width, whole := top + height + 0.55))
     box = left / width, 0.55 / whole, 1 - (left + right) / width, height / whole
     return figure, figure.add_axes(box)
 
 
-def listed(
+def row_plot(
     names: Sequence[str],
     each: float,
     right: float = 0.15,
     top: float = 0.1,
     bold: Iterable[str] = (),
 ) -> tuple[Figure, Axes]:
-    """A plot with a row for each name, from 0 at the top."""
+    """A plot with a row for each name, from 0 at the top. Each row is `each` inches high."""
     texts = list(map(label, names))
     heavy = set(bold)
-    figure, axes = canvas(each * len(texts), left=room(texts, bool(heavy)), right=right, top=top)
+    figure, axes = canvas(
+        each * len(texts), left=margin_for(texts, bool(heavy)), right=right, top=top
+    )
     axes.set(ylim=(len(texts) - 0.5, -0.5), yticks=[])
-    beside(axes, texts, 0, ["bold" if name in heavy else "normal" for name in names])
+    label_rows(axes, texts, 0, ["bold" if name in heavy else "normal" for name in names])
     return figure, axes
 
 
-def beside(axes: Axes, texts: Sequence[str], side: int, weights: Sequence[str] = ()) -> None:
+def label_rows(axes: Axes, texts: Sequence[str], side: int, weights: Sequence[str] = ()) -> None:
     """Rows' labels, on the left (0) or right (1). As ticks they would take four times as long."""
     moved = offset_copy(axes.get_yaxis_transform(), axes.figure, 0.17 * side - 0.07)  # type: ignore[arg-type]
     for row, (text, weight) in enumerate(zip(texts, weights or ["normal"] * len(texts))):
@@ -66,20 +68,21 @@ def beside(axes: Axes, texts: Sequence[str], side: int, weights: Sequence[str] =
         axes.text(side, row, text, transform=moved, ha=align, va="center", weight=weight)
 
 
-def room(texts: Sequence[str], bold: bool = False) -> float:
-    """The margin that they need."""
+def margin_for(texts: Sequence[str], bold: bool = False) -> float:
+    """The margin in inches that these labels need."""
     font = FontProperties(size=9, weight="bold" if bold else "normal")
     longest = sorted(texts, key=len)[-5:]
     sizes = (text_to_path.get_text_width_height_descent(text, font, False) for text in longest)
     return min(0.2 + max(size[0] for size in sizes) / 68, 3.6)
 
 
-def key(figure: Figure, handles: Sequence[Artist]) -> None:
+def legend(figure: Figure, handles: Sequence[Artist]) -> None:
     """A legend along the top, in a margin of 0.35."""
     look: dict[str, Any] = {"frameon": False, "columnspacing": 1, "handletextpad": 0.1}
     figure.legend(handles=handles, loc="upper center", ncols=len(handles), borderpad=0, **look)
 
 
 def label(text: str, most: int = 48) -> str:
+    """A user's text, cut to fit and without control characters."""
     text = "".join(c if c.isprintable() else " " for c in text)
     return text if len(text) <= most else text[: most - 1] + "…"

@@ -1,1 +1,1 @@
-"""What a search found: its record, its tables, and the folder that stores them."""
+"""What a search found: its result, its tables, and the folder that stores them."""

@@ -19,7 +19,7 @@ from covstep.results.intervals import (
 from covstep.results.tables import Row
 from covstep.rules.fit import Fit
 from covstep.rules.quadratic import Floats
-from covstep.rules.replay import Finished
+from covstep.rules.replay import FinishedSearch
 from covstep.rules.selection import Selection, reduced_df
 from covstep.rules.truncated import Truncated
 
@@ -27,7 +27,7 @@ _COLUMNS = ("adjusted_low", "median_unbiased", "adjusted_high")
 
 
 class _Part(NamedTuple):
-    """The part of an estimate or contrast that the search answers to."""
+    """The part of an estimate or contrast that rests on the selected coefficients."""
 
     slopes: Mapping[str, float]
     """By selected coefficient."""
@@ -40,7 +40,10 @@ class _Part(NamedTuple):
     def of(
         cls, weights: Mapping[str, float], covariance: pd.DataFrame, selected: list[str]
     ) -> Self:
-        """With base parameters in it, that is a contrast's regression on the `selected`."""
+        """For the contrast with these `weights` on the estimates.
+
+        If it holds base parameters too, the part is its regression on the `selected` coefficients.
+        """
         names = list(covariance.index)
         matrix = covariance.to_numpy()
         vector = np.array([weights.get(name, 0.0) for name in names])
@@ -54,10 +57,14 @@ class _Part(NamedTuple):
 
 
 class Adjuster:
-    """Without a `search` to replay, the rows of selected effects are labelled unadjusted."""
+    """Gives the final model's rows their intervals by selective inference.
+
+    See rules/selection.py. Without a `search` to replay, the rows of selected effects are labelled
+    unadjusted.
+    """
 
     def __init__(
-        self, summary: Summary, fit: Fit, search: Finished | None, report: ReportSection
+        self, summary: Summary, fit: Fit, search: FinishedSearch | None, report: ReportSection
     ) -> None:
         self._summary = summary
         self._fit = fit
@@ -66,10 +73,16 @@ class Adjuster:
         self._regions: dict[tuple[str, float, bytes], Floats | None] = {}
 
     def estimates(self) -> list[Row]:
-        return [self._headed(self._estimate(estimate)) for estimate in self._summary.estimates]
+        return [
+            self._with_first_interval(self._estimate(estimate))
+            for estimate in self._summary.estimates
+        ]
 
     def contrasts(self) -> list[Row]:
-        rows = (self._headed(self._contrast(contrast)) for contrast in self._summary.contrasts)
+        rows = (
+            self._with_first_interval(self._contrast(contrast))
+            for contrast in self._summary.contrasts
+        )
         return [with_verdict(row, self._report.band) for row in rows]
 
     def _estimate(self, estimate: Estimate) -> Row:
@@ -78,11 +91,11 @@ class Adjuster:
             return row
         student = Student.of(estimate, self._fit)
         part = _Part({estimate.name: 1.0}, estimate.se)
-        if found := self._truncated(estimate.effect, part, student):
+        if distribution := self._truncated(estimate.effect, part, student):
             se = estimate.se * student.inflation
-            row |= zip(_COLUMNS, estimate.value + se * found.quantiles)
+            row |= zip(_COLUMNS, estimate.value + se * distribution.quantiles)
             if row["null"] is not None:
-                row["adjusted_p_value"] = found.p_value((row["null"] - estimate.value) / se)
+                row["adjusted_p_value"] = distribution.p_value((row["null"] - estimate.value) / se)
         return row
 
     def _contrast(self, contrast: Contrast) -> Row:
@@ -94,9 +107,10 @@ class Adjuster:
         selected = [e.name for e in summary.estimates if e.se and e.effect in self._fit.model]
         part = _Part.of(contrast.weights, summary.covariance, selected)
         student = Student.of(contrast, self._fit)
-        if found := self._truncated(contrast.effect, part, student):
+        if distribution := self._truncated(contrast.effect, part, student):
             row |= zip(
-                _COLUMNS, (at_errors(contrast, student.inflation * x) for x in found.quantiles)
+                _COLUMNS,
+                (at_errors(contrast, student.inflation * x) for x in distribution.quantiles),
             )
         return row
 
@@ -119,8 +133,8 @@ class Adjuster:
         spans = np.sort(spans * multiple * line.se / (part.se * student.inflation))
         return Truncated.bounded(spans, reduced_df(search, effect, student.df), student.quantile)
 
-    def _headed(self, row: Row) -> Row:
-        """With the interval that the plan puts first as `low`, `high` and `p_value`."""
+    def _with_first_interval(self, row: Row) -> Row:
+        """The row, with the interval that the plan puts first as `low`, `high` and `p_value`."""
         if self._report.intervals == "plain" or "interval" not in row:
             return row
         if "median_unbiased" in row:

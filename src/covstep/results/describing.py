@@ -19,6 +19,7 @@ MOST_PAIRED = 200
 
 
 def endpoints(problem: Problem) -> Iterator[Row]:
+    """The rows of endpoints.csv: how many subjects and observations each has."""
     if not (records := problem.records):
         return
     column = problem.endpoints
@@ -29,6 +30,7 @@ def endpoints(problem: Problem) -> Iterator[Row]:
 
 
 def by_subject(records: Records, names: Sequence[str]) -> pd.DataFrame:
+    """subjects.csv: each subject's median or commonest level of each covariate."""
     subjects = np.array(records.subjects.levels, dtype=object)
     values = np.array([records.by_subject(name) for name in names]).reshape(-1, len(subjects))
     labels = np.full(values.shape, "", dtype=object)
@@ -47,7 +49,7 @@ def by_subject(records: Records, names: Sequence[str]) -> pd.DataFrame:
 
 
 def covariates(records: Records, names: Sequence[str]) -> Iterator[Row]:
-    """Over subjects. One whose level changes counts in each that it has."""
+    """The rows of covariates.csv, over subjects. One whose level changes counts in each."""
     for name in names:
         row = {"covariate": name, "time_varying": records.varies_within_subjects(name)}
         if levels := records.columns[name].levels:
@@ -61,7 +63,7 @@ def covariates(records: Records, names: Sequence[str]) -> Iterator[Row]:
 
 
 def pairs(records: Records, names: Sequence[str]) -> pd.DataFrame:
-    """Their correlations over records."""
+    """correlations.csv: each pair of covariates' correlation over records."""
     shown = np.array(names[:MOST_PAIRED], dtype=object)
     first, second = np.triu_indices(len(shown), 1)
     r = correlations(records, list(shown))[first, second]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from covstep.data.digest import digest
 from covstep.errors import InputError, SearchError, listing
-from covstep.running.driver import load_fit
+from covstep.running.codecs import load_fit
 from covstep.running.journal import Journal
 
 JOURNAL = "journal.sqlite"
@@ -17,6 +17,7 @@ class Folder:
     """A run folder, held open and locked through its journal."""
 
     def __init__(self, path: Path, will_write: Iterable[str], durable: bool = True) -> None:
+        """Opens the folder, and refuses it if a file that we `will_write` is someone else's."""
         self.path = path
         names = list(will_write)
         try:
@@ -36,6 +37,7 @@ class Folder:
         self.journal.close()
 
     def _is_ours(self, name: str, written: Mapping[str, dict[str, str]]) -> bool:
+        """Whether the file is there just as covstep wrote it."""
         path = self.path / name
         return name in written and path.is_file() and digest(path.read_bytes()) in written[name]
 
@@ -75,6 +77,7 @@ class Folder:
         return self.journal.all("file", dict)
 
     def refuse_inputs(self, inputs: Iterable[Path]) -> None:
+        """Refuses a plan that reads one of this folder's own outputs."""
         ours = {os.path.realpath(self.path / name) for name in self._written()}
         for path in (path for path in inputs if os.path.realpath(path) in ours):
             raise InputError(

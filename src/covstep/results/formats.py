@@ -1,4 +1,4 @@
-"""A record as the files of a run folder, and back, for every format so far."""
+"""A search's result as the files of a run folder, and back, for every format so far."""
 
 import json
 import math
@@ -28,6 +28,7 @@ _OUTCOME = TypeAdapter(Outcome)
 
 
 def as_files(result: SearchResult) -> dict[str, bytes]:
+    """By name, the content of every file of the run folder but the report."""
     files = {
         f"{name}.csv": result.files.get(f"{name}.csv") or to_csv(result.tables[name])
         for name in result.tables
@@ -48,7 +49,7 @@ def as_files(result: SearchResult) -> dict[str, bytes]:
 
 
 def _as_written(name: str, content: bytes) -> bytes:
-    """Git and mail programs change the line ends of text, which changes nothing in it."""
+    """A file with its line ends as we wrote them. Git and mail programs change those."""
     return content.replace(b"\r\n", b"\n") if name.endswith((".csv", ".R")) else content
 
 
@@ -87,9 +88,10 @@ def _replay_plan(result: SearchResult) -> bytes:
     return tomli_w.dumps(plan).encode()
 
 
-def table_sources(
+def table_builders(
     files: Mapping[str, bytes], schemas: Mapping[str, Schema], folder: Path = Path()
 ) -> dict[str, TableBuilder]:
+    """For each CSV among the files, a function that reads it when it is first needed."""
     names = {name.removesuffix(".csv"): name for name in files if name.endswith(".csv")}
     return {
         table: partial(read_csv, files[name], schemas.get(table, {}), folder / name)
@@ -97,8 +99,11 @@ def table_sources(
     }
 
 
-def read_record(folder: Path, schemas: Mapping[str, Schema]) -> SearchResult:
-    """Every file is read now, so that a later run in the folder cannot get mixed in."""
+def read_result(folder: Path, schemas: Mapping[str, Schema]) -> SearchResult:
+    """The result in a run folder, with each file checked against its digest.
+
+    Every file is read now, so that a later run in the folder cannot get mixed in.
+    """
     path = folder / RESULT
     if not path.is_file():
         raise InputError(f"{folder} holds no finished run: {RESULT} is missing.")
@@ -127,7 +132,7 @@ def read_record(folder: Path, schemas: Mapping[str, Schema]) -> SearchResult:
             damaged[name] = "is not as this run wrote it"
         else:
             files[name] = content
-    sources = table_sources(files, schemas, folder)
+    sources = table_builders(files, schemas, folder)
     for name in (name for name in damaged if name.endswith(".csv")):
         sources[name.removesuffix(".csv")] = partial(_refuse, folder / name, damaged[name])
     exports = {name: content for name, content in files.items() if name[:-4] not in schemas}
@@ -152,7 +157,10 @@ def _refuse(path: Path, problem: str) -> pd.DataFrame:
 
 
 def _format_1_digests(folder: Path, summary: Mapping[str, Any]) -> dict[str, str | None]:
-    """Format 1 kept them in the journal alone, and listed only some of its tables."""
+    """The files' digests, which format 1 kept in the journal alone.
+
+    Its result.json lists only some of its tables.
+    """
     listed = [*summary["tables"], *(["method_effects"] if "methods" in summary["tables"] else [])]
     found: dict[str, str | None] = dict.fromkeys(f"{name}.csv" for name in listed)
     for name, plans in peek(folder / JOURNAL, "file").items():

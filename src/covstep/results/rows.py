@@ -74,7 +74,7 @@ def fit_rows(fits: Iterable[Fit], space: Space) -> Iterator[Row]:
 
 
 def _strata(fit: Fit, space: Space) -> Row:
-    """One number for each of `effects`, in its order."""
+    """The cells of `units` and `residual_df`: one number for each of `effects`, in its order."""
     known = list(map(fit.strata.get, space.ordered(fit.model))) if fit.strata else []
     return {
         "units": " ".join([repr(float(one.units)) if one else "NA" for one in known]),
@@ -105,6 +105,6 @@ def subset_rows(trace: Trace, space: Space) -> Iterator[Row]:
 
 def prediction_rows(trace: Trace, space: Space) -> Iterator[Row]:
     rows = (row for step in trace.steps for row in step.comparisons)
-    guesses = {(row.given, row.effect): row.prediction for row in rows if row.prediction}
-    for (given, effect), guess in guesses.items():
-        yield {"given": space.label(given), "effect": effect, **vars(guess)}
+    predictions = {(row.given, row.effect): row.prediction for row in rows if row.prediction}
+    for (given, effect), prediction in predictions.items():
+        yield {"given": space.label(given), "effect": effect, **vars(prediction)}

@@ -26,7 +26,7 @@ class Diagnostic:
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredEffect:
     """An effect as the plan resolved it."""
 
     name: str
@@ -67,7 +67,7 @@ class Outcome:
     rules: Rules
     start: list[str]
     exclusive: list[list[str]]
-    effects: list[Declared]
+    effects: list[DeclaredEffect]
     versions: dict[str, str]
     digests: dict[str, str]
     plan_digest: str
@@ -79,7 +79,7 @@ class Outcome:
     """Effects that earlier plans in the run folder tested, and this one lacks."""
     band: tuple[float, float] | None = None
     intervals: Intervals = "adjusted"
-    """Which come first."""
+    """Which intervals come first."""
     ofv_offset: float | None = None
     plan: str = ""
     provenance: dict[str, str] = field(default_factory=dict)

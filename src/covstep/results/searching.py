@@ -1,4 +1,4 @@
-"""From a job to the record of its search."""
+"""Running a job's search, and making its outcome and tables."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +12,11 @@ from covstep.adapter.fitter import Examiner, Fitter
 from covstep.results import describing, rows
 from covstep.results.adjusted import Adjuster
 from covstep.results.intervals import plain_estimate
-from covstep.results.search_result import Declared, Outcome
+from covstep.results.search_result import DeclaredEffect, Outcome
 from covstep.results.tables import TableBuilder
 from covstep.rules.effects import BASE, Model
 from covstep.rules.fit import Fit
-from covstep.rules.replay import Finished
+from covstep.rules.replay import FinishedSearch
 from covstep.rules.steps import Step, Trace
 from covstep.running.finishing import Finish, finish
 from covstep.running.job import Job
@@ -35,12 +35,14 @@ class Search:
     fits: list[Fit]
     finish: Finish
     faults: Sequence[str]
-    """Of the base model's variances."""
+    """What is wrong with the base model's variances."""
     simulations: Mapping[tuple[Model, Model], Mapping[int, float | None]]
     earlier: Sequence[str]
+    """The effects that earlier plans in the run folder tested, and this one lacks."""
 
     @classmethod
     def run(cls, job: Job) -> "Search":
+        """Examines the base model, runs the method, and finishes the final model."""
         steps: list[rows.StepTable] = []
 
         def on_step(step: Step) -> None:
@@ -48,7 +50,7 @@ class Search:
             job.observers.covstep_step_finished(step=steps[-1])
 
         driver = job.driver
-        faults = _examined(job)
+        faults = _variance_faults(job)
         trace = driver.run(job.prepared.rules, on_step)
         base, final = map(driver.with_strata, (trace.base, trace.final))
         trace = replace(trace, base=base, final=final)
@@ -62,7 +64,7 @@ class Search:
             finish(job, trace),
             faults,
             simulations,
-            driver.earlier(),
+            driver.dropped_effects(),
         )
 
     @cached_property
@@ -72,10 +74,11 @@ class Search:
         finished = None
         if final.quadratic:
             quadratic = final.quadratic.given(prepared.space.forced)
-            finished = Finished(prepared.space, prepared.rules, self.trace, quadratic)
+            finished = FinishedSearch(prepared.space, prepared.rules, self.trace, quadratic)
         return Adjuster(final, self.trace.final, finished, prepared.plan.report)
 
     def outcome(self) -> Outcome:
+        """The content of result.json, before any diagnostics."""
         prepared = self.prepared
         trace = self.trace
         space = prepared.space
@@ -123,24 +126,25 @@ class Search:
         )
 
     def tables(self) -> dict[str, TableBuilder]:
+        """By name, a function that builds each table that this search has."""
         prepared = self.prepared
         trace = self.trace
         final = self.finish.final
         models = {"base": self.finish.base, "final": final}
-        sources: dict[str, TableBuilder] = {
+        builders: dict[str, TableBuilder] = {
             "comparisons": lambda: [row for step in self.steps for row in step.rows],
             "fits": lambda: list(rows.fit_rows(self.fits, prepared.space)),
         }
         if trace.subsets:
-            sources["subsets"] = lambda: list(rows.subset_rows(trace, prepared.space))
+            builders["subsets"] = lambda: list(rows.subset_rows(trace, prepared.space))
         if prepared.rules.shortcut:
-            sources["predictions"] = lambda: list(rows.prediction_rows(trace, prepared.space))
+            builders["predictions"] = lambda: list(rows.prediction_rows(trace, prepared.space))
         if self.simulations:
-            sources["simulations"] = lambda: list(
+            builders["simulations"] = lambda: list(
                 rows.simulation_rows(self.simulations, prepared.space)
             )
         if final.estimates:
-            sources["estimates"] = lambda: [
+            builders["estimates"] = lambda: [
                 *(
                     {"model": "base"} | plain_estimate(e, trace.base)
                     for e in self.finish.base.estimates
@@ -148,35 +152,35 @@ class Search:
                 *({"model": "final"} | row for row in self.adjuster.estimates()),
             ]
         if final.contrasts:
-            sources["contrasts"] = self.adjuster.contrasts
+            builders["contrasts"] = self.adjuster.contrasts
         if (covariance := final.covariance) is not None:
-            sources["covariance"] = lambda: covariance.reset_index(names="of estimate")
+            builders["covariance"] = lambda: covariance.reset_index(names="of estimate")
         if final.residuals is not None:
-            sources["residuals"] = lambda: final.residuals
+            builders["residuals"] = lambda: final.residuals
         if final.random_effects is not None and prepared.problem.records:
             frames = {
                 n: m.random_effects for n, m in models.items() if m.random_effects is not None
             }
-            sources["random_effects"] = lambda: pd.concat(
+            builders["random_effects"] = lambda: pd.concat(
                 f.assign(model=n) for n, f in frames.items()
             )
         if records := prepared.problem.records:
             names = [
                 *dict.fromkeys(n for e in prepared.space.effects.values() for n in e.covariates)
             ]
-            sources["subjects"] = partial(describing.by_subject, records, names)
-            sources["endpoints"] = lambda: list(describing.endpoints(prepared.problem))
-            sources["covariates"] = lambda: list(describing.covariates(records, names))
-            sources["correlations"] = partial(describing.pairs, records, names)
-        return sources
+            builders["subjects"] = partial(describing.by_subject, records, names)
+            builders["endpoints"] = lambda: list(describing.endpoints(prepared.problem))
+            builders["covariates"] = lambda: list(describing.covariates(records, names))
+            builders["correlations"] = partial(describing.pairs, records, names)
+        return builders
 
 
 def _examine(fitter: Fitter, effects: tuple[str, ...], fit: Fit) -> Sequence[str]:
     return fitter.examine(effects, fit) if isinstance(fitter, Examiner) else ()
 
 
-def _examined(job: Job) -> Sequence[str]:
-    """The model that the user gave is examined, with any candidates that it holds."""
+def _variance_faults(job: Job) -> Sequence[str]:
+    """Fits and examines the model that the user gave, with any candidates that it holds."""
     space = job.prepared.space
     fit = job.driver.fit_alone(BASE, None)
     if space.given and not fit.fault:
@@ -189,10 +193,10 @@ def _examined(job: Job) -> Sequence[str]:
     return faults
 
 
-def declared(prepared: PreparedSearch) -> list[Declared]:
+def declared(prepared: PreparedSearch) -> list[DeclaredEffect]:
     space = prepared.space
     return [
-        Declared(
+        DeclaredEffect(
             name,
             effect.df,
             effect.reference,

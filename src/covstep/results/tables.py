@@ -105,24 +105,24 @@ def read_csv(content: bytes, schema: Schema, where: object) -> pd.DataFrame:
 class Tables(Mapping[str, pd.DataFrame]):
     """Tables by name. Most callers of a quick search never ask for most of them."""
 
-    def __init__(self, sources: Mapping[str, TableBuilder], schemas: Mapping[str, Schema]) -> None:
-        self._sources = sources
+    def __init__(self, builders: Mapping[str, TableBuilder], schemas: Mapping[str, Schema]) -> None:
+        self._builders = builders
         self.schemas = schemas
         self._built: dict[str, pd.DataFrame] = {}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         if name not in self._built:
-            self._built[name] = typed(self._sources[name](), self.schemas.get(name, {}))
+            self._built[name] = typed(self._builders[name](), self.schemas.get(name, {}))
         return self._built[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._sources
+        return name in self._builders
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._sources)
+        return iter(self._builders)
 
     def __len__(self) -> int:
-        return len(self._sources)
+        return len(self._builders)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tables, ({name: table.copy for name, table in self.items()}, self.schemas)

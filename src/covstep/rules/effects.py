@@ -86,6 +86,7 @@ def merge(effects: Iterable[Effect]) -> dict[str, Effect]:
 
 
 def limit_candidates(count: int) -> None:
+    """Refuses more effects than a search can take."""
     if count > MAX_CANDIDATES:
         raise InputError(
             f"The plan declares {count:,} effects; the limit is {MAX_CANDIDATES:,}. "
@@ -94,7 +95,7 @@ def limit_candidates(count: int) -> None:
 
 
 class Space:
-    """The models that a search may visit."""
+    """The models that a search may visit: the effects, with what they require and exclude."""
 
     def __init__(
         self,
@@ -108,6 +109,7 @@ class Space:
         groups = [tuple(group) for group in exclusive]
         self._check_names(groups, start)
         self._needs = self._prerequisites()
+        """By effect, itself and all that it requires, directly or not."""
         self.groups = groups + self._implied_groups()
         self._rivals: dict[str, set[str]] = {name: set() for name in self.effects}
         for group in self.groups:
@@ -122,12 +124,15 @@ class Space:
         self.start = self.closure(start) | self.given
         self.refuse_conflict(self.start, "The forced and `start` effects")
         self.stages = sorted({self.effects[name].stage for name in self.candidates})
+        self._check_each_can_enter()
+
+    def _check_each_can_enter(self) -> None:
         for name, needs in self._needs.items():
-            stage = self.effects[name].stage
-            for later in (
-                n for n in self.ordered(needs - self.forced) if self.effects[n].stage > stage
-            ):
-                raise InputError(f"{name} requires {later}, which has a later `stage`. Change one.")
+            for needed in self.ordered(needs - self.forced):
+                if self.effects[needed].stage > self.effects[name].stage:
+                    raise InputError(
+                        f"{name} requires {needed}, which has a later `stage`. Change one."
+                    )
             if clash := next((n for n in self.ordered(needs) if self._rivals[n] & needs), None):
                 raise InputError(
                     f"{name} can never enter: it needs {clash} and an effect that excludes it. "
@@ -163,6 +168,7 @@ class Space:
         return needs
 
     def _implied_groups(self) -> list[tuple[str, ...]]:
+        """The exclusive groups that the backend gives, such as two forms of one covariate."""
         members: dict[str, list[str]] = {}
         for effect in self.effects.values():
             for group in [effect.group] if isinstance(effect.group, str) else effect.group or ():
@@ -196,6 +202,7 @@ class Space:
         return self.without(frozenset(self.candidates), self.rivals(BASE))
 
     def eligible(self, model: Model) -> list[str]:
+        """The candidates that could be added to `model`."""
         present = model | self.forced
         excluded = self.rivals(model)
         return [
@@ -205,9 +212,11 @@ class Space:
         ]
 
     def removable(self, model: Model) -> list[str]:
+        """The effects of `model` that no other one requires."""
         return self.ordered(model.difference(*(self.effects[name].requires for name in model)))
 
     def ordered(self, names: Iterable[str]) -> list[str]:
+        """The names in declared order, which breaks every tie."""
         return sorted(names, key=self.position.__getitem__)
 
     def whole(self, model: Model) -> tuple[str, ...]:

@@ -16,8 +16,11 @@ class Basis:
     """
 
     records: str | None = None
+    """A digest of the records, which differs if one is left out or changed."""
     likelihood: str | None = None
+    """Its kind, such as "ML", with any setting that changes its value."""
     random_effects: str | None = None
+    """Their structure."""
     observations: int | None = None
 
     @property
@@ -25,6 +28,7 @@ class Basis:
         return None not in (self.records, self.likelihood, self.random_effects)
 
     def differences(self, other: "Basis") -> list[str]:
+        """In words, each part that both know and that differs."""
         if self == other:
             return []
         pairs = ((f.name, getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
@@ -79,7 +83,7 @@ class Fit:
     route: str = ""
     """How the maximum was found, where a fitter has several ways."""
     strata: dict[str, Stratum] = field(default_factory=dict)
-    """By effect, if the fitter knows. Without them tests are against chi-square."""
+    """By effect, its degrees of freedom. Without them tests are against chi-square."""
     typical: dict[str, float] = field(default_factory=dict)
     """Positive parameters of the average subject, by the names that `Effect.target` uses. One that
     jumps at a step is flagged."""

@@ -44,7 +44,11 @@ class Quadratic:
         weights: Mapping[str, Floats],
         scale: bool = True,
     ) -> "Quadratic":
-        """From all parameters. Those that belong to no effect are maximised out."""
+        """From the information and score of all parameters.
+
+        Those that belong to no effect are profiled out. If `scale`, each coefficient is first
+        scaled to unit information.
+        """
         kept = sorted({index for indices in columns.values() for index in indices})
         own = np.array(kept, dtype=np.intp)
         rest = np.setdiff1d(np.arange(len(score)), own)
@@ -63,8 +67,8 @@ class Quadratic:
     def given(self, forced: Model) -> "Quadratic":
         """With the effects that every model has maximised out too."""
         columns = {name: own for name, own in self.columns.items() if name not in forced}
-        found = self.profiled(self.information, self.score, columns, self.weights, scale=False)
-        return found if forced else self
+        profiled = self.profiled(self.information, self.score, columns, self.weights, scale=False)
+        return profiled if forced else self
 
     def as_lists(self) -> list[Any]:
         weights = {name: weight.tolist() for name, weight in self.weights.items()}
@@ -79,7 +83,7 @@ class Quadratic:
         return sorted({index for name in model for index in self.columns[name]})
 
     def line(self, model: Model, weights: Floats) -> Line | None:
-        """For the estimate `weights @ b` of `model`. None if it has no variance."""
+        """The shift for the estimate `weights @ b` of `model`. None if that has no variance."""
         own = self.indices(model)
         covariances = _solve(self.information[np.ix_(own, own)], weights[own])
         if not (variance := float(weights[own] @ covariances)) > 0:

@@ -50,12 +50,16 @@ class ChiSquare:
         return log_p(statistic, df)
 
     def critical(self, level: float, df: int) -> float:
+        """The drop in -2 loglik at which p is `level`."""
         return float(chdtri(df, level))
 
 
 @dataclass(frozen=True)
 class Stratum:
-    """What a fit has to judge one effect by. Neither number need be whole."""
+    """An effect's degrees of freedom: those of the error stratum in which it varies.
+
+    For a covariate of subjects, the units are the subjects. Neither number need be whole.
+    """
 
     units: float
     """Independent units at the level where the effect varies."""
@@ -101,6 +105,7 @@ Reference = ChiSquare | Stratum | Simulated
 
 
 def _reaching(drops: Sequence[float], statistic: float) -> int:
+    """How many simulated drops are at least the observed one."""
     return sum(drop >= statistic for drop in drops)
 
 

@@ -23,13 +23,13 @@ from covstep.rules.methods.method import StepMethod
 from covstep.rules.quadratic import Line, Quadratic
 from covstep.rules.reference import LARGE, Stratum
 from covstep.rules.settings import Rules
-from covstep.rules.steps import Comparison, Trace
+from covstep.rules.steps import Comparison, Trace, to_move
 from covstep.rules.tests.test import Direction, Test, Weakness
 from covstep.rules.walk import Stepper
 
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedSearch:
     """A finished search, with the likelihood about its final model."""
 
     space: Space
@@ -75,7 +75,7 @@ class Replay(Stepper):
     """The method moves the `free` effects. The others stay as they are in the final model."""
 
     def __init__(
-        self, search: Finished, line: Line, stratum: Stratum | None, free: Model, start: Model
+        self, search: FinishedSearch, line: Line, stratum: Stratum | None, free: Model, start: Model
     ) -> None:
         """`stratum` is that of the shifted estimate, and judges the tests that were never made."""
         self._search = search
@@ -90,6 +90,7 @@ class Replay(Stepper):
         super().__init__(search.space, search.rules, start, self._free)
 
     def final_model(self, shift: float) -> Model:
+        """The model that the search would select at this shift."""
         method = METHODS[self.rules.method]
         assert isinstance(method, StepMethod)
         self._shift = shift
@@ -110,18 +111,19 @@ class Replay(Stepper):
         self._model = self._held | (model & self._free)
 
     def add(self) -> bool:
-        tests = self._step("forward")
-        qualified = [test for test in tests if test.passes(self._shift)]
-        if qualified:
-            self._model |= {min(qualified, key=lambda test: test.weakness(self._shift)).effect}
-        return bool(qualified)
+        qualified = [test for test in self._step("forward") if test.passes(self._shift)]
+        if winner := to_move("forward", qualified, self._weakness):
+            self._model |= {winner.effect}
+        return winner is not None
 
     def remove(self) -> bool:
-        tests = self._step("backward")
-        failing = [test for test in reversed(tests) if not test.passes(self._shift)]
-        if failing:
-            self._model -= {max(failing, key=lambda test: test.weakness(self._shift)).effect}
-        return bool(failing)
+        failing = [test for test in self._step("backward") if not test.passes(self._shift)]
+        if loser := to_move("backward", failing, self._weakness):
+            self._model -= {loser.effect}
+        return loser is not None
+
+    def _weakness(self, test: ShiftedTest) -> Weakness:
+        return test.weakness(self._shift)
 
     def _step(self, direction: Direction) -> list[ShiftedTest]:
         """The tests of the next step. Most shifts come to the same steps."""
@@ -153,7 +155,7 @@ class Replay(Stepper):
         test = self.screen_test if direction == "screen" else self.test
         level = {"screen": rules.screen, "forward": rules.enter, "backward": rules.stay}[direction]
         units = min(self._stratum.units, LARGE) if self._stratum else LARGE
-        found = []
+        tests = []
         for name, parabola in zip(names, self._search.quadratic.wald(model, names, self._line)):
             real = self._search.made.get((direction, model - {name}, name))
             ratio = real.ratio if real and real.ratio else self._never_made(test, name)
@@ -163,8 +165,8 @@ class Replay(Stepper):
             shifted = ShiftedTest(name, test, ratio, critical, parabola, units)
             if real:
                 shifted = replace(shifted, scale=(1 + real.drop) / (1 + shifted.drop(0.0)))
-            found.append(shifted)
-        return found
+            tests.append(shifted)
+        return tests
 
     def _never_made(self, test: Test, name: str) -> LikelihoodRatio:
         """A ratio with the effect's df and no drop."""

@@ -20,7 +20,7 @@ from covstep.rules.comparison import CHI_SQUARE
 from covstep.rules.effects import BASE, Model
 from covstep.rules.methods import METHODS
 from covstep.rules.quadratic import Floats, Line
-from covstep.rules.replay import Finished, Replay
+from covstep.rules.replay import FinishedSearch, Replay
 from covstep.rules.tests import step_test
 from covstep.rules.tests.criterion import penalty
 
@@ -45,7 +45,7 @@ _ABOUT_THE_NULL = (-7.0, 0.0, 7.0)
 class Selection:
     """The selection of one effect, as one of its estimates is shifted."""
 
-    search: Finished
+    search: FinishedSearch
     effect: str
     line: Line
     share: float = 1.0
@@ -133,7 +133,7 @@ class Selection:
         return [Replay(search, self.line, stratum, *attempt) for attempt in attempts]
 
 
-def reduced_df(search: Finished, effect: str, df: float) -> float:
+def reduced_df(search: FinishedSearch, effect: str, df: float) -> float:
     """The df of a selected estimate, where its plain interval has `df`.
 
     Null effects that got in by chance make the model fit too well, and pass part of their error on

@@ -12,9 +12,14 @@ FACTOR = 1.25
 MARGIN = 2.0
 
 
-def _at_best(guess: Prediction) -> float:
-    spare = (FACTOR - 1) * guess.statistic + MARGIN if guess.error is None else guess.error
-    return log_p(guess.statistic + spare, guess.df)
+def _least_log_p(prediction: Prediction) -> float:
+    """The smallest log p that the real fit could have."""
+    spare = (
+        (FACTOR - 1) * prediction.statistic + MARGIN
+        if prediction.error is None
+        else prediction.error
+    )
+    return log_p(prediction.statistic + spare, prediction.df)
 
 
 def contenders(
@@ -31,21 +36,21 @@ def contenders(
     qualified = [ratio.log_p for ratio in tested.values() if test.passes(ratio, enter)]
     # One real drop above its bound, and none of this step's bounds is trusted.
     trusted = all(
-        log_p(ratio.drop, ratio.df) >= _at_best(predicted[name])
+        log_p(ratio.drop, ratio.df) >= _least_log_p(predicted[name])
         for name, ratio in tested.items()
         if name in predicted and predicted[name].error is not None
     )
     # Predictions are compared with each other too, as they fall short together for strong effects.
-    bar = min(log_p(guess.statistic, guess.df) for guess in predicted.values())
+    bar = min(log_p(prediction.statistic, prediction.df) for prediction in predicted.values())
     if qualified:
         bar = max(bar, min(qualified))
 
     def could_win(name: str) -> bool:
-        if (guess := predicted.get(name)) is None or not trusted:
+        if (prediction := predicted.get(name)) is None or not trusted:
             return True
         if tested and not qualified:
             # The search may stop here, so only a bound that is vouched for spares a fit.
-            return guess.error is None or _at_best(guess) < math.log(enter)
-        return _at_best(guess) <= bar
+            return prediction.error is None or _least_log_p(prediction) < math.log(enter)
+        return _least_log_p(prediction) <= bar
 
     return list(filter(could_win, waiting))

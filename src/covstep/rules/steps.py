@@ -1,16 +1,30 @@
 """The record of a search: each step, with what it decided about each effect."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from covstep.rules.comparison import LikelihoodRatio
 from covstep.rules.effects import Model
 from covstep.rules.fit import Fit, Prediction
-from covstep.rules.tests.test import Direction, Test
+from covstep.rules.tests.test import Direction, Test, Weakness
 
+T = TypeVar("T")
 Decision = Literal["added", "qualified", "rejected", "removed", "retained", "undecided", "skipped"]
 CYCLE = "an addition led back to an earlier model"
 STUCK = "the current model is short of its maximum, so nothing can be tested against it"
+
+
+def to_move(
+    direction: Direction, qualified: Sequence[T], weakness: Callable[[T], Weakness]
+) -> T | None:
+    """Of the effects that qualify to enter, the strongest; or to leave, the weakest.
+
+    They come in declared order. In a tie the first enters, and the last leaves.
+    """
+    if direction == "forward":
+        return min(qualified, key=weakness, default=None)
+    return max(reversed(qualified), key=weakness, default=None)
 
 
 @dataclass(frozen=True)

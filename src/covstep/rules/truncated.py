@@ -33,7 +33,7 @@ class Truncated:
 
     @classmethod
     def bounded(cls, spans: Floats, df: float, margin: float) -> "Truncated":
-        """With an interval of at most twice the plain one, whose half width is `margin`."""
+        """The distribution, with an interval at most twice the plain one of half width `margin`."""
         # A strict level needs the longer reach. It is too long only if both ends are far out.
         found = cls(spans, df, 2.5 * margin)
         low, _, high = found.quantiles
@@ -51,7 +51,7 @@ class Truncated:
         return float(2 * expit(-abs(self._log_odds(mean))))
 
     def _log_odds(self, means: ArrayLike) -> Floats:
-        """That X lies above the observed estimate."""
+        """At each mean, the log odds that X lies above the observed estimate."""
         above = self._mass_above(self.spans, np.asarray(means))
         below = self._mass_above(-self.spans[:, ::-1], -np.asarray(means))
         with np.errstate(divide="ignore"):

@@ -10,7 +10,7 @@ from covstep.rules.fit import Fit, Prediction
 from covstep.rules.settings import Rules
 from covstep.rules.shortcut import contenders
 from covstep.rules.source import FitSource
-from covstep.rules.steps import Comparison, Decision, Step
+from covstep.rules.steps import Comparison, Decision, Step, to_move
 from covstep.rules.tests import level_test, step_test
 from covstep.rules.tests.test import Direction, Ratios, Test
 
@@ -48,17 +48,17 @@ class Stepper(ABC):
 
     def entrants(self) -> list[str]:
         """The effects that a forward step tests."""
-        return self._open(self.space.eligible(self.model))
+        return self._movable(self.space.eligible(self.model))
 
     def leavers(self) -> list[str]:
         """The effects that a backward step tests."""
-        return self._open(self.space.removable(self.model))
+        return self._movable(self.space.removable(self.model))
 
     def is_exempt(self, name: str) -> bool:
         """Whether it passes the screen whatever its p."""
         return self.space.effects[name].justified or name in self.space.start
 
-    def _open(self, names: Iterable[str]) -> list[str]:
+    def _movable(self, names: Iterable[str]) -> list[str]:
         effects = self.space.effects
         return [n for n in names if n in self.pool and self.stage in (None, effects[n].stage)]
 
@@ -127,22 +127,24 @@ class Walk(Stepper):
         predicted = self.source.predictions(self.current, names) if self.rules.shortcut else {}
         ratios = test.settle(self._additions(names, predicted), level, "forward", self.source)
         qualified = [name for name in names if name in ratios and test.passes(ratios[name], level)]
-        winner = min(qualified, key=lambda name: test.weakness(ratios[name]), default=None)
+        winner = to_move("forward", qualified, lambda name: test.weakness(ratios[name]))
         words = test.words(level)
 
         def judge(name: str) -> Comparison:
-            guess = predicted.get(name)
+            prediction = predicted.get(name)
             if name not in ratios:
                 place = f"behind {winner}" if winner else f"short of {words.met}"
                 reason = f"predicted to be well {place}"
-                return Comparison(name, self.model, "skipped", reason, None, guess)
+                return Comparison(name, self.model, "skipped", reason, None, prediction)
             ratio = ratios[name]
             if name == winner:
-                return _comparison(name, ratio, "added", f"the strongest with {words.met}", guess)
+                return _comparison(
+                    name, ratio, "added", f"the strongest with {words.met}", prediction
+                )
             if name in qualified:
                 reason = f"{words.met}, but {winner} ranks first"
-                return _comparison(name, ratio, "qualified", reason, guess)
-            return _comparison(name, ratio, "rejected", ratio.reason or words.short, guess)
+                return _comparison(name, ratio, "qualified", reason, prediction)
+            return _comparison(name, ratio, "rejected", ratio.reason or words.short, prediction)
 
         self.record("forward", test, level, map(judge, names))
         if winner is not None:
@@ -164,7 +166,7 @@ class Walk(Stepper):
             for name in failing:
                 ratios[name] = LikelihoodRatio(ratios[name].smaller, self.current, reason=reason)
             failing = []
-        loser = max(reversed(failing), key=lambda name: test.weakness(ratios[name]), default=None)
+        loser = to_move("backward", failing, lambda name: test.weakness(ratios[name]))
         words = test.words(level)
 
         def judge(name: str) -> Comparison:

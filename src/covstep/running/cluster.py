@@ -12,8 +12,11 @@ from covstep.errors import InputError
 from covstep.running.workers import HOSTS, Host, Remote, perform, warm_up
 
 
-class _Delivery(WorkerPlugin):
-    """dask hands a plugin to each worker once, also to one that joins later. No disk is shared."""
+class _HostPlugin(WorkerPlugin):
+    """Brings the problem to each worker once, also to one that joins later.
+
+    So the workers need no disk in common.
+    """
 
     def __init__(self, token: str, host: Host) -> None:
         self.name = token
@@ -30,7 +33,10 @@ class _Delivery(WorkerPlugin):
 
 @contextmanager
 def cluster(host: Host, scheduler: Any) -> Iterator[Remote]:
-    """`scheduler` is an address, or a client that stays its owner's to close."""
+    """Workers on the cluster, for the length of the block.
+
+    `scheduler` is an address, or a client that stays its owner's to close.
+    """
     token = f"covstep-{uuid.uuid4().hex}"
     with ExitStack() as stack:
         client: Any = scheduler
@@ -42,7 +48,7 @@ def cluster(host: Host, scheduler: Any) -> Iterator[Remote]:
                 raise InputError(f"Cannot reach a dask scheduler at {scheduler}: {error}") from None
         try:
             try:
-                client.register_plugin(_Delivery(token, host), name=token)
+                client.register_plugin(_HostPlugin(token, host), name=token)
             except (ImportError, AttributeError) as error:
                 raise InputError(
                     f"The cluster cannot load this search: {error}. Install the same covstep for "

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import pluggy
-from pydantic import TypeAdapter
 
 from covstep.adapter.fitter import Confirmer, Fitter, Predictor, Request, Simulator, Stratifier
 from covstep.data.digest import digest
@@ -18,20 +17,14 @@ from covstep.rules.methods import run_method
 from covstep.rules.reference import Stratum
 from covstep.rules.settings import Rules
 from covstep.rules.steps import Step, Trace
+from covstep.running.codecs import JournalCodec, dump_fit, load_fit
 from covstep.running.journal import Journal
+from covstep.running.known import KnownFits
 from covstep.running.workers import Lost, Task, Workers
 
 T = TypeVar("T")
 _CHUNK = 25
-_FIT = TypeAdapter(Fit)
-
-
-def dump_fit(fit: Fit) -> dict[str, Any]:
-    return dict(_FIT.dump_python(fit, mode="json", exclude={"model"}))
-
-
-def load_fit(stored: object) -> Fit:
-    return _FIT.validate_python(stored)
+"""Simulations in one task."""
 
 
 def _predict(
@@ -54,15 +47,6 @@ def _confirm(
 def _null_drops(fitter: Fitter, *arguments: Any) -> list[float | None]:
     assert isinstance(fitter, Simulator)
     return fitter.null_drops(*arguments)
-
-
-@dataclass(frozen=True)
-class JournalCodec(Generic[T]):
-    """How one kind of result goes into the journal. None, either way, means to do it again."""
-
-    kind: str
-    dump: Callable[[T], Any]
-    load: Callable[[Any], T | None]
 
 
 class _Revised(Exception):
@@ -88,23 +72,27 @@ class Driver:
         self.journal = journal
         self._observers = observers
         self._retry_failed = retry_failed
-        self._known: dict[Model, Fit] = {}
-        self._bit = {name: 1 << place for place, name in enumerate(space.candidates)}
-        self._by_bits: dict[int, Model] = {}
+        self._known = KnownFits(space.candidates)
         self._noted: set[str] = set()
+        """The effects whose names this driver has written into the journal."""
         self._keys: dict[Model, str] = {}
         self._predicted: dict[tuple[Model, float | None], Mapping[str, Prediction]] = {}
         self._stratified: set[tuple[Model, float | None]] = set()
         self.used: dict[Model, Fit] = {}
         """The fits of the latest pass, in the order in which it asked for them."""
         self.new: set[Model] = set()
+        """The models that were fitted by this driver, and below, those that came from the journal.
+        """
         self.reused: set[Model] = set()
         self.revisions = 0
+        """How many fits have been replaced or failed since they were first made."""
         self.simulations: dict[tuple[Model, Model], dict[int, float | None]] = {}
         """The null drops of the latest pass, by the two models and the replicate's number."""
         self._simulated: dict[str, list[float | None]] = {}
 
     def run(self, rules: Rules, on_step: Callable[[Step], None] = lambda step: None) -> Trace:
+        """Runs the method until a pass ends with no fit revised."""
+
         def one_pass() -> Trace:
             trace = run_method(self.space, rules, self, on_step)
             self._confirm([fit.model for fit in (trace.base, *trace.visited, *trace.subsets)])
@@ -113,28 +101,37 @@ class Driver:
         return self.settled(one_pass)
 
     def _confirm(self, models: Sequence[Model]) -> None:
-        """All at once, which costs little more than one. A fit that does not stand has failed."""
+        """Has a second engine check these fits, all at once, which costs little more than one.
+
+        A fit that is not confirmed has failed, and the pass begins again.
+        """
         fits = [self._known[model] for model in dict.fromkeys(models)]
         fits = [fit for fit in fits if not fit.fault and not fit.confirmation]
         if not (self._confirms and fits):
             return
         task = _confirm, ([(self.space.whole(fit.model), fit) for fit in fits],)
-        ((_, found),) = self.workers.run([task])
-        if isinstance(found, Lost):
-            raise SearchError(f"Cannot confirm the likelihoods: {found.reason}.")
-        self._confirms = bool(found)
-        for fit, confirmation in zip(fits, found):
-            checked = replace(fit, confirmation=confirmation, failure=confirmation.failure)
-            checked = replace(checked, transient=confirmation.transient)
+        ((_, confirmations),) = self.workers.run([task])
+        if isinstance(confirmations, Lost):
+            raise SearchError(f"Cannot confirm the likelihoods: {confirmations.reason}.")
+        self._confirms = bool(confirmations)
+        for fit, confirmation in zip(fits, confirmations):
+            checked = replace(
+                fit,
+                confirmation=confirmation,
+                failure=confirmation.failure,
+                transient=confirmation.transient,
+            )
             self._store(fit.model, checked)
             self.used[fit.model] = checked
-        if failed := [fit for fit, confirmation in zip(fits, found) if confirmation.failure]:
+        if failed := [
+            fit for fit, confirmation in zip(fits, confirmations) if confirmation.failure
+        ]:
             self.revisions += len(failed)
             label = self.space.label(failed[0].model) or "the base model"
             raise _Revised(f"the likelihood of {label} was not confirmed")
 
     def settled(self, one_pass: Callable[[], T]) -> T:
-        """Begin again whenever a fit that the pass has seen is revised."""
+        """Calls `one_pass`, and again whenever a fit that it has seen is revised."""
         while True:
             self.used = {}
             self.simulations = {}
@@ -148,7 +145,7 @@ class Driver:
         """Whether a fit was lost to a crash or a time limit, and so is worth another try."""
         return any(fit.transient for fit in self._known.values())
 
-    def earlier(self) -> list[str]:
+    def dropped_effects(self) -> list[str]:
         """The effects that were fitted in this folder, and that the plan no longer has."""
         noted = self.journal.all("effect", str) if self.journal else {}
         now = {digest(effect.definition) for effect in self.space.effects.values()}
@@ -159,7 +156,10 @@ class Driver:
         )
 
     def key(self, model: Model) -> str:
-        """The folder's identity covers the rest: records, base model, controls and versions."""
+        """The model's key in the journal.
+
+        The folder's identity covers the rest: records, base model, controls and versions.
+        """
         if model not in self._keys:
             effects = map(self.space.effects.__getitem__, model | self.space.forced)
             self._keys[model] = digest(sorted(effect.definition for effect in effects))
@@ -181,11 +181,11 @@ class Driver:
         wanted = model | self.space.forced
         if asked not in self._stratified and not known.fault and not wanted <= known.strata.keys():
             self._stratified.add(asked)
-            ((_, found),) = self.workers.run([(_strata, (self.space.whole(model), known))])
-            if isinstance(found, Lost):
-                raise SearchError(f"Cannot test {self.space.label(model)}: {found.reason}.")
-            if found:
-                self._store(model, replace(known, strata={**found, **known.strata}))
+            ((_, strata),) = self.workers.run([(_strata, (self.space.whole(model), known))])
+            if isinstance(strata, Lost):
+                raise SearchError(f"Cannot test {self.space.label(model)}: {strata.reason}.")
+            if strata:
+                self._store(model, replace(known, strata={**strata, **known.strata}))
                 self.used[model] = self._known[model]
         return self._known[model]
 
@@ -236,7 +236,10 @@ class Driver:
         return [done[key] for key in tasks]
 
     def fit_alone(self, model: Model, parent: Fit | None) -> Fit:
-        """Outside any method. Whoever holds a trace must look at `revisions` afterwards."""
+        """Fits and confirms one model, outside any method.
+
+        That may revise other fits, so whoever holds a trace must look at `revisions` afterwards.
+        """
         self.used = {parent.model: self._known[parent.model]} if parent else {}
         with suppress(_Revised):
             self.fits([model], parent)
@@ -245,18 +248,23 @@ class Driver:
         return self._known[model]
 
     def _recall(self, model: Model) -> bool:
+        """Whether the model's fit is known, after looking for it in the journal."""
         if model in self._known:
             return True
         stored = self.journal.get("fit", self.key(model), load_fit) if self.journal else None
         if stored is None or (stored.failure and self._retry_failed):
             return False
-        self._know(replace(stored, model=model))
+        self._known.add(replace(stored, model=model))
         self.reused.add(model)
         return True
 
     def _fit(
         self, parents: Mapping[Model, Fit | None], thorough: bool = False
     ) -> Iterator[tuple[Model, Fit]]:
+        """Sends models to the workers, each with its parent, and yields their fits as they end.
+
+        The caller must store each fit before it asks for the next.
+        """
         if not parents:
             return
         models = list(parents)
@@ -277,49 +285,26 @@ class Driver:
             raise SearchError(f"The adapter gave {done} fits for {len(models)} requests.")
 
     def _store(self, model: Model, fit: Fit) -> None:
+        """Keeps a fit, and commits it to the journal unless it is worth another try."""
         if self.journal and not fit.transient:
             new = {digest(self.space.effects[n].definition): n for n in model - self._noted}
             self.journal.put("fit", {self.key(model): dump_fit(fit)}, effect=new)
             self._noted.update(new.values())
-        self._know(fit)
-
-    def _know(self, fit: Fit) -> None:
-        self._known[fit.model] = fit
-        self._by_bits[self._bits(fit.model)] = fit.model
-
-    def _bits(self, model: Model) -> int:
-        """As a number, whose neighbours are far quicker to look up than a set's."""
-        return sum(map(self._bit.__getitem__, model))
-
-    def _shortfalls(self, arrivals: Sequence[Model], parent: Fit | None) -> dict[Model, Fit]:
-        """Each model that fits worse than a nested neighbour, with the best such neighbour."""
-        fresh = set(arrivals)
-        worst: dict[Model, Fit] = {}
-        for model in arrivals:
-            flipped = map(self._bits(model).__xor__, self._bit.values())
-            neighbours = filter(None, map(self._by_bits.get, flipped))
-            for other in (*neighbours, BASE, parent.model if parent else BASE):
-                if (other not in self.used and other not in fresh) or other == model:
-                    continue
-                pair = (other, model) if other < model else (model, other)
-                smaller = self._known[pair[0]]
-                larger = self._known[pair[1]]
-                if not pair[0] < pair[1] or (larger.loglik or 0) >= (smaller.loglik or 0):
-                    continue
-                if compare(smaller, larger).inverted:
-                    rival = worst.get(larger.model, smaller)
-                    worst[larger.model] = min(rival, smaller, key=lambda fit: fit.deviance)
-        return worst
+        self._known.add(fit)
 
     def _repair(self, arrivals: Sequence[Model], parent: Fit | None) -> None:
-        """Refit from the smaller model's optimum, once. What is still short has failed."""
+        """Refits each model that falls short of a nested one, from that one's optimum, once.
+
+        What is still short then has failed.
+        """
+        nearby = parent.model if parent else BASE
         changed: list[Model] = []
 
         def note(smaller: Fit) -> str:
             name = self.space.label(smaller.model) or "the base model"
             return f"it fell short of its nested model ({name}), and was refitted from there"
 
-        while short := self._shortfalls([*arrivals, *changed], parent):
+        while short := self._known.shortfalls([*arrivals, *changed], self.used, nearby):
             untried = {m: s for m, s in short.items() if note(s) not in self._known[m].retries}
             for model, refit in self._fit(untried, thorough=True):
                 old = self._known[model]

@@ -74,7 +74,10 @@ def job(
     options: Options,
     width: int,
 ) -> Iterator[Job]:
-    """`width` is how many tasks that are slow for any backend could run at once."""
+    """Opens the workers and the driver for the length of the block.
+
+    `width` is how many tasks that are slow for any backend could run at once.
+    """
     problem = prepared.problem
     with ExitStack() as stack:
         size = f"{problem.observations:,} observations, " if problem.records else ""
@@ -95,6 +98,7 @@ def job(
 
 
 def _workers(stack: ExitStack, host: Host, options: Options, width: int) -> Workers:
+    """A cluster if one is given, local processes if they would help, and else this process."""
     if options.scheduler is not None:
         from covstep.running.cluster import cluster
 

@@ -35,6 +35,7 @@ class Journal:
             raise
 
     def _claim(self, durable: bool) -> None:
+        """Takes the lock, and creates or checks the database."""
         run = self._db.execute
         # With an exclusive lock the write-ahead log needs no shared memory, so it works on NFS.
         run("PRAGMA locking_mode = EXCLUSIVE")
@@ -54,6 +55,7 @@ class Journal:
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
+        """Turns SQLite's errors into ones that tell the user what to do."""
         try:
             yield
         except sqlite3.OperationalError as error:

@@ -20,14 +20,15 @@ _TOKEN = "local"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def _settle_in(host: Host, parent: int) -> None:
+def _initialise_worker(host: Host, parent: int) -> None:
     HOSTS[_TOKEN] = host
     # Ctrl-C reaches the whole process group; the parent decides what becomes of us.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
 
-def _die_with(parent: int) -> None:
+def _exit_with(parent: int) -> None:
+    """Ends this process when its parent has gone, so that nothing outlives a killed run."""
     with suppress(psutil.Error):
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -39,7 +40,7 @@ def _close_host() -> None:
     HOSTS.pop(_TOKEN).close()
 
 
-class _Seat:
+class _ProcessWorker:
     """One process in a pool of its own, so that its death costs no other worker's task.
 
     loky starts it without importing the user's script again, which multiprocessing would do.
@@ -51,7 +52,7 @@ class _Seat:
 
     def _start(self) -> None:
         self.pool = ProcessPoolExecutor(
-            1, initializer=_settle_in, initargs=(self._host, os.getpid()), env=_ONE_THREAD
+            1, initializer=_initialise_worker, initargs=(self._host, os.getpid()), env=_ONE_THREAD
         )
         self.pid = self.pool.submit(os.getpid)
         self.busy = self.pool.submit(perform, _TOKEN, warm_up, ())
@@ -70,14 +71,14 @@ class _Seat:
                 self.pool.submit(_close_host).result(timeout=5)
             else:
                 # Only the worker: its own children then notice, tidy up and leave.
-                worker = psutil.Process(self.pid.result(timeout=3))
-                children = worker.children()
-                worker.kill()
+                process = psutil.Process(self.pid.result(timeout=3))
+                children = process.children()
+                process.kill()
                 psutil.wait_procs(children, timeout=2)
         self.pool.shutdown(kill_workers=True)
 
 
-class _Home:
+class _MainWorker:
     """This process as a worker. A slow backend has often warmed up here, in checking the model."""
 
     def __init__(self, host: Host) -> None:
@@ -97,42 +98,46 @@ class _Home:
 
 
 class _LocalExecutor(ThreadPoolExecutor):
+    """Runs each task on a free worker, and once more on a new one if that one dies."""
+
     def __init__(self, host: Host, jobs: int) -> None:
         super().__init__(jobs)
-        self._seats: list[_Home | _Seat] = [_Home(host)] if host.problem.shares_process else []
-        self._seats += [_Seat(host) for _ in range(jobs - len(self._seats))]
-        self._free: queue.LifoQueue[_Home | _Seat] = queue.LifoQueue()
+        self._workers: list[_MainWorker | _ProcessWorker] = (
+            [_MainWorker(host)] if host.problem.shares_process else []
+        )
+        self._workers += [_ProcessWorker(host) for _ in range(jobs - len(self._workers))]
+        self._free: queue.LifoQueue[_MainWorker | _ProcessWorker] = queue.LifoQueue()
         self._stopping = False
         self._replacing = threading.Lock()
         # The seat that worked last is the warmest, so it works next.
-        for seat in reversed(self._seats):
-            self._free.put(seat)
+        for worker in reversed(self._workers):
+            self._free.put(worker)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         return super().submit(self._call, fn, *args)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        seat = self._free.get()
+        worker = self._free.get()
         try:
             for last in (False, True):
                 try:
-                    return seat.call(function, *arguments)
+                    return worker.call(function, *arguments)
                 except BrokenProcessPool:
                     with self._replacing:
                         if self._stopping:
                             raise
-                        seat.replace()
+                        worker.replace()
                     if last:
                         raise
         finally:
-            self._free.put(seat)
+            self._free.put(worker)
 
     def stop(self) -> None:
         with self._replacing:
             self._stopping = True
         self.shutdown(wait=False, cancel_futures=True)
-        with ThreadPoolExecutor(len(self._seats)) as together:
-            list(together.map(lambda seat: seat.stop(), self._seats))
+        with ThreadPoolExecutor(len(self._workers)) as together:
+            list(together.map(lambda worker: worker.stop(), self._workers))
 
 
 @contextmanager

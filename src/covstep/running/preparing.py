@@ -76,7 +76,7 @@ class PreparedSearch:
 
     @cached_property
     def plan_digest(self) -> str:
-        """The same only if the result is shown in the same way too."""
+        """The fingerprint, extended by the `[report]` keys that change how a result is shown."""
         shown = self.plan.report.model_dump(exclude_defaults=True)
         if (regimen := self.plan.report.regimen) and regimen.steady_state:
             shown["doses"] = regimen.count
@@ -84,6 +84,7 @@ class PreparedSearch:
 
 
 def _check_report(plan: Plan, problem: Problem) -> None:
+    """Refuses what `[report]` asks for and this backend or these covariates cannot give."""
     report = plan.report
     records = problem.records
     backend = plan.model["backend"]
@@ -92,15 +93,19 @@ def _check_report(plan: Plan, problem: Problem) -> None:
         raise InputError(f"[report]: `band` is for a {scale}, and this model has no such contrast.")
     covariates = {name for effect in problem.effects for name in effect.covariates}
     numeric = [name for name in covariates if records and not records.columns[name].levels]
-    for name in (
-        name for name in report.values if name.casefold() not in map(str.casefold, numeric)
-    ):
-        hint = suggestion(name, sorted(numeric))
-        raise InputError(f"[report]: `values` names {name}, which is no numeric candidate. {hint}")
+    for name in report.values:
+        if name.casefold() not in map(str.casefold, numeric):
+            hint = suggestion(name, sorted(numeric))
+            raise InputError(
+                f"[report]: `values` names {name}, which is no numeric candidate. {hint}"
+            )
 
 
-def _counted(problem: Problem, rules: Rules) -> Iterator[Effect]:
-    """Each effect with the subjects that bic_subjects counts for it, if it is one of theirs."""
+def _with_subject_counts(problem: Problem, rules: Rules) -> Iterator[Effect]:
+    """The effects, each with the sample size that bic_subjects uses for it.
+
+    That is the number of subjects, if its covariates are constant within them.
+    """
     records = problem.records
     counts = rules.criterion == "bic_subjects"
     if any(effect.subjects for effect in problem.effects) and (records or not counts):
@@ -115,7 +120,7 @@ def _counted(problem: Problem, rules: Rules) -> Iterator[Effect]:
 
 @contextmanager
 def prepare_search(
-    plan: Plan, folder: Path, frame: pd.DataFrame | None = None, strata: str | None = None
+    plan: Plan, folder: Path, frame: pd.DataFrame | None = None, stratify_by: str | None = None
 ) -> Iterator[PreparedSearch]:
     """Everything that can be refused is refused here, before any fit."""
     model = dict(plan.model)
@@ -126,14 +131,16 @@ def prepare_search(
         plan.data,
         folder,
         frame,
-        strata,
+        stratify_by,
         forms=plan.forms,
         report=plan.report,
     )
     with study.cleanup, one_thread():
         problem: Problem = hooks.covstep_prepare(study=study)
         rules = plan.search.rules()
-        space = Space(_counted(problem, rules), plan.search.exclusive, plan.search.start)
+        space = Space(
+            _with_subject_counts(problem, rules), plan.search.exclusive, plan.search.start
+        )
         check_rules(space, rules)
         _check_report(plan, problem)
         if problem.abilities is not None:

@@ -89,11 +89,12 @@ class Host:
             self._idle.append(fitter)
 
     def _open(self) -> Fitter:
+        """Opens a fitter, and refuses one that differs from what the problem says."""
         _refuse_other_versions({"covstep": self._version}, {"covstep": __version__})
         fitter: Fitter = adapter(self._backend).covstep_open(problem=self.problem)
         self._opened.append(fitter)
         _refuse_other_versions(self.problem.versions, fitter.versions())
-        _refuse_empty_promises(self._backend, self.problem, fitter)
+        _refuse_missing_methods(self._backend, self.problem, fitter)
         return fitter
 
     def close(self) -> None:
@@ -119,8 +120,8 @@ def _refuse_other_versions(wanted: Mapping[str, str], found: Mapping[str, str]) 
             )
 
 
-def _refuse_empty_promises(backend: str, problem: Problem, fitter: Fitter) -> None:
-    """A misspelt method would otherwise never be called."""
+def _refuse_missing_methods(backend: str, problem: Problem, fitter: Fitter) -> None:
+    """Refuses a fitter that lacks a method of an ability which its backend declares."""
     for ability in problem.abilities or ():
         if not isinstance(fitter, ability):
             lacking = [
@@ -137,6 +138,7 @@ HOSTS: dict[str, Host] = {}
 
 
 def perform(token: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    """Runs one task in a worker process, on a fitter of the search with this `token`."""
     with HOSTS[token].fitter() as fitter, one_thread():
         return function(fitter, *arguments)
 
@@ -156,7 +158,9 @@ class Remote:
     executor: Executor
     token: str
     deaths: tuple[type[BaseException], ...]
+    """The errors by which the executor says that a worker has died."""
     count: int
+    """Of workers."""
     batch: int
 
     def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
@@ -176,7 +180,10 @@ class Remote:
                 future.cancel()
 
     def fit(self, requests: Sequence[Request]) -> Iterator[tuple[int, Fit | Lost]]:
-        """In equal batches, dealt in turn, since neighbouring candidates cost alike."""
+        """Fits in equal batches, dealt in turn, since neighbouring candidates cost alike.
+
+        A batch that kills its worker is tried again one request at a time.
+        """
         rounds = math.ceil(len(requests) / (self.count * self.batch))
         count = min(len(requests), rounds * self.count)
         batches = [range(first, len(requests), count) for first in range(count)]

@@ -248,13 +248,13 @@ class TestWhereNlmixr2Differs:
     def test_a_likelihood_that_a_direct_evaluation_does_not_bear_out_fails(
         self, tmp_path, monkeypatch
     ):
-        scores, evaluate = confirming.scores, direct.Direct.evaluate
+        scores, evaluate = confirming.scores, direct.DirectLikelihood.evaluate
 
         def higher(found):
             return type(found)(**{**vars(found), "each": found.each + 1})
 
         monkeypatch.setattr(confirming, "scores", lambda *a: list(map(higher, scores(*a))))
-        monkeypatch.setattr(direct.Direct, "evaluate", lambda *a: higher(evaluate(*a)))
+        monkeypatch.setattr(direct.DirectLikelihood, "evaluate", lambda *a: higher(evaluate(*a)))
         with pytest.raises(SearchError, match=r"14 higher, and a direct evaluation is \+14"):
             search(tmp_path, *TWO_ETAS, study())
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from covstep.adapter import Expression, InputError, Table, deparse, parse, read_covariate
+from covstep.adapter import InputError, Table, read_covariate
+from covstep.adapter.toolkit import Expression, deparse, parse
 from support import rscript
 
 pytestmark = pytest.mark.r

@@ -2,7 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from covstep.adapter import Expression, InputError, Table, parse, read_covariate
+from covstep.adapter import InputError, Table, read_covariate
+from covstep.adapter.toolkit import Expression, parse
 
 DATA = pd.DataFrame(
     {"a": [-1.0, 2, 3], "b": [4.0, 5, -6], "c": [0.0, 9, 1], "t": [1, 2, 3], "arm": list("xyx")}

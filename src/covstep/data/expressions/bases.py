@@ -11,9 +11,9 @@ from covstep.data.expressions.vectors import (
     Vector,
     count,
     flag,
-    learnt,
     number,
-    plain,
+    one_column,
+    training_values,
 )
 
 MAX_DF = 100
@@ -22,7 +22,7 @@ _THREE = number(3)
 
 
 def _finite(x: Vector) -> Floats:
-    if not np.isfinite(values := plain(x)).all() or not np.ptp(values):
+    if not np.isfinite(values := one_column(x)).all() or not np.ptp(values):
         raise Invalid("a polynomial or spline needs finite values that vary")
     return values
 
@@ -32,19 +32,21 @@ def _matrix(columns: Floats) -> Vector:
 
 
 def poly(x: Vector, degree: Vector = _ONE, *, raw: Vector = FALSE) -> Vector:
+    """R's poly(): orthogonal polynomials, or plain powers if `raw`."""
     values = _finite(x)
     powers = np.arange(count(degree, "degree", 1, 20) + 1)
     if flag(raw, "raw"):
         return _matrix(values[:, None] ** powers[1:])
-    seen = learnt(values)
+    seen = training_values(values)
     if len(powers) > len(np.unique(seen)):
         raise Invalid("the degree must be less than the number of different values")
     monomials = ((values - seen.mean()) / seen.std())[:, None] ** powers
-    _, r = np.linalg.qr(learnt(monomials))
+    _, r = np.linalg.qr(training_values(monomials))
     return _matrix((np.linalg.solve(r.T, monomials.T).T * np.sign(r.diagonal()))[:, 1:])
 
 
 def _splines(knots: Floats, degree: int) -> Any:
+    """Every B-spline on these knots, as one function that gives a column for each."""
     # Imported here: it takes longer than most searches.
     from scipy.interpolate import BSpline
 
@@ -55,11 +57,11 @@ def _knots(
     x: Floats, df: Vector | None, knots: Vector | None, ends: Vector | None, spent: int, degree: int
 ) -> Floats:
     """All knots, the outer ones repeated. `spent` is the df of a spline with no inner knot."""
-    x = learnt(x)
-    outer = np.array([x.min(), x.max()]) if ends is None else np.sort(plain(ends))
+    x = training_values(x)
+    outer = np.array([x.min(), x.max()]) if ends is None else np.sort(one_column(ends))
     if len(outer) != 2 or not outer[0] < outer[1]:
         raise Invalid("Boundary.knots must be two different numbers")
-    inner = np.sort(plain(knots)) if knots is not None else np.empty(0)
+    inner = np.sort(one_column(knots)) if knots is not None else np.empty(0)
     if df is not None:
         wanted = count(df, "df", spent, MAX_DF) - spent
         if knots is not None and wanted != len(inner):
@@ -86,6 +88,7 @@ def bs(
     intercept: Vector = FALSE,
     Boundary_knots: Vector | None = None,
 ) -> Vector:
+    """R's splines::bs()."""
     values = _finite(x)
     order = count(degree, "degree", 1, 10)
     whole = flag(intercept, "intercept")
@@ -100,7 +103,7 @@ def ns(
     intercept: Vector = FALSE,
     Boundary_knots: Vector | None = None,
 ) -> Vector:
-    """Cubic splines with no curvature at the outer knots, and straight beyond them."""
+    """R's splines::ns(): cubic splines with no curvature at the outer knots, straight beyond."""
     values = _finite(x)
     whole = flag(intercept, "intercept")
     every = _knots(values, df, knots, Boundary_knots, 1 + whole, 3)
@@ -115,7 +118,7 @@ def ns(
 def cyclic(x: Vector, knots: Vector) -> Vector:
     """mgcv's cSplineDes: cubic splines that join up between the first knot and the last."""
     values = _finite(x)
-    at = np.sort(plain(knots))
+    at = np.sort(one_column(knots))
     if not 4 <= len(at) <= MAX_DF or values.min() < at[0] or values.max() > at[-1]:
         raise Invalid(f"a cyclic spline needs 4 to {MAX_DF} knots that span its values")
     period = at[-1] - at[0]

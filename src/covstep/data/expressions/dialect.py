@@ -12,7 +12,7 @@ from covstep.data.expressions.syntax import (
     parse,
     rebuilt,
 )
-from covstep.data.expressions.vectors import Invalid, called, spelling
+from covstep.data.expressions.vectors import Invalid, call_as_r, spelling
 
 _ANGULAR = "sin cos tan sinh cosh tanh".split()
 _SAME = "abs sqrt exp expm1 log log2 log10 log1p floor trunc sign mean median min max sum".split()
@@ -39,20 +39,22 @@ _NUMPY = {
 }  # fmt: skip
 
 
-def _r(template: str, *parts: Node) -> Node:
-    """Brackets keep each part, and the whole, together."""
+def _filled(template: str, *parts: Node) -> Node:
+    """The tree of an R `template` with these parts in it, each in brackets where need be."""
     texts = (f"({deparse(part)})" if is_operation(part) else deparse(part) for part in parts)
     tree = parse(template.format(*texts))
     return Call("(", (tree,)) if is_operation(tree) else tree
 
 
 def _quoted(name: Node) -> Node:
+    """patsy's Q("a name")."""
     if not isinstance(name, Literal) or not isinstance(name.value, str):
         raise Invalid("Q() takes a column's name in quotes")
     return Name(name.value)
 
 
 def _categorical(data: Node, contrast: Node | None = None, levels: Node | None = None) -> Node:
+    """patsy's C(), as factor() and relevel()."""
     made = Call("factor", (data,), (("levels", levels),) if levels else ())
     if contrast in (None, Name("Treatment"), Name("contr.treatment")):
         return made
@@ -61,7 +63,7 @@ def _categorical(data: Node, contrast: Node | None = None, levels: Node | None =
             "factors have treatment coding only. Every coding gives the same tests, so drop the "
             "argument; or choose the reference with Treatment('level')"
         )
-    first = called(
+    first = call_as_r(
         "Treatment", lambda reference=None: reference, contrast.arguments, contrast.named
     )
     if isinstance(first, Literal) and not isinstance(first.value, str):
@@ -72,7 +74,7 @@ def _categorical(data: Node, contrast: Node | None = None, levels: Node | None =
 
 
 def _ends(x: Node, lower: Node | None, upper: Node | None) -> Node:
-    return _r("c({0}, {1})", lower or Call("min", (x,)), upper or Call("max", (x,)))
+    return _filled("c({0}, {1})", lower or Call("min", (x,)), upper or Call("max", (x,)))
 
 
 def _bs(
@@ -84,6 +86,7 @@ def _bs(
     lower_bound: Node | None = None,
     upper_bound: Node | None = None,
 ) -> Node:
+    """patsy's bs(), whose arguments have other names than R's."""
     named = {"df": df, "knots": knots, "degree": degree, "intercept": include_intercept}
     named["Boundary.knots"] = _ends(x, lower_bound, upper_bound)
     return Call("bs", (x,), tuple((key, value) for key, value in named.items() if value))
@@ -108,7 +111,7 @@ def _regression_spline(cyclic: bool) -> Callable[..., Node]:
                 raise Invalid("df must be a number")
             gaps = df.value + cyclic + bool(constraints) - 1
             inner = f"quantile(unique(c({{0}}, {{1}})), 1:{gaps - 1:g}/{gaps:g})"
-            knots = _r(inner, x, ends) if gaps > 1 else None
+            knots = _filled(inner, x, ends) if gaps > 1 else None
         if cyclic:
             return Call("mgcv::cSplineDes", (x, Call("c", (ends, knots) if knots else (ends,))))
         named = {"knots": knots, "intercept": Literal(not constraints), "Boundary.knots": ends}
@@ -118,26 +121,28 @@ def _regression_spline(cyclic: bool) -> Callable[..., Node]:
 
 
 def _relevel(x: Node, ref: Node) -> Node:
-    """R's own wants a factor, and a file holds none."""
+    """relevel() on factor(x), since R's own wants a factor and a file holds none."""
     return Call("relevel", (Call("factor", (x,)) if isinstance(x, Name) else x,), (("ref", ref),))
 
 
 def _round(a: Node, decimals: Node | None = None) -> Node:
-    return _r("round({0} * 10^{1})/10^{1}", a, decimals) if decimals else _r("round({0})", a)
+    return (
+        _filled("round({0} * 10^{1})/10^{1}", a, decimals) if decimals else _filled("round({0})", a)
+    )
 
 
 REWRITES: dict[str, Callable[..., Node]] = {
     "Q": _quoted,
     "C": _categorical,
-    "center": lambda x: _r("scale({0}, scale = FALSE)", x),
-    "standardize": lambda x: _r("scale({0})", x),
+    "center": lambda x: _filled("scale({0}, scale = FALSE)", x),
+    "standardize": lambda x: _filled("scale({0})", x),
     "cr": _regression_spline(cyclic=False),
     "cc": _regression_spline(cyclic=True),
     "relevel": _relevel,
     # Their codings differ from a factor's, but their terms are the same.
     "ordered": lambda x: Call("factor", (x,)),
     "as.ordered": lambda x: Call("factor", (x,)),
-    "dummy": lambda f, levelsToKeep: _r("as.numeric({0} == {1})", f, levelsToKeep),
+    "dummy": lambda f, levelsToKeep: _filled("as.numeric({0} == {1})", f, levelsToKeep),
     "np.round": _round,
 }
 
@@ -146,6 +151,7 @@ _CONSTANTS = {"np.pi": "acos(-1)", "np.inf": "Inf", "np.e": "exp(1)"}
 
 
 def in_r(tree: Node) -> Node:
+    """The tree with each of NumPy's and patsy's functions replaced by its R equivalent."""
     tree = rebuilt(tree, in_r)
     if isinstance(tree, Name) and tree.text in _CONSTANTS:
         return parse(_CONSTANTS[tree.text])
@@ -154,12 +160,12 @@ def in_r(tree: Node) -> Node:
     name = tree.function.replace("numpy.", "np.")
     keys = {key for key, _ in tree.named}
     if name == "bs" and keys & {"include_intercept", "lower_bound", "upper_bound"}:
-        return called(name, _bs, tree.arguments, tree.named)
+        return call_as_r(name, _bs, tree.arguments, tree.named)
     if name in REWRITES:
-        return called(name, REWRITES[name], tree.arguments, tree.named)
+        return call_as_r(name, REWRITES[name], tree.arguments, tree.named)
     if name.startswith("np.") and (template := _NUMPY.get(name[3:])):
         wanted = sum(f"{{{place}}}" in template for place in range(3))
         if keys or len(tree.arguments) != wanted:
             raise Invalid(f"{name}() takes {wanted} of its arguments here, and none by name")
-        return _r(template, *tree.arguments)
+        return _filled(template, *tree.arguments)
     return tree

@@ -28,7 +28,7 @@ from covstep.data.expressions.vectors import (
     TRAINING,
     Invalid,
     Vector,
-    called,
+    call_as_r,
     constant,
     logical,
     number,
@@ -45,7 +45,10 @@ _PACKAGES = ("base::", "stats::", "splines::")
 
 @dataclass(frozen=True)
 class Expression:
-    """Two are equal when they compute the same thing in the same way, however each was spelt."""
+    """An expression in a table's columns.
+
+    Two are equal when they compute the same thing in the same way, however each was spelt.
+    """
 
     tree: Node
     """In R's spelling, with the table's own names for its columns."""
@@ -55,6 +58,7 @@ class Expression:
 
     @classmethod
     def bind(cls, written: Node, table: Table) -> "Expression":
+        """Resolves each name in `written` to a column or a constant, and checks its functions."""
         text = deparse(written)
         columns = dict[str, None]()
 
@@ -87,26 +91,32 @@ class Expression:
         training: NDArray[np.bool_] | None = None,
         size: int = 0,
     ) -> Vector:
-        """One value for each record. Only with their `size` may it be a constant."""
+        """The expression's value for each record.
+
+        Means, knots and breaks come from the `training` records, if those are given. A constant is
+        allowed only if `size` gives the number of records.
+        """
         values = _CONSTANTS | {name: of_column(columns[name]) for name in self.columns}
         with _explained(self.text), np.errstate(all="ignore"):
             context = copy_context()
             context.run(TRAINING.set, training)
-            found = context.run(_value, self.tree, values)
-            if size and not self.columns and len(found) == 1:
-                return replace(found, values=found.values.repeat(size))
-            if not self.columns or len(found) != len(columns[self.columns[0]].values):
+            result = context.run(_value, self.tree, values)
+            if size and not self.columns and len(result) == 1:
+                return replace(result, values=result.values.repeat(size))
+            if not self.columns or len(result) != len(columns[self.columns[0]].values):
                 raise Invalid("it does not give one value for each record")
-        return found
+        return result
 
 
 def _abbreviated(node: Node, table: Table) -> Node:
+    """TRUE for T and FALSE for F, unless a column has that name."""
     is_column = isinstance(node, Name) and node.text in table.names
     return node if is_column else _ABBREVIATIONS.get(node, node)
 
 
 @contextmanager
 def _explained(text: str) -> Iterator[None]:
+    """Turns `Invalid` into an error for the user, which names the expression."""
     try:
         yield
     except Invalid as error:
@@ -115,6 +125,7 @@ def _explained(text: str) -> Iterator[None]:
 
 
 def _name(call: Call) -> str:
+    """The function's name, without a package that needs no naming."""
     return (
         call.function.partition("::")[2] if call.function.startswith(_PACKAGES) else call.function
     )
@@ -145,4 +156,4 @@ def _value(tree: Node, values: Mapping[str, Vector]) -> Vector:
             return UNARY[symbol](_value(inside, values))
     arguments = [_value(node, values) for node in tree.arguments]
     named = [(key, _value(node, values)) for key, node in tree.named]
-    return called(_name(tree), FUNCTIONS[_name(tree)], arguments, named)
+    return call_as_r(_name(tree), FUNCTIONS[_name(tree)], arguments, named)

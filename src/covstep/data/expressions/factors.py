@@ -10,11 +10,11 @@ from covstep.data.expressions.vectors import (
     as_text,
     count,
     flag,
-    learnt,
     no_level,
     number,
-    plain,
+    one_column,
     refuse_near_miss,
+    training_values,
 )
 
 
@@ -26,12 +26,12 @@ def factor(x: Vector, levels: Vector | None = None, labels: Vector | None = None
         refuse_near_miss(x, levels)
         if len(set(order := levels.labels())) < len(order):
             raise Invalid("a level is given twice")
-    found = Vector("factor", text.codes_in(order), tuple(order))
-    return found if labels is None else _relabelled(found, labels)
+    result = Vector("factor", text.codes_in(order), tuple(order))
+    return result if labels is None else _relabelled(result, labels)
 
 
 def _relabelled(x: Vector, labels: Vector) -> Vector:
-    """Levels that are given one label merge."""
+    """The factor with new labels. Levels that are given one label merge."""
     if len(labels) != len(x.levels):
         raise Invalid(f"it has {len(x.levels)} levels, but {len(labels)} labels")
     renamed = Vector("factor", x.values, tuple(labels.labels()))
@@ -61,15 +61,16 @@ def cut(
     include_lowest: Vector = FALSE,
     right: Vector = TRUE,
 ) -> Vector:
-    values = plain(x)
+    """R's cut(), with its labels such as (0,10]."""
+    values = one_column(x)
     closed_right = flag(right, "right")
-    low = np.nanmin(learnt(values))
-    high = np.nanmax(learnt(values))
+    low = np.nanmin(training_values(values))
+    high = np.nanmax(training_values(values))
     if len(breaks) == 1:
         edges = np.linspace(low, high, count(breaks, "the number of intervals", 2) + 1)
         edges[[0, -1]] += np.array([-1, 1]) * (high - low) / 1000
     else:
-        edges = np.sort(plain(breaks))
+        edges = np.sort(one_column(breaks))
     if not (np.diff(edges) > 0).all():
         raise Invalid("its breaks are not all different")
     # Breaks that come from the training records need not span the others.
@@ -91,12 +92,12 @@ def cut(
     if labels is not None and labels.kind == "logical" and not flag(labels, "labels"):
         return number(codes + 1)
     names = (f"{a}{low},{high}{b}" for a, low, high, b in zip(opens, ends, ends[1:], closes))
-    found = Vector("factor", codes, tuple(names))
-    return found if labels is None else _relabelled(found, labels)
+    result = Vector("factor", codes, tuple(names))
+    return result if labels is None else _relabelled(result, labels)
 
 
 def interaction(*parts: Vector) -> Vector:
-    """Only the combinations that occur, with the first factor changing fastest."""
+    """R's interaction(drop = TRUE): the combinations that occur, the first changing fastest."""
     factors = list(map(factor, reversed(parts)))
     if len({len(part) for part in parts}) > 1:
         raise Invalid("it combines vectors of different lengths")

@@ -16,16 +16,16 @@ from covstep.data.expressions.vectors import (
     Invalid,
     Vector,
     aligned,
+    as_logical,
     as_text,
     count,
     flag,
-    learnt,
     logical,
     number,
     numbers,
-    plain,
+    one_column,
     scalar,
-    truth,
+    training_values,
     unified,
 )
 
@@ -39,23 +39,28 @@ def _elementwise(operation: Operation) -> Function:
 
 
 def _known(x: Floats, na_rm: Vector) -> Floats:
-    x = learnt(x)
+    """The values that a summary rests on: the training records', less NA if `na_rm`."""
+    x = training_values(x)
     known = x[~np.isnan(x)] if flag(na_rm, "na.rm") else x
     return known if len(known) else np.array([np.nan])
 
 
 def _summary(operation: Operation) -> Function:
-    return lambda x, *, na_rm=FALSE: number(operation(_known(plain(x), na_rm)))
+    """A function of one vector, such as mean()."""
+    return lambda x, *, na_rm=FALSE: number(operation(_known(one_column(x), na_rm)))
 
 
 def _pooled(operation: Operation) -> Function:
-    return lambda *x, na_rm=FALSE: number(operation(_known(plain(_combine(*x)), na_rm)))
+    """A function of all its arguments together, such as max()."""
+    return lambda *x, na_rm=FALSE: number(operation(_known(one_column(_combine(*x)), na_rm)))
 
 
 def _parallel(strict: np.ufunc, lenient: np.ufunc) -> Function:
+    """pmin() or pmax(). `lenient` is the operation that passes over NA."""
+
     def extreme(*x: Vector, na_rm: Vector = FALSE) -> Vector:
         operation = lenient if flag(na_rm, "na.rm") else strict
-        return number(operation.reduce(aligned(*map(plain, x))))
+        return number(operation.reduce(aligned(*map(one_column, x))))
 
     return extreme
 
@@ -69,7 +74,7 @@ def _log(x: Vector, base: Vector | None = None) -> Vector:
 
 
 def _round(x: Vector, digits: Vector = _ZERO) -> Vector:
-    """The nearer of the two candidates as doubles, and the even one on a tie: 0.15 gives 0.1."""
+    """R's round(): the nearer candidate as a double, or the even one. So 0.15 gives 0.1."""
     values = numbers(x)
     scale = 10.0 ** count(digits, "digits", -15, 15)
     floor = np.floor(values * scale)
@@ -83,12 +88,12 @@ def _round(x: Vector, digits: Vector = _ZERO) -> Vector:
 def _combine(*x: Vector) -> Vector:
     parts = unified(*x)
     # Records that are joined to anything else serve only to find knots or breaks.
-    values = [learnt(part.values) if len(parts) > 1 else part.values for part in parts]
+    values = [training_values(part.values) if len(parts) > 1 else part.values for part in parts]
     return replace(parts[0], values=np.concatenate(values))
 
 
 def _unique(x: Vector) -> Vector:
-    values = learnt(x.values)
+    values = training_values(x.values)
     firsts = np.unique(values, return_index=True)[1]
     return replace(x, values=values[np.sort(firsts)])
 
@@ -99,7 +104,7 @@ def _ifelse(test: Vector, yes: Vector, no: Vector) -> Vector:
     if len(test) < max(len(yes), len(no)):
         raise Invalid("the test of ifelse() must have a value for each record")
     first, second = unified(yes, no)
-    which, a, b = aligned(truth(test), first.values, second.values)
+    which, a, b = aligned(as_logical(test), first.values, second.values)
     return replace(first, values=np.select([which == 1, which == 0], [a, b], np.nan))
 
 
@@ -116,22 +121,24 @@ def _scale(x: Vector, center: Vector = TRUE, scale: Vector = TRUE) -> Vector:
             return scalar(given, what)
         return usual() if flag(given, what) else neutral
 
-    values = plain(x)
-    moved = values - setting(center, "center", lambda: float(np.nanmean(learnt(values))), 0)
-    seen = learnt(moved)
+    values = one_column(x)
+    moved = values - setting(
+        center, "center", lambda: float(np.nanmean(training_values(values))), 0
+    )
+    seen = training_values(moved)
     spare = np.count_nonzero(~np.isnan(seen)) - 1
     return number(moved / setting(scale, "scale", lambda: np.sqrt(np.nansum(seen**2) / spare), 1))
 
 
 def _quantile(x: Vector, probs: Vector | None = None, na_rm: Vector = FALSE) -> Vector:
-    shares = np.linspace(0, 1, 5) if probs is None else plain(probs)
+    shares = np.linspace(0, 1, 5) if probs is None else one_column(probs)
     if not ((shares >= 0) & (shares <= 1)).all():
         raise Invalid("probs must lie between 0 and 1")
-    return number(np.quantile(_known(plain(x), na_rm), shares))
+    return number(np.quantile(_known(one_column(x), na_rm), shares))
 
 
 def _ave(x: Vector, *groups: Vector) -> Vector:
-    values, codes = aligned(plain(x), factors.interaction(*groups).values)
+    values, codes = aligned(one_column(x), factors.interaction(*groups).values)
     which = np.nan_to_num(codes + 1).astype(np.intp)
     means = np.bincount(which, values) / np.bincount(which)
     return number(np.where(which, means[which], values))
@@ -142,9 +149,9 @@ def _seq(from_: Vector, to: Vector, by: Vector = _ONE) -> Vector:
 
 
 def _rank(x: Vector) -> Vector:
-    if np.isnan(values := plain(x)).any():
+    if np.isnan(values := one_column(x)).any():
         raise Invalid("NA has no rank")
-    seen = np.sort(learnt(values))
+    seen = np.sort(training_values(values))
     return number((seen.searchsorted(values) + seen.searchsorted(values, "right") + 1) / 2)
 
 
@@ -167,7 +174,7 @@ FUNCTIONS: dict[str, Function] = {
     "pmin": _parallel(np.minimum, np.fmin),
     "pmax": _parallel(np.maximum, np.fmax),
     "ifelse": _ifelse,
-    "xor": lambda x, y: logical(np.abs(np.subtract(*aligned(truth(x), truth(y))))),
+    "xor": lambda x, y: logical(np.abs(np.subtract(*aligned(as_logical(x), as_logical(y))))),
     "is.na": lambda x: logical(np.isnan(x.values)),
     "c": _combine,
     "seq": _seq,
@@ -186,7 +193,7 @@ FUNCTIONS: dict[str, Function] = {
     "as.numeric": _as_numeric,
     "as.double": _as_numeric,
     "as.integer": lambda x: number(np.trunc(_as_numeric(x).values)),
-    "as.logical": lambda x: logical(truth(x)),
+    "as.logical": lambda x: logical(as_logical(x)),
     "as.character": as_text,
     "as.factor": lambda x: x if x.kind == "factor" else factors.factor(x),
     "factor": factors.factor,

@@ -10,12 +10,12 @@ from covstep.data.expressions.vectors import (
     Invalid,
     Vector,
     aligned,
+    as_logical,
     logical,
     number,
     numbers,
     refuse_near_miss,
     scalar,
-    truth,
     unified,
 )
 
@@ -36,13 +36,14 @@ def _comparison(operation: Operation, a: Vector, b: Vector) -> Vector:
 
 
 def _either(decisive: float, a: Vector, b: Vector) -> Vector:
-    """One FALSE settles &, and one TRUE settles |, even beside an NA."""
-    x, y = aligned(truth(a), truth(b))
+    """& or |. The `decisive` value, FALSE for & and TRUE for |, settles it even beside an NA."""
+    x, y = aligned(as_logical(a), as_logical(b))
     settled = (x == decisive) | (y == decisive)
     return logical(np.where(settled, decisive, 1 - decisive), ~settled & np.isnan(x + y))
 
 
 def _among(x: Vector, table: Vector) -> Vector:
+    """%in%."""
     refuse_near_miss(x, table)
     values, wanted = (part.values for part in unified(x, table))
     return logical(np.isin(values, wanted) | (np.isnan(values) & np.isnan(wanted).any()))
@@ -80,5 +81,5 @@ UNARY: dict[str, Callable[[Vector], Vector]] = {
     "(": lambda x: x,
     "+": lambda x: number(numbers(x)),
     "-": lambda x: number(-numbers(x)),
-    "!": lambda x: logical(1 - truth(x)),
+    "!": lambda x: logical(1 - as_logical(x)),
 }

@@ -29,6 +29,7 @@ _AS_CODES = ("as.numeric", "as.double", "as.integer")
 
 
 def with_pinned_values(tree: Node, table: Table) -> Node:
+    """The tree with each part that a given fit has worked out replaced by the fit's value."""
     if not table.pinned:
         return tree
     with suppress(KeyError):
@@ -38,7 +39,10 @@ def with_pinned_values(tree: Node, table: Table) -> Node:
 
 
 def with_types_written_out(tree: Node, table: Table) -> Node:
-    """In `tree`, each column has the table's own name."""
+    """The tree with a factor's levels and any date written out as values.
+
+    Each column in `tree` must have the table's own name.
+    """
     match tree:
         case Call(function, (Name(name),), ()) if function in _AS_CODES and name in table.names:
             if is_factor(cells := _cells(table, name)):

@@ -48,6 +48,7 @@ Node = Name | Literal | Call | Chain
 _COMPARISON = 5
 _SPECIAL = 8
 _POWER = 11
+# R's precedence. A higher level binds more tightly.
 _INFIX = {
     "~": 1, "|": 2, "||": 2, "&": 3, "&&": 3,
     **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), _COMPARISON),
@@ -72,7 +73,7 @@ _TOKEN = re.compile(
 
 
 def shown(text: str) -> str:
-    """Short enough for a message."""
+    """The text, cut short enough for a message."""
     return text if len(text) <= 200 else f"{text[:150]} ... {text[-40:]}"
 
 
@@ -86,7 +87,7 @@ def parse(text: str) -> Node:
 
 
 class _Parser:
-    """By precedence climbing."""
+    """A parser by precedence climbing. `tokens` is a stack, with the next one last."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -106,10 +107,12 @@ class _Parser:
         self.refuse(f"{token!r} is unexpected. {advice}")
 
     def symbol(self, ahead: int = 1) -> str | None:
+        """The token that is so many `ahead`, if it is a symbol."""
         kind, token = self.tokens[-min(ahead, len(self.tokens))]
         return _RESPELT.get(token, token) if kind == "symbol" else None
 
     def takes(self, symbol: str) -> bool:
+        """Consumes the next token if it is this symbol."""
         return self.symbol() == symbol and bool(self.tokens.pop())
 
     def expect(self, symbol: str) -> None:
@@ -117,10 +120,12 @@ class _Parser:
             self.unexpected()
 
     def level(self) -> int:
+        """The precedence of the next token, or 0 if it is no infix operator."""
         symbol = self.symbol() or ""
         return _SPECIAL if symbol.startswith("%") else _INFIX.get(symbol, 0)
 
     def expression(self, above: int) -> Node:
+        """Reads an expression whose operators have a precedence `above` this."""
         self.depth += 1
         if self.depth > MAX_DEPTH:
             self.refuse(f"it nests more than {MAX_DEPTH} deep, which is the limit")
@@ -174,7 +179,7 @@ class _Parser:
 
 
 def deparse(tree: Node) -> str:
-    """The tree keeps its brackets, so none need be added."""
+    """The tree as R's text. It keeps its own brackets, so none need be added."""
     match tree:
         case Name(text):
             plain = re.fullmatch(_PLAIN_NAME, text) and text not in _RESERVED - {"NA", "Inf"}
@@ -208,6 +213,7 @@ def rebuilt(tree: Node, change: Callable[[Node], Node]) -> Node:
 
 
 def walk(tree: Node) -> Iterator[Node]:
+    """The tree, and all the nodes below it."""
     yield tree
     match tree:
         case Call(_, arguments, named):

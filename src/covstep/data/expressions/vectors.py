@@ -73,7 +73,7 @@ def constant(value: bool | float | str) -> Vector:
 
 
 def of_column(column: Column) -> Vector:
-    """Codes for groups compute as numbers, unless they are spelt like 007."""
+    """A column as R sees it. Codes for groups are numbers, unless they are spelt like 007."""
     values = column.numbers()
     if values is not None and all(x == cell_text(float(x)) for x in column.levels or ()):
         return number(values)
@@ -91,21 +91,22 @@ def numbers(x: Vector) -> Floats:
     return x.values
 
 
-def plain(x: Vector) -> Floats:
+def one_column(x: Vector) -> Floats:
     """One column of numbers."""
     if x.values.ndim > 1:
         raise Invalid("it needs one column where it is given several")
     return numbers(x)
 
 
-def learnt(values: Floats) -> Floats:
-    """What a centre, a knot or a break may rest on: in cross-validation, the training records."""
+def training_values(values: Floats) -> Floats:
+    """The values that a centre, knot or break may rest on: in `validate`, the training ones."""
     training = TRAINING.get()
     return values if training is None or len(training) != len(values) else values[training]
 
 
-def truth(x: Vector) -> Floats:
-    return np.sign(np.abs(plain(x)))
+def as_logical(x: Vector) -> Floats:
+    """1, 0 or NaN, as R takes a number for a condition."""
+    return np.sign(np.abs(one_column(x)))
 
 
 def scalar(x: Vector, what: str) -> float:
@@ -128,7 +129,10 @@ def count(x: Vector, what: str, least: int = 1, most: int = 500) -> int:
 
 
 def aligned(*arrays: Floats) -> tuple[Floats, ...]:
-    """R would recycle a short vector along the records, which is never what was meant."""
+    """The arrays in one shape. Only a single value is repeated.
+
+    R would recycle any short vector along the records, which is never what was meant.
+    """
     if len({len(array) for array in arrays} - {1}) > 1:
         raise Invalid("it pairs vectors of different lengths. To test for one of several, use %in%")
     if any(array.ndim > 1 for array in arrays):
@@ -139,7 +143,7 @@ def aligned(*arrays: Floats) -> tuple[Floats, ...]:
 
 
 def spelling(value: float) -> str:
-    """As R's as.character: 15 digits, in the shorter notation."""
+    """A number as R's as.character() writes it: 15 digits, in the shorter notation."""
     options: dict[str, Any] = {"precision": 15, "fractional": False, "trim": "-"}
     fixed = np.format_float_positional(value + 0.0, **options)
     scientific = np.format_float_scientific(float(fixed), trim="-")
@@ -147,12 +151,12 @@ def spelling(value: float) -> str:
 
 
 def as_text(x: Vector) -> Vector:
-    """The levels keep their order: a column's own, or that of the numbers."""
+    """A vector as text. The levels keep their order: a column's own, or that of the numbers."""
     if x.is_labelled:
         return Vector("text", x.values, x.levels)
     if x.kind == "logical":
         return Vector("text", x.values, ("FALSE", "TRUE"))
-    distinct, codes = np.unique(plain(x), return_inverse=True)
+    distinct, codes = np.unique(one_column(x), return_inverse=True)
     spellings = tuple(map(spelling, distinct[~np.isnan(distinct)]))
     text = Vector("text", np.where(np.isnan(x.values), np.nan, codes), spellings)
     levels = tuple(dict.fromkeys(spellings))
@@ -160,10 +164,10 @@ def as_text(x: Vector) -> Vector:
 
 
 def unified(*parts: Vector) -> list[Vector]:
-    """In the one kind that can hold them all."""
+    """The vectors coerced to the one kind that can hold them all."""
     if not any(part.is_labelled for part in parts):
         only_logical = all(part.kind == "logical" for part in parts)
-        return [part if only_logical else number(plain(part)) for part in parts]
+        return [part if only_logical else number(one_column(part)) for part in parts]
     texts = list(map(as_text, parts))
     levels = tuple(sorted({level for text in texts for level in text.levels}, key=_alphabetical))
     return [Vector("text", text.codes_in(levels), levels) for text in texts]
@@ -174,7 +178,10 @@ def _alphabetical(text: str) -> tuple[str, str]:
 
 
 def refuse_near_miss(x: Vector, wanted: Vector) -> None:
-    """In R, arm == "Placebo" is quietly false for every "placebo"."""
+    """Refuses a label that differs from a level only in its case or spacing.
+
+    In R, arm == "Placebo" is quietly false for every "placebo".
+    """
     if x.kind == "number" or not wanted.is_labelled:
         return
     x = as_text(x)
@@ -188,13 +195,13 @@ def no_level(label: str, levels: Iterable[str]) -> Invalid:
     return Invalid(f"there is no level {label!r}. {suggestion(label, levels)}")
 
 
-def called(
+def call_as_r(
     name: str,
     function: Callable[..., T],
     arguments: Sequence[Any],
     named: Iterable[tuple[str, Any]],
 ) -> T:
-    """Match as R does: by name first, then the rest in order. Nothing is left over."""
+    """Calls `function` with its arguments matched as in R: by name, then the rest in order."""
     parameters = inspect.signature(function).parameters.values()
     # A trailing underscore frees a name that Python reserves.
     known = {

@@ -67,6 +67,8 @@ def _limit(pool: Model) -> None:
 
 
 class _Tree:
+    """The branch and bound. `best` holds the best fit so far of each size."""
+
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self.space = walk.space
@@ -78,7 +80,7 @@ class _Tree:
         self.most_df = self._most_df()
 
     def _most_df(self) -> dict[str, float]:
-        """Aliasing only lowers an effect's df, so it is largest given just its prerequisites."""
+        """Each effect's largest df: that given just its prerequisites, since aliasing lowers it."""
         models = {name: self.space.closure([name]) for name in self.space.ordered(self.walk.pool)}
         self.fit([*(m - {name} for name, m in models.items()), *models.values()], self.walk.base)
         most_df = {}
@@ -90,11 +92,12 @@ class _Tree:
         return most_df
 
     def fit(self, models: Sequence[Model], parent: Fit) -> None:
-        """Models that the search cannot do without."""
+        """Fits models that the search cannot do without, so that a failure is undecided."""
         self._try(models, parent)
         self.undecided |= {m: self._failed[m] for m in models if m in self._failed}
 
     def _try(self, models: Sequence[Model], parent: Fit) -> None:
+        """Fits models, and keeps any that is the best of its size."""
         new = [model for model in dict.fromkeys(models) if model not in self.usable]
         for fit in self.walk.source.fits(new, parent) if new else ():
             ratio = compare(self.walk.base, fit)
@@ -116,6 +119,7 @@ class _Tree:
         return self._score(fit), sorted(self.space.position[name] for name in fit.model)
 
     def explore(self, must: Model, top: Model, near: Fit) -> None:
+        """Searches the node of models between `must` and `top`. New fits start from `near`."""
         if clash := self.space.conflict(top):
             self._branch_on(next(name for name in clash if name not in must), must, top, near)
             return
@@ -141,6 +145,7 @@ class _Tree:
             self.explore(child_must, child_top, near)
 
     def _branch_on(self, name: str, must: Model, top: Model, near: Fit) -> None:
+        """Splits a node that holds exclusive effects: with `name`, and without it."""
         with_it = must | self.space.closure([name])
         if not self.space.conflict(with_it):
             self.explore(with_it, self.space.without(top, self.space.rivals(with_it)), near)
@@ -162,6 +167,7 @@ class _Tree:
         return all(self.usable[model] for model in (*models, top.model))
 
     def _open_sizes(self, must: Model, top: Fit) -> Iterator[int]:
+        """The sizes at which the node's bound does not rule out a better model."""
         savings = accumulate(sorted((self.most_df[n] for n in top.model - must), reverse=True))
         for size, saved in zip(range(len(top.model) - 1, 0, -1), savings):
             parameters = max((top.parameters or 0) - saved, self.walk.base.parameters or 0)

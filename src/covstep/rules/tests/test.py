@@ -14,6 +14,7 @@ Direction = Literal["screen", "forward", "backward"]
 Ratios = dict[str, LikelihoodRatio]
 """Those of one step, by effect."""
 Weakness = tuple[float, float]
+"""Sorts effects from the strongest evidence to the weakest. The second number breaks ties."""
 
 
 class Words(NamedTuple):

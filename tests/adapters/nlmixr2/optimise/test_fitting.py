@@ -7,7 +7,7 @@ import pytest
 
 from analytic_support import THETAS, Study, fitted
 from covstep_nlmixr2.optimise.covariance import covariance
-from covstep_nlmixr2.optimise.direct import Direct
+from covstep_nlmixr2.optimise.direct import DirectLikelihood
 from covstep_nlmixr2.optimise.fitting import step_from_parent
 from covstep_nlmixr2.optimise.population import Eta, Population
 from covstep_nlmixr2.optimise.starts import scattered, surveyed
@@ -51,7 +51,7 @@ def test_the_value_and_gradient_are_foceis_with_every_kind_of_effect(below, inte
         return study.focei(layout.estimates(x), factor, "focei" if interaction else "foce")
 
     rng = np.random.default_rng(1)
-    x = layout.pack(layout.initial, {}) + rng.normal(0, 0.1, len(layout.names))
+    x = layout.encode(layout.initial, {}) + rng.normal(0, 0.1, len(layout.names))
     value = surface.at(x, None, 1e-4).value
     assert value.total == pytest.approx(ofv(x), abs=2e-3)
     for move in rng.normal(0, 1e-3, (3, len(x))):
@@ -77,7 +77,7 @@ def test_no_nearby_point_is_better_and_every_start_finds_the_optimum():
     far = study.surface(
         WEIGHT, thetas=[replace(THETAS[0], start=4), replace(THETAS[1], start=900), *THETAS[2:]]
     )
-    start = surveyed(far, far.layout.pack(far.layout.initial, {}))
+    start = surveyed(far, far.layout.encode(far.layout.initial, {}))
     assert fitted(far, start).value.total == pytest.approx(best.value.total, abs=0.01)
 
 
@@ -145,12 +145,12 @@ def test_a_direct_evaluation_is_the_likelihood_and_sees_etas_that_are_not_the_be
     study = Study(subjects=6, below=0.5)
     surface = study.surface(omega=BLOCK, interaction=method == "focei")
     layout, point = surface.layout, fitted(surface)
-    direct = Direct(layout, surface.predictor, surface.method, point.x)
+    direct = DirectLikelihood(layout, surface.predictor, surface.method, point.x)
     etas = layout.etas(point.value.modes, point.value.prior)
     found, moved = direct.evaluate(etas), direct.evaluate(etas + 0.05)
     wanted = study.focei(layout.estimates(point.x), method=method)
     assert found.each.sum() == pytest.approx(wanted, abs=2e-3)
-    assert found.unsettled.sum() < 1e-3 < 0.5 < moved.unsettled.sum()
+    assert found.gain_left.sum() < 1e-3 < 0.5 < moved.gain_left.sum()
 
 
 def test_a_zero_within_a_block_stays_zero_and_omega_stays_positive_definite():

@@ -29,7 +29,7 @@ def test_generated_models_and_regimens(seed):
     program, plain = program_of(model.lines()), []
     for _, rows in data.groupby("ID"):
         amounts = amounts_by_dose(program, values_of(program, rows, nocb))
-        weights = [model.weights[program.states.index(state)] for state in program.live]
+        weights = [model.weights[program.states.index(state)] for state in program.needed_states]
         plain += list(weights @ amounts / rows.query("EVID == 0")["X"])
     assert plain == pytest.approx(wanted, rel=1e-6, abs=1e-6)
 

@@ -28,7 +28,7 @@ def prepared(folder, ini, code, data, **model):
 def typical(problem, **changes):
     spec = problem.spec
     everyone = np.arange(spec.engine.subjects[-1] + 1)
-    inputs = np.tile(spec.wiring.at_rest()[:, None], (2, 1, len(everyone)))
+    inputs = np.tile(spec.wiring.initial_inputs()[:, None], (2, 1, len(everyone)))
     return replace(spec.engine, **changes).solve(everyone, inputs, {})["f"][1]
 
 

@@ -17,45 +17,56 @@ SAME_TIME = 1e-9
 
 @dataclass(frozen=True)
 class Regimen:
-    """Every array is by record. Records happen in the order in which they are listed."""
+    """The dosing columns as arrays by record.
+
+    Records happen in the order in which they are listed.
+    """
 
     subjects: Ints
     time: Floats
     evid: Floats
+    """0 for an observation, 1 a dose, 2 neither, 3 a reset, and 4 a reset and a dose."""
     amount: Floats
     compartment: Ints
     """Of a dose, counted from 0."""
     rate: Floats
-    """Of an infusion, or one of the two codes. 0 for a bolus, or if `duration` is given."""
+    """Of an infusion, or MODELLED_RATE or MODELLED_DURATION. 0 for a bolus, or beside DUR."""
     duration: Floats
+    """DUR: an infusion's length, if the record gives it."""
     interval: Floats
+    """II: the time between repeated doses."""
     additional: Floats
+    """ADDL: how many doses follow the record's own."""
     steady: Floats
-    """1 replaces the amounts by those at steady state, and 2 adds those to them."""
+    """SS: 1 replaces the amounts by those at steady state, and 2 adds those to them."""
 
     @classmethod
     def read(cls, data: Mapping[str, Column], subjects: Ints, states: Sequence[str]) -> "Regimen":
+        """From a data set's columns. An absent column or an empty cell is 0, as in NONMEM."""
+
         def column(name: str) -> Floats:
             return np.nan_to_num(data[name].values) if name in data else np.zeros(len(subjects))
 
-        numbers = column("CMT").astype(np.intp)
+        cmt = column("CMT").astype(np.intp)
         if "CMT" in data and (levels := data["CMT"].levels):
-            places = np.array([states.index(name) + 1 if name in states else 0 for name in levels])
-            numbers = np.where(np.isnan(data["CMT"].values), 0, places[numbers])
+            cmt_of_level = np.array(
+                [states.index(name) + 1 if name in states else 0 for name in levels]
+            )
+            cmt = np.where(np.isnan(data["CMT"].values), 0, cmt_of_level[cmt])
         evid = column("EVID")
         is_dose = np.isin(evid, (1, 4))
         rate = np.where(column("DUR") < 0, column("DUR"), column("RATE"))
         return cls(
-            subjects,
-            column("TIME"),
-            evid,
-            column("AMT"),
-            np.where(numbers == 0, 0, numbers - 1),
-            rate * is_dose,
-            np.maximum(column("DUR"), 0) * is_dose,
-            column("II"),
-            column("ADDL") * is_dose,
-            column("SS") * is_dose,
+            subjects=subjects,
+            time=column("TIME"),
+            evid=evid,
+            amount=column("AMT"),
+            compartment=np.where(cmt == 0, 0, cmt - 1),
+            rate=rate * is_dose,
+            duration=np.maximum(column("DUR"), 0) * is_dose,
+            interval=column("II"),
+            additional=column("ADDL") * is_dose,
+            steady=column("SS") * is_dose,
         )
 
     def take(self, rows: Ints) -> "Regimen":
@@ -98,17 +109,19 @@ class Regimen:
 
     @property
     def nested_infusions(self) -> Mask:
-        """Those that begin and end during an earlier one of the same rate and compartment."""
+        """The infusions that begin and end during an earlier one of the same rate and CMT."""
         rows = np.flatnonzero(self.rate > 0)
         keys = np.array([self.periods, self.compartment, self.rate])[:, rows]
         order = np.lexsort(keys)
         rows = rows[order]
         alike = (np.diff(keys[:, order]) == 0).all(axis=0)
         ends = self.time[rows] + self.amount[rows] / self.rate[rows]
-        return np.isin(np.arange(len(self.time)), rows[1:][alike & (np.diff(ends) < -SAME_TIME)])
+        ends_sooner = np.diff(ends) < -SAME_TIME
+        return np.isin(np.arange(len(self.time)), rows[1:][alike & ends_sooner])
 
     @property
     def adds_steady_infusion(self) -> bool:
+        """Whether any infusion has SS = 2."""
         return bool(((self.steady == 2) & self.is_infusion).any())
 
     @property
