@@ -184,7 +184,7 @@ def main():
     mine = {model: fit.loglik for model, fit in fits.items()}
     known = reference_logliks(arguments.case)
     best = {m: max(mine[m], looped.get(m, -np.inf), known.get(m, -np.inf)) for m in fits}
-    scaled = f" (in_dose_timing on {len(loop)} models and scaled up)" if arguments.every > 1 else ""
+    scaled = f" (timed on {len(loop)} models and scaled up)" if arguments.every > 1 else ""
     print(f"{len(fits)} models; expert's loop: {theirs:.1f} s{scaled}; ratio {theirs / ours:.1f}")
     for side, logliks in (("covstep", mine), ("loop", looped)):
         gaps = np.array([2 * (best[model] - loglik) for model, loglik in logliks.items()])

@@ -124,10 +124,13 @@ def prepare(study: Study) -> Problem:
         "describe_population", source=source, slots=[slot.for_r() for slot in slots]
     )
     thetas = [
-        Theta(**t, in_dose_timing=t["name"].removeprefix("tv.") in model["timed"])
+        Theta(**t, in_dose_timing=t["name"].removeprefix("tv.") in model["in_dose_timing"])
         for t in population["thetas"]
     ]
-    etas = [Eta(**eta, in_dose_timing=eta["name"] in model["timed"]) for eta in population["etas"]]
+    etas = [
+        Eta(**eta, in_dose_timing=eta["name"] in model["in_dose_timing"])
+        for eta in population["etas"]
+    ]
     etas, occasions = dataset.by_occasion(etas, data)
     every_term = [term for own in terms.values() for term in own]
     events.refuse_other_compartments(table.source, records, data, model["states"])
