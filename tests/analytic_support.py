@@ -6,7 +6,7 @@ import numpy as np
 
 from covstep_nlmixr2.effects.forms import FORMS
 from covstep_nlmixr2.effects.terms import Slot, Term
-from covstep_nlmixr2.optimise.expansion import Predictor
+from covstep_nlmixr2.optimise.expansion import ObservationModel
 from covstep_nlmixr2.optimise.fitting import minimise
 from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
@@ -64,7 +64,9 @@ class Study:
         ]
         count = self.ids[-1] + 1
         wiring = find_wiring(self, count, thetas, ETAS, np.array(omega), list(SLOTS.values()))
-        predictor = Predictor(self, [Endpoint("cp", {"add": "add", "prop": "prop"})], self.seen)
+        predictor = ObservationModel(
+            self, [Endpoint("cp", {"add": "add", "prop": "prop"})], self.seen
+        )
         method = Approximation(**method)
         wiring = replace(wiring, typical_variance=not method.interaction)
         kind = Surface if method.is_first_order else CorrectedSurface

@@ -66,7 +66,7 @@ def test_the_adapter_in_the_docs_installs_passes_the_contract_and_searches(tmp_p
         (tmp_path / name).write_text(text)
     there = {"env": install(tmp_path, tmp_path / "site"), "cwd": tmp_path}
     (tmp_path / "covstep_poisson.py").unlink()
-    assert "11 passed" in run(sys.executable, "-m", "pytest", "-q", "test_poisson.py", **there)
+    assert "12 passed" in run(sys.executable, "-m", "pytest", "-q", "test_poisson.py", **there)
 
 
 @pytest.mark.r

@@ -33,12 +33,12 @@ from covstep_glmmtmb.judging import is_separated, overdispersion
 from covstep_glmmtmb.spec import Spec, build
 from covstep_glmmtmb.strata import Strata
 from covstep_glmmtmb.summary import Optimum
-from covstep_glmmtmb.tape import COLLAPSED, Tape, with_positive_eigenvalues
+from covstep_glmmtmb.tape import COLLAPSED, PERFECT, Tape, with_positive_eigenvalues
 from covstep_shared.formula.fixed import independent
 from covstep_shared.formula.study import variables
 from covstep_shared.r.attempts import FAILURES, try_starts
 
-REVISION = "2"
+REVISION = "3"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TOLERANCE = 0.005
 """In log likelihood."""
@@ -188,11 +188,7 @@ class GlmmFitter:
             return Fit.failed("it fits the response perfectly, so its likelihood has no maximum")
 
         coefficients = tape.natural(x)[columns]
-        flags = [
-            f"a variance of {block.label} is about zero"
-            for block, theta in zip(spec.blocks, tape.thetas)
-            if x[theta[: block.sds]].min() < COLLAPSED
-        ]
+        flags = list(self._singular(x))
         if is_separated(spec, columns, coefficients):
             flags.append(_SEPARATED)
         raw = np.linalg.solve(spec.raw_to_orthonormal(self._gram, columns), coefficients)
@@ -208,6 +204,19 @@ class GlmmFitter:
             evaluations=tape.evaluations - evaluations,
             warm=[dict(zip(names, x[columns].tolist())), x[len(tape.mean) :].tolist()],
         )
+
+    def _singular(self, x: Floats) -> Iterator[str]:
+        """A flag for each random term whose covariance matrix is singular, or nearly so."""
+        for block, theta in zip(self._spec.blocks, self._tape.thetas):
+            sds, correlations = np.split(x[theta], [block.sds])
+            collapsed = sds.min() < COLLAPSED
+            if collapsed and not len(correlations):
+                yield f"a variance of {block.label} is about zero"
+            elif collapsed or (np.abs(correlations) > PERFECT).any():
+                yield (
+                    f"the covariance of {block.label} is singular (a variance of about zero, or a "
+                    "correlation of about +-1)"
+                )
 
     def _is_perfect(self, x: Floats) -> bool:
         """Whether a normal model has no variance left, random or residual."""

@@ -125,7 +125,7 @@ def build(
         )
     if not np.isfinite(linked).all() or not np.ptp(y / trials):
         raise InputError(f"{model.formula.response.text} does not vary, or does not suit the link.")
-    matrices = random_matrices(model.formula, records, values, drops_aliased=True)
+    matrices = random_matrices(model.formula, records, values)
     blocks = tuple(_block(*pair, values) for pair in zip(model.formula.random, matrices))
     return Spec.of(
         model.formula,

@@ -176,7 +176,7 @@ class Optimum:
             "difference": "the response" if link == "identity" else f"the {link} of the mean",
             "residuals": "Standardised residuals are Pearson's.",
             "standard errors": "Standard errors come from the observed information. "
-            "Intervals and p-values use t on the counted df, and allow for the bias of ML.",
+            "Intervals and p-values use t on the tests' df, and allow for the bias of ML.",
             "contrasts": "They hold the random effects still.",
             **contrasts.labels(),
         }

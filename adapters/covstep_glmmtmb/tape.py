@@ -26,6 +26,8 @@ STALL = 0.004
 """One that no longer moves has failed, if a fresh Hessian still promises this much."""
 COLLAPSED = -4.0
 """A log sd below this, in the response's own scale, is a variance of about zero."""
+PERFECT = 30.0
+"""A correlation's parameter beyond this is a correlation of about +-1."""
 _STEP = 1e-4
 _RADIUS = 2.0
 _ROUNDS = 30
@@ -56,6 +58,8 @@ class Tape:
         """The indices in x of each part. There is a theta for each random term."""
         self.sds = np.concatenate([t[: b.sds] for t, b in zip(self.thetas, spec.blocks)])
         """The indices of the random effects' log sds."""
+        self.correlations = np.setdiff1d(np.concatenate(self.thetas), self.sds)
+        """The indices of their correlations' parameters, which are infinite at +-1."""
         self.size = int(ends[-1])
         self.evaluations = 0
         self.scale = np.ones(self.size)
@@ -133,12 +137,15 @@ class Tape:
         here = Descent(start[free], function(start[free], fresh=True), hessian)
         if math.isinf(here.value.total):
             raise Unsolved("its likelihood is not finite at the start")
+        is_correlation = np.isin(free, self.correlations)
         for _ in range(_ROUNDS):
             before = here
-            here = descend(function, here, here.x - _RADIUS, here.x + _RADIUS, GAIN)
+            # A correlation's parameter may double in a round, or it would never get near +-1.
+            radius = np.maximum(_RADIUS, np.abs(here.x) * is_correlation)
+            here = descend(function, here, here.x - radius, here.x + radius, GAIN)
             x[free] = here.x
             slope = here.value.gradient
-            if np.abs(here.x - before.x).max() > 0.99 * _RADIUS:
+            if (np.abs(here.x - before.x) > 0.99 * radius).any():
                 continue
             gain_left = slope @ np.linalg.solve(here.hessian, slope) / 2
             if gain_left < 10 * GAIN or (

@@ -30,7 +30,7 @@ def build(
 def _groupings(formula: Formula, records: Records, values: Values) -> tuple[Grouping, ...]:
     """The grouping factors, the one with the most random effects first."""
     by_name: dict[str, list[Matrix]] = {}
-    matrices = random_matrices(formula, records, values, drops_aliased=False)
+    matrices = random_matrices(formula, records, values)
     for block, matrix in zip(formula.random, matrices):
         by_name.setdefault(block.group_name, []).append(matrix)
     groupings = [_grouping(name, own, records) for name, own in by_name.items()]

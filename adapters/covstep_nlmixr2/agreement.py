@@ -10,6 +10,7 @@ import numpy as np
 
 from covstep.adapter import Floats, Ints
 from covstep_nlmixr2.engine import Engine
+from covstep_nlmixr2.model.regimen import Mask
 from covstep_nlmixr2.solve import exact
 from covstep_nlmixr2.solve.by_dose import amounts_by_dose
 from covstep_nlmixr2.solve.program import OUTPUT
@@ -27,7 +28,7 @@ class Agreement:
     """The subjects for whom rxode2 is the one that is wrong."""
 
 
-def _differ(ours: Floats, theirs: Floats, relative: float, floor: Floats) -> Floats:
+def _differ(ours: Floats, theirs: Floats, relative: float, floor: Floats) -> Mask:
     """By observation, whether any row differs. What neither side could solve is no difference."""
     close = np.abs(ours - theirs) <= relative * np.abs(ours) + floor
     both_failed = ~np.isfinite(ours) & ~np.isfinite(theirs)
@@ -39,7 +40,7 @@ def agreement(
 ) -> Agreement:
     """Holds the exact solver against rxode2, for one set of inputs.
 
-    `outputs` is what rxode2 gave for that set, with the probes.
+    `outputs` is what rxode2 gave for that set, with the ODEs' rates and amounts.
     """
     program = engine.program
     subjects = np.arange(inputs.shape[2])
@@ -70,7 +71,7 @@ def agreement(
     np.fmax.at(largest, owners, np.abs(amounts.T))
     floor = 1e-5 * largest[owners].T + 1e-7
     differ = _differ(amounts, np.vstack(list(rxode2_amounts.values()))[read], 1e-4, floor)
-    disputed = np.unique(owners[differ.astype(bool)])
+    disputed = np.unique(owners[differ])
     for subject in disputed[:_MOST_DECIDED]:
         one = np.array([subject])
         alone = engine.values(one, inputs[..., one], varying)

@@ -10,7 +10,7 @@ from covstep.adapter import Basis, Column, Fit, Floats, Ints, Records, ReportSec
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
 from covstep_nlmixr2.engine import Engine
-from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
+from covstep_nlmixr2.optimise.expansion import Expansion, ObservationModel
 from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Approximation
@@ -128,7 +128,7 @@ class Spec:
         return np.flatnonzero(self.engine.data["EVID"].values == 0)
 
     @cached_property
-    def predictor(self) -> Predictor:
+    def predictor(self) -> ObservationModel:
         data = self.engine.data
         rows = self.observed
         y, censored, limit = (
@@ -141,7 +141,7 @@ class Spec:
         # A wide step hides a solver's noise, and smooths the kinks of an eta on a dose's timing.
         is_smooth = self.engine.exact and not self.wiring.population.has_jumps
         after_dose = self.engine.regimen.after_dose[rows]
-        return Predictor(
+        return ObservationModel(
             self.engine, self.endpoints, observations, after_dose, 0.001 if is_smooth else 0.01
         )
 

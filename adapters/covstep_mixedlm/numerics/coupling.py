@@ -1,4 +1,8 @@
-"""How the levels of the largest grouping factor meet the random effects of the others."""
+"""How the levels of the largest grouping factor meet the random effects of the others.
+
+The notation is that of `products`: at level g the largest factor's columns are Z_g = Q_g R_g, and
+C_g = Q_g' w_g is the part of any columns w that they explain. Here w is the other factors' Z.
+"""
 
 from collections.abc import Sequence
 from typing import Any

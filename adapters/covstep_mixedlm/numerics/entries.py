@@ -17,12 +17,13 @@ class Entries:
         self.size = ends[-1]
         """Psi has this many rows."""
         self.factors = [slice(start, stop) for start, stop in pairwise(ends)]
-        """Each grouping factor's rows, and below, each block's that may correlate."""
+        """Each grouping factor's rows."""
         self.blocks = [
             slice(start + block.start, start + block.stop)
             for start, grouping in zip(ends, groupings)
             for block in grouping.blocks
         ]
+        """The rows of each set of random effects that may correlate."""
         pairs = [
             (i, j)
             for b in self.blocks
@@ -51,13 +52,15 @@ class Entries:
             [np.bincount(g.codes).max() ** -0.5 for g in groupings], np.diff(ends)
         )
         """By row, the least relative standard deviation that any level would notice."""
-        self._floor = 1 + 1e-12 * np.eye(self.size), np.diag(self.resolution**2)
+        # These two keep a singular Psi invertible: one scales its diagonal, and one is added.
+        self._inflation = 1 + 1e-12 * np.eye(self.size)
+        self._least_psi = np.diag(self.resolution**2)
 
     def distances(self, roots: Floats, others: Floats) -> Floats:
         """For stacks of roots, how far each Psi is from the other's, relative to that one."""
         theirs = others @ others.mT
         change = np.linalg.solve(
-            theirs * self._floor[0] + self._floor[1], roots @ roots.mT - theirs
+            theirs * self._inflation + self._least_psi, roots @ roots.mT - theirs
         )
         return np.asarray(np.abs((change * change.mT).reshape(len(change), -1).sum(axis=1)) ** 0.5)
 

@@ -8,7 +8,7 @@ import numpy as np
 from covstep.adapter import Floats, Ints
 from covstep_mixedlm.numerics.deviance import Local
 from covstep_mixedlm.numerics.entries import Entries
-from covstep_mixedlm.numerics.steps import ERROR, StepChooser
+from covstep_mixedlm.numerics.steps import CONVERGED_GAIN, StepChooser
 
 JOINED = 0.25
 """A start ends when its Psi is, in relative terms, this near to that of a better one."""
@@ -66,7 +66,7 @@ class Newton:
             if not all_better:
                 back = active[~better]
                 need[back] /= 4
-                done[~better] = spent = need[back] < ERROR / 100
+                done[~better] = spent = need[back] < CONVERGED_GAIN / 100
                 move[back] *= np.where(spent, 0, 0.5)[:, None, None]
                 points[back] = roots[back] + move[back]
                 for member in back[spent].tolist():

@@ -15,16 +15,16 @@ from covstep.adapter import Floats
 from covstep_mixedlm.numerics.deviance import Local
 from covstep_mixedlm.numerics.entries import Entries
 
-ERROR = 1e-7
+CONVERGED_GAIN = 1e-7
 """Stop when less deviance than this is left to gain."""
 LAST_GAIN = 2e-3
-"""A step that promises less than this may be taken as the last, without a check."""
+"""A step that promises less deviance than this may be taken as the last, without a check."""
 LAST_ERROR = 2e-6
-"""It is, if the error of that promise is below this too."""
-FAR = 0.3
-"""Of a step, relative to the standard deviation that it changes."""
-ENOUGH = 0.2
-"""The share of its promise that a step must keep."""
+"""The most by which the promise of such a last step may be wrong."""
+LONG_STEP = 0.3
+"""A step is long, so that scoring is tried, if it changes a standard deviation by this share."""
+LEAST_SHARE = 0.2
+"""A step is accepted if the deviance falls by this share of what the step promised."""
 
 
 class Steps(NamedTuple):
@@ -52,23 +52,27 @@ class StepChooser:
         i = entries.i
         j = entries.j
         size = entries.size
-        # d Psi / d L_ij = s_j (u_i u_j' + u_j u_i')
-        self._of_axes = np.array([i, j])[:, None] * size + i[:, None]
-        self._of_roots = np.array([j, i])[:, None] * size + j[:, None]
+        # d Psi / d L_ij = s_j (u_i u_j' + u_j u_i'). Its two terms are products of an entry of U
+        # and one of U S, whose flat indices are here by (term, entry of L, entry of Psi).
+        self._axis_indices = np.array([i, j])[:, None] * size + i[:, None]
+        self._root_indices = np.array([j, i])[:, None] * size + j[:, None]
         self._rows = i[:, None] * size + i
         self._same_column = 2.0 * (j[:, None] == j)
         self._whole = entries.whole.reshape(len(i), -1)
         self._places = i * size + j
-        self._halves = self._whole / self._whole.sum(axis=1, keepdims=True)
-        self._ridge = 1 + 1e-9 * np.eye(len(i)), 1e-100 * np.eye(len(i))
+        self._spread = self._whole / self._whole.sum(axis=1, keepdims=True)
+        """Spreads the derivative by a free entry evenly over its one or two places in Psi."""
+        # These two keep the information invertible: one scales its diagonal, and one is added.
+        self._inflation = 1 + 1e-9 * np.eye(len(i))
+        self._ridge = 1e-100 * np.eye(len(i))
 
     def _by_lower(self, axes: Floats, roots: Floats, local: Local) -> tuple[Floats, Floats]:
         """The gradient and Hessian by the entries of L."""
-        halves = axes.reshape(len(axes), -1).take(self._of_axes, 1)
-        halves *= roots.reshape(len(axes), -1).take(self._of_roots, 1)
-        jacobian = halves[:, 0] + halves[:, 1]
+        terms = axes.reshape(len(axes), -1).take(self._axis_indices, 1)
+        terms *= roots.reshape(len(axes), -1).take(self._root_indices, 1)
+        jacobian = terms[:, 0] + terms[:, 1]
         gradient = local.gradient[:, None]
-        slope = axes.mT @ (gradient @ self._halves).reshape(axes.shape) @ axes
+        slope = axes.mT @ (gradient @ self._spread).reshape(axes.shape) @ axes
         curvature = slope.reshape(len(axes), -1).take(self._rows, 1) * self._same_column
         return gradient @ jacobian.mT, jacobian @ local.hessian @ jacobian.mT + curvature
 
@@ -92,11 +96,11 @@ class StepChooser:
         saddle = values[:, 0] < -1e-6
         # The quadratic's error shrinks with the step, except along a narrow valley.
         trusted = (gain * relative <= LAST_ERROR) & (gain <= LAST_GAIN) & (values[:, 0] > 0.3)
-        last = trusted | ((gain <= ERROR) & ~saddle)
-        far = ((relative > FAR) | saddle) & ~last
+        last = trusted | ((gain <= CONVERGED_GAIN) & ~saddle)
+        far = ((relative > LONG_STEP) | saddle) & ~last
         if not far.any():
             move = self._move(axes, step)
-            return Steps(roots + move, ENOUGH * gain, roots, move, gain, last)
+            return Steps(roots + move, LEAST_SHARE * gain, roots, move, gain, last)
 
         # A step through zero would lead back up the other side.
         floor = np.where(entries.i == entries.j, -0.9 * sizes.take(entries.i, 1), -np.inf)
@@ -112,20 +116,20 @@ class StepChooser:
             first[stuck] = step[stuck] = escape * length[:, None]
             promise[stuck] = -values[stuck, 0] * length**2
         points = roots + self._move(axes, first)
-        scored, expected = self._scored(roots, local)
-        far &= expected > np.minimum(gain / 2, 0.5) + ERROR
+        scored, expected = self._fisher_scoring(roots, local)
+        far &= expected > np.minimum(gain / 2, 0.5) + CONVERGED_GAIN
         points[far] = scored[far]
         promise[far] = np.minimum(promise, expected)[far]
         move = self._move(axes, step * (1 + far[:, None]))
-        return Steps(points, ENOUGH * promise, roots, move, gain, last)
+        return Steps(points, LEAST_SHARE * promise, roots, move, gain, last)
 
     def _move(self, axes: Floats, step: Floats) -> Floats:
         return np.asarray(axes @ (step[:, None] @ self._entries.lower).reshape(axes.shape))
 
-    def _scored(self, roots: Floats, local: Local) -> tuple[Floats, Floats]:
+    def _fisher_scoring(self, roots: Floats, local: Local) -> tuple[Floats, Floats]:
         """Where scoring leads, with no variance below zero, and the gain that it expects."""
         psi = roots @ roots.mT
-        information = local.information * self._ridge[0] + self._ridge[1]
+        information = local.information * self._inflation + self._ridge
         change = np.linalg.solve(information, -local.gradient[:, :, None]).mT
         # The residual variance, which Psi is measured in, moves too.
         change /= np.maximum(1 - change @ local.shares[:, :, None], 1e-2)

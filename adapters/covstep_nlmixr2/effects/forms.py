@@ -1,4 +1,4 @@
-"""The forms in which a covariate can act on a parameter. A new one is one entry."""
+"""The forms in which a covariate can act on a parameter. To add one, put it in `FORMS`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

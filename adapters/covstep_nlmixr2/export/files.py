@@ -130,6 +130,8 @@ class FinalFiles:
             yield "Each occasion has etas of variance 1, scaled by thetas, as nlmixr2 5 needs."
         if self._optimum.layout.population.kept_zeros:
             yield "nlmixr2 takes no zero within a block of omega, so a tiny value stands for it."
+        if any(term.form.extends for term in self._optimum.layout.terms):
+            yield "A hinge's slopes have no bounds here. In a refit, check that its factor is > 0."
         yield from self._records.notes
 
     def _etas(self) -> Floats:

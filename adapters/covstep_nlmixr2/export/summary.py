@@ -84,7 +84,7 @@ def own_summary(
     if with_se:
         labels["standard errors"] = (
             f"Standard errors come from {METHODS[method]}. Intervals and p-values of thetas use t "
-            "on the counted df, and allow for the bias of ML."
+            "on the tests' df, and allow for the bias of ML."
         )
     of_thetas = theta_strata(spec, layout)
     summary = Summary(

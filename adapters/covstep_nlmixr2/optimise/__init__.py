@@ -6,8 +6,11 @@ objective function value (OFV) is -2 loglik, less a constant. The terms used her
     coordinates x   what the optimiser moves: thetas, variances and the effects' coefficients
     directions z    what differs between subjects: each parameter that has an eta or an effect.
                     The first q directions are random, and the others are fixed by x.
-    mode            the most likely value of a subject's random directions, given its records
-    expansion       each record's mean and log variance, as quadratics in z about a centre
+    slot            a place in the model's code where an input, such as an effect, is put
+    g               -2 log of the joint density of a subject's records and random directions
+    mode            the random directions that minimise g: their most likely values
+    stencil         the points about a centre at which the model is solved, for its derivatives
+    expansion       each record's mean and log variance, as quadratics in z about that centre
 
 Read in this order:
 

@@ -16,7 +16,7 @@ from numpy.polynomial.hermite_e import hermegauss
 from scipy.special import logsumexp
 
 from covstep.adapter import Floats
-from covstep_nlmixr2.optimise.expansion import Predictor
+from covstep_nlmixr2.optimise.expansion import ObservationModel
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO
@@ -79,7 +79,7 @@ class DirectLikelihood:
     def __init__(
         self,
         layout: Layout,
-        predictor: Predictor,
+        predictor: ObservationModel,
         method: Approximation,
         x: Floats,
         step: float | None = None,

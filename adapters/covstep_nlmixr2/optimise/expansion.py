@@ -66,7 +66,7 @@ class Expansion:
 
 
 @dataclass(frozen=True)
-class Predictor:
+class ObservationModel:
     """A solver, with the residual models that turn its outputs into means and variances."""
 
     solver: Solver

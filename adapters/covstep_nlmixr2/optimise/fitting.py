@@ -52,7 +52,7 @@ def minimise(
     here = converge(surface, here, hessian if change < 10 else None, report)
     # A small change of the model leaves each subject in the mode that was best for its parent.
     if thorough or change > 2:
-        while better := surface.other_modes(here, everyone=thorough or modes is None):
+        while better := surface.other_modes(here, try_all=thorough or modes is None):
             before = here.value.total
             here = converge(surface, better, None, report)
             if here.value.total > before - GAIN:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from covstep.adapter import Floats, Ints, digest
-from covstep_nlmixr2.optimise.expansion import Expansion, Predictor
+from covstep_nlmixr2.optimise.expansion import Expansion, ObservationModel
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.objective import (
     Approximation,
@@ -55,7 +55,7 @@ class Surface:
     def __init__(
         self,
         layout: Layout,
-        predictor: Predictor,
+        predictor: ObservationModel,
         method: Approximation,
         memory: MutableMapping[str, Expansion],
     ) -> None:
@@ -150,10 +150,11 @@ class Surface:
                 expansion = expansion.patched(moving[better], trial.of(np.flatnonzero(better)))
         raise Unsolved(f"the etas of {len(moving)} subjects did not settle")
 
-    def other_modes(self, point: Point, everyone: bool) -> Point | None:
+    def other_modes(self, point: Point, try_all: bool) -> Point | None:
         """A better point at the same x, if a subject has a better mode elsewhere.
 
         Etas that start from a parent's can stay in a lesser mode. nlmixr2 starts them at zero.
+        Only subjects that look likely to have a second mode are tried, unless `try_all`.
         """
         value = point.value
         q = self.layout.wiring.eta_count
@@ -161,7 +162,7 @@ class Surface:
         far_out = (value.at.eta * value.at.weighted_eta).sum(axis=0) > q + 3 * math.sqrt(2 * q)
         expected = 2 * (value.at.information(q) + value.at.weights)
         flat = np.linalg.slogdet(value.at.rows[:, :, :q])[1] < np.linalg.slogdet(expected)[1] - 0.7
-        if not len(subjects := np.flatnonzero(far_out | flat | everyone)):
+        if not len(subjects := np.flatnonzero(far_out | flat | try_all)):
             return None
         typical = value.prior.mean[:q, subjects]
         starts = [typical]

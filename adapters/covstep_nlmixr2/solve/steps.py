@@ -13,7 +13,7 @@ from covstep_nlmixr2.solve.values import Values
 _FEWEST_STEPS = 200
 """Over the longest period, if the rates are a function of time: it may hold a smooth pulse."""
 _GUARD = 1e-5
-"""Of that period. A shorter gap is taken for a guard, as in `t > 1e-6`."""
+"""A window below this share of the longest period is ignored: it is a guard, as in `t > 1e-6`."""
 _COMPARISONS = frozenset(["<", "<=", ">", ">="])
 _TURNING = frozenset(["abs", "floor", "ceil", "round", "trunc", "%%", "sin", "cos"])
 """Of time, these rise and fall, so one comparison makes a window."""

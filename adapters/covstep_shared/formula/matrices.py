@@ -28,13 +28,8 @@ def matrix_of(terms: Sequence[Term], values: Values, records: int) -> tuple[Matr
     return matrix, [term for term, own in zip(terms, columns) if not own]
 
 
-def random_matrices(
-    formula: Formula, records: Records, values: Values, drops_aliased: bool
-) -> list[Matrix]:
-    """The columns of each random term. Refuses one whose variance could not be estimated.
-
-    If the backend `drops_aliased` columns, a random term need only keep one.
-    """
+def random_matrices(formula: Formula, records: Records, values: Values) -> list[Matrix]:
+    """The columns of each random term. Refuses one whose variance could not be estimated."""
     matrices = []
     seen = set[tuple[str, str]]()
     for block in formula.random:
@@ -44,14 +39,17 @@ def random_matrices(
                 f"The grouping factor {group} has only one level, so its variance is unknowable."
             )
         matrix, aliased = matrix_of(block.terms, values, len(records))
-        if aliased and not (drops_aliased and matrix.names):
+        if aliased:
             raise InputError(
                 f"The random effect of {term_text(aliased[0])} by {group} is constant, or aliased "
                 "with another. Remove it."
             )
-        effects = {(group, name) for name in matrix.names}
-        if not seen.isdisjoint(effects):
-            raise InputError(f"The formula gives {group} the same random effect twice. Keep one.")
-        seen |= effects
+        for name in matrix.names:
+            if (group, name) in seen:
+                raise InputError(
+                    f"The formula gives {group} a random {name} twice. Keep one. A slope such as "
+                    f"(x | {group}) brings an intercept with it, and (0 + x | {group}) does not."
+                )
+            seen.add((group, name))
         matrices.append(matrix)
     return matrices

@@ -29,7 +29,11 @@ def format_test(row: Mapping[Any, Any]) -> str:
         return f"F({row['df']}, {format_df(row['residual_df'])})"
     if row.get("test") == "simulated":
         return f"{row['replicates']} simulations"
-    return "chi-square" if format_p(row.get("log10_p")) else ""
+    if not format_p(row.get("log10_p")):
+        return ""
+    # The rows of format 1 have no `test`.
+    name = row.get("test")
+    return name if isinstance(name, str) and name not in ("", "chisq") else "chi-square"
 
 
 def format_interval(value: float | None, low: float | None, high: float | None) -> str:

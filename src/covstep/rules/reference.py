@@ -10,6 +10,7 @@ That is exact in a balanced design, and becomes chi-square as n grows.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from scipy.special import betainc, betainccinv, betaln, chdtrc, chdtri
 
@@ -40,6 +41,20 @@ def log_p(statistic: float, df: int) -> float:
     return (a - 1) * math.log(x) - x - math.lgamma(a) + math.log(total)
 
 
+class Reference(Protocol):
+    """The distribution of a drop, where its effect is null."""
+
+    @property
+    def name(self) -> str:
+        """As in the `test` column of comparisons.csv."""
+
+    def log_p(self, statistic: float, df: int) -> float:
+        """The log of the chance of a drop this large."""
+
+    def critical(self, level: float, df: int) -> float:
+        """The drop in -2 loglik at which p is `level`."""
+
+
 @dataclass(frozen=True)
 class ChiSquare:
     """The large-sample distribution."""
@@ -50,7 +65,6 @@ class ChiSquare:
         return log_p(statistic, df)
 
     def critical(self, level: float, df: int) -> float:
-        """The drop in -2 loglik at which p is `level`."""
         return float(chdtri(df, level))
 
 
@@ -99,9 +113,6 @@ class Simulated:
     def critical(self, level: float, df: int) -> float:
         allowed = math.ceil(level * (1 + len(self.drops)) - 1e-9) - 2
         return sorted(self.drops, reverse=True)[allowed] if allowed >= 0 else math.inf
-
-
-Reference = ChiSquare | Stratum | Simulated
 
 
 def _reaching(drops: Sequence[float], statistic: float) -> int:

@@ -172,6 +172,21 @@ def test_separation_is_flagged_and_users_text_stays_text(tmp_path):
     assert (tmp_path / "final_fit.rds").stat().st_size
 
 
+def test_a_correlation_that_runs_to_one_is_fitted_and_flagged():
+    rng = np.random.default_rng(11)
+    ids = np.arange(40).repeat(5)
+    t = np.tile(np.arange(5), 40)
+    b = rng.normal(size=(40, 2)) * [0.3, 0.1]
+    x = rng.normal(size=200)
+    mean = np.exp(0.8 + b[ids, 0] + (0.1 + b[ids, 1]) * t + 0.25 * x)
+    frame = pd.DataFrame({"id": ids, "t": t, "x": x, "z": rng.normal(size=40)[ids]})
+    frame["n"] = rng.negative_binomial(4, 4 / (4 + mean))
+    result = covstep.search("n ~ t + (t | id)", frame, ["x"], family="nbinom2")
+    # From plain glmmTMB 1.1, whose second fit ends at a correlation of 0.99997.
+    assert (-2 * result.fits["loglik"]).tolist() == pytest.approx([854.594, 815.431], abs=0.01)
+    assert ["singular" in flags for flags in result.fits["flags"]] == [False, True]
+
+
 def test_every_analysis_works(tmp_path):
     model = {
         "backend": "glmmtmb",
@@ -190,6 +205,8 @@ def test_every_analysis_works(tmp_path):
         ("normal ~ (1 | id)", {"family": "poisson"}, "must be a count"),
         ("count ~ (1 | id)", {"family": "binomial"}, "must be 0 or 1"),
         ("normal ~ ar1(visit | id)", {}, "needs one factor and no intercept"),
+        ("count ~ (I(0 * visit) | id)", {"family": "poisson"}, "is constant, or aliased"),
+        ("count ~ (1 | id) + (visit | id)", {"family": "poisson"}, "random .Intercept. twice"),
     ],
 )
 def test_a_model_that_does_not_suit_its_data_is_refused(formula, settings, words):
