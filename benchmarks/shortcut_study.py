@@ -74,7 +74,7 @@ def parting(full, short):
         winners = [[r for r in s.comparisons if r.decision == "added"] for s in (whole, quick)]
         if [r.effect for r in winners[0]] == [r.effect for r in winners[1]]:
             continue
-        text = [f"{r.effect} (drop {r.test.statistic:.2f})" for rows in winners for r in rows]
+        text = [f"{r.effect} (drop {r.ratio.statistic:.2f})" for rows in winners for r in rows]
         missed = [r for r in quick.comparisons if r.effect in [w.effect for w in winners[0]]]
         cause = "both were fitted"
         if missed and missed[0].decision == "skipped":
