@@ -1,7 +1,7 @@
-"""Before a search: does the exact solver agree with rxode2 on the user's own records?
+"""Before a search: does covstep's solver agree with rxode2 on the user's own records?
 
 Two things are held apart. The equations are compared at rxode2's amounts, which shows whether they
-were read rightly. Then the amounts are compared, and where those differ, `by_dose` decides.
+were read rightly. Then the amounts are compared. If the exact solver's differ, `by_dose` decides.
 """
 
 from dataclasses import dataclass
@@ -9,23 +9,28 @@ from dataclasses import dataclass
 import numpy as np
 
 from covstep.adapter import Floats, Ints
-from covstep_nlmixr2.engine import Engine
+from covstep_nlmixr2.engine import Engine, Method
 from covstep_nlmixr2.model.regimen import Mask
-from covstep_nlmixr2.solve import exact
 from covstep_nlmixr2.solve.by_dose import amounts_by_dose
 from covstep_nlmixr2.solve.program import OUTPUT
 
+_MOST_STIFF = 0.1
+"""The share of subjects that the Runge-Kutta method may leave to rxode2."""
 _MOST_DECIDED = 20
 """The most subjects that `by_dose` is asked about, since it is slow."""
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """The exact solver may be used unless there is a `fault`."""
+    """covstep's solver may be used unless there is a `fault`."""
 
     fault: str = ""
     rxode2_misses: tuple[int, ...] = ()
     """The subjects for whom rxode2 is the one that is wrong."""
+
+    def beside(self, other: "Agreement") -> "Agreement":
+        misses = sorted({*self.rxode2_misses, *other.rxode2_misses})
+        return Agreement(self.fault or other.fault, tuple(misses))
 
 
 def _differ(ours: Floats, theirs: Floats, relative: float, floor: Floats) -> Mask:
@@ -38,7 +43,7 @@ def _differ(ours: Floats, theirs: Floats, relative: float, floor: Floats) -> Mas
 def agreement(
     engine: Engine, inputs: Floats, varying: dict[int, Floats], outputs: dict[str, Floats]
 ) -> Agreement:
-    """Holds the exact solver against rxode2, for one set of inputs.
+    """Holds the engine's own solver against rxode2, for one set of inputs.
 
     `outputs` is what rxode2 gave for that set, with the ODEs' rates and amounts.
     """
@@ -65,12 +70,18 @@ def agreement(
     if not read:
         return Agreement()
 
-    amounts = exact.amounts(program, values)[read, 0]
+    amounts = engine.amounts(values)[read, 0]
     owners: Ints = values.regimen.subjects[rows]
     largest = np.zeros((len(subjects), len(amounts)))
     np.fmax.at(largest, owners, np.abs(amounts.T))
     floor = 1e-5 * largest[owners].T + 1e-7
     differ = _differ(amounts, np.vstack(list(rxode2_amounts.values()))[read], 1e-4, floor)
+    if engine.method is Method.RUNGE_KUTTA:
+        # Where it gives up, rxode2 takes over.
+        gave_up = np.isnan(amounts).any(axis=0)
+        if len(np.unique(owners[gave_up])) > _MOST_STIFF * len(subjects):
+            return Agreement("its ODEs are stiff")
+        return Agreement("covstep's solver gives other amounts" * bool((differ & ~gave_up).any()))
     disputed = np.unique(owners[differ])
     for subject in disputed[:_MOST_DECIDED]:
         one = np.array([subject])

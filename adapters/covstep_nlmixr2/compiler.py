@@ -22,11 +22,13 @@ class Compiler:
     """
     code: Sequence[object]
     """What decides the compiled models: unlike the source, it has no initial values."""
+    optimises: bool = True
+    """Whether the compiled code will run for long enough to repay the C compiler's optimising."""
     _done: dict[str, int] = field(default_factory=dict)
     """By function, which start of R it has been compiled in."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiler, (self.session, self.shape, self.code)
+        return Compiler, (self.session, self.shape, self.code, self.optimises)
 
     def call_on_shape(self, function: str, **arguments: Any) -> Any:
         """Calls an R function of `shape`, which compiles only in its first call to each R."""
@@ -45,7 +47,7 @@ class Compiler:
         """
         with self.session.limit(COMPILE_SECONDS):
             where = self.session.call("where")
-            key = digest(self.code, where["r"], function, variant)
+            key = digest(self.code, where["r"], function, variant, self.optimises)
             private = Path(where["compiled"])
             before = cache.contents(private)
             if cache.restore(key, private):
@@ -62,6 +64,7 @@ class Compiler:
         self, key: str, private: Path, function: str, arguments: Mapping[str, Any], before: set[str]
     ) -> Any:
         restored = cache.contents(private)
+        self.session.call("set_optimising", optimises=self.optimises)
         result = self.session.call(function, **arguments)
         if (now := cache.contents(private)) != restored:
             cache.store(key, private, now - before)

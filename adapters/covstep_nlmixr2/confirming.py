@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from covstep.adapter import Confirmation, Fit
+from covstep.adapter import Confirmation, Fit, digest
+from covstep_nlmixr2.engine import Method
 from covstep_nlmixr2.optimise.direct import DirectLikelihood, Evaluation
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, SMALLEST_VARIANCE
-from covstep_nlmixr2.scoring import Optimum, Score, scores
+from covstep_nlmixr2.scoring import FEW_EVENTS, Optimum, Score, scores
 from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.attempts import FAILURES
 from covstep_shared.r.session import RLost
@@ -17,11 +18,52 @@ from covstep_shared.r.session import RLost
 ENGINE = "nlmixr2"
 
 
+@dataclass(frozen=True)
+class _Claim:
+    """One model's OFV on the subjects that nlmixr2 is asked about."""
+
+    spec: Spec
+    fit: Fit
+    optimum: Optimum
+    ofv: float
+
+
 def confirmations(spec: Spec, models: Sequence[tuple[Sequence[str], Fit]]) -> list[Confirmation]:
     """Has nlmixr2 score each model at covstep's estimates, and judges any difference."""
-    optima = [Optimum.of(spec.layout(effects), fit) for effects, fit in models]
+    if spec.engine.regimen.events_by_subject.sum() > FEW_EVENTS:
+        return [_confirmed_on_sample(spec, effects, fit) for effects, fit in models]
+    constant = len(spec.observed) * LOG_2PI
+    claims = [
+        _Claim(spec, fit, Optimum.of(spec.layout(effects), fit), fit.deviance - constant)
+        for effects, fit in models
+    ]
+    optima = [claim.optimum for claim in claims]
     results = _scores_or_errors(spec, optima, spec.time_limit(models[0][1]))
-    return [_judged(spec, fit, at, score) for (_, fit), at, score in zip(models, optima, results)]
+    return [_judged(claim, score) for claim, score in zip(claims, results)]
+
+
+def _confirmed_on_sample(spec: Spec, effects: Sequence[str], fit: Fit) -> Confirmation:
+    """For a large study, where nlmixr2 takes as long over one model as covstep does over thirty.
+
+    A misread model shows in any subjects. Each model gets others, and final_fit.rds has them all.
+    """
+    events = spec.engine.regimen.events_by_subject
+    shuffled = np.random.default_rng(int(digest(list(effects)), 16)).permutation(len(events))
+    count = max(2, int(np.searchsorted(np.cumsum(events[shuffled]), FEW_EVENTS / 2)))
+    subjects = np.sort(shuffled[:count])
+    whole = Optimum.of(spec.layout(effects), fit)
+    try:
+        with spec.engine.session.limit(spec.time_limit(fit)):
+            point = spec.surface(whole.layout).around(*whole.layout.warm_start(fit.warm))
+    except FAILURES as error:
+        failure = f"its likelihood could not be evaluated again: {error}"
+        return Confirmation(ENGINE, failure=failure, transient=isinstance(error, RLost))
+    part = spec.of_subjects(subjects)
+    layout = part.layout_like(whole.layout)
+    optimum = Optimum(layout, layout.translated(whole.layout, whole.x), whole.etas[:, subjects])
+    claim = _Claim(part, fit, optimum, float(point.value.each[subjects].sum()))
+    (score,) = _scores_or_errors(part, [optimum], spec.time_limit(fit))
+    return replace(_judged(claim, score), sample=f"{len(subjects):,} of {len(events):,} subjects")
 
 
 def _scores_or_errors(spec: Spec, optima: Sequence[Optimum], seconds: float) -> list[Score | str]:
@@ -40,9 +82,12 @@ def _scores_or_errors(spec: Spec, optima: Sequence[Optimum], seconds: float) -> 
     return results
 
 
-def _judged(spec: Spec, fit: Fit, optimum: Optimum, score: Score | str) -> Confirmation:
+def _judged(claim: _Claim, score: Score | str) -> Confirmation:
     """Confirms a fit if nlmixr2 agrees with it, or else if the direct evaluation does."""
-    ofv = fit.deviance - len(spec.observed) * LOG_2PI
+    spec = claim.spec
+    fit = claim.fit
+    optimum = claim.optimum
+    ofv = claim.ofv
     allowed = spec.allowed_gap(fit)
     if isinstance(score, str):
         difference = f"nlmixr2 could not evaluate it: {score}"
@@ -72,12 +117,12 @@ def _judged(spec: Spec, fit: Fit, optimum: Optimum, score: Score | str) -> Confi
 def _direct(spec: Spec, optimum: Optimum) -> DirectLikelihood:
     """The direct likelihood, on a solver that can be trusted.
 
-    The exact solver cannot judge itself. So rxode2 takes its place, if it predicts otherwise.
+    covstep's solver cannot judge itself. So rxode2 takes its place, if it predicts otherwise.
     """
     own = DirectLikelihood(optimum.layout, spec.predictor, spec.approximation, optimum.x)
-    if not spec.engine.exact or spec.rxode2_misses:
+    if spec.engine.method is Method.RXODE2 or spec.rxode2_misses:
         return own
-    by_rxode2 = replace(spec, engine=replace(spec.engine, exact=False)).predictor
+    by_rxode2 = replace(spec, engine=replace(spec.engine, method=Method.RXODE2)).predictor
     other = DirectLikelihood(optimum.layout, by_rxode2, spec.approximation, optimum.x)
     ours = own.predictions(optimum.etas)
     theirs = other.predictions(optimum.etas)

@@ -1,25 +1,35 @@
 """A model on one set of records, and the solver that gives its predictions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from covstep.adapter import Column, Floats, Ints
+from covstep.adapter import Column, Floats, Ints, cores
 from covstep_nlmixr2.compiler import Compiler
 from covstep_nlmixr2.estimation import Estimation
 from covstep_nlmixr2.model.events import RESERVED
 from covstep_nlmixr2.model.regimen import Regimen
-from covstep_nlmixr2.solve.exact import predictions
-from covstep_nlmixr2.solve.program import Program
+from covstep_nlmixr2.solve import exact, runge_kutta
+from covstep_nlmixr2.solve.program import TIME, Program
 from covstep_nlmixr2.solve.rxode2 import MOST_SUBJECTS, Rxode2
 from covstep_nlmixr2.solve.values import Values
 from covstep_shared.r.session import Session
 
 _MOST_NUMBERS = 2_000_000
-"""In one array of the exact solver."""
+"""In one array of covstep's own solvers."""
+
+
+class Method(Enum):
+    """How a model is solved. The value is what the report says."""
+
+    EXACT = "exact, for linear compartments"
+    RUNGE_KUTTA = "Runge-Kutta of order 8"
+    RXODE2 = "rxode2"
 
 
 @dataclass(frozen=True)
@@ -33,12 +43,11 @@ class Engine:
     """The columns that the model reads, except ID."""
     subjects: Ints
     """By record, numbered from 0 in order of appearance."""
-    exact: bool = False
-    """Whether it is solved in closed form. If not, rxode2 solves it."""
+    method: Method = Method.RXODE2
     cmt: Floats | None = None
     """By record, what rxode2 makes of an observation's CMT and DVID, if the model reads that."""
-    rates_jump: bool = False
-    """Whether an ODE changes all at once between doses, by a covariate or a comparison."""
+    is_tight: bool = False
+    """Whether rxode2 gets its tightest tolerance, as it must where a rate jumps between doses."""
 
     @property
     def session(self) -> Session:
@@ -99,29 +108,73 @@ class Engine:
         self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
     ) -> dict[str, Floats]:
         """The model's outputs, each by (set, observation). See `Solver` in optimise/wiring.py."""
-        parts = [
-            predictions(self.program, values) if self.exact else self._rxode2(own).outputs(values)
-            for own, values in self._batches(subjects, inputs, varying)
-        ]
-        return {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
+
+        def solved(batch: Ints) -> dict[str, Floats]:
+            values = self.values(subjects[batch], inputs[..., batch], varying)
+            if self.method is Method.RXODE2:
+                return self._rxode2(subjects[batch]).outputs(values)
+            with np.errstate(all="ignore"):
+                return values.predictions(self.program, self.amounts)
+
+        batches = self._batches(len(subjects), len(inputs))
+        if self.method is Method.EXACT and cores() > 1 < len(batches):
+            # NumPy releases the interpreter's lock, so threads are enough.
+            with ThreadPoolExecutor(cores()) as threads:
+                parts = list(threads.map(solved, batches))
+        else:
+            parts = list(map(solved, batches))
+        outputs = {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
+        if self.method is Method.RUNGE_KUTTA:
+            self._fill_from_rxode2(outputs, subjects, inputs, varying)
+        return outputs
+
+    def amounts(self, values: Values) -> Floats:
+        """By (compartment, set, observation), from covstep's own solver."""
+        if self.method is Method.EXACT:
+            return exact.amounts(self.program, values)
+        control = self.settings()["rxControl"]
+        # Only a rate that reads the time can hold a pulse that a long step would miss.
+        longest = control["hmax"] if self.program.derivatives.reads & TIME else 0
+        tolerance = min(runge_kutta.TOLERANCE, 30 * control.get("rtol", 1))
+        return runge_kutta.amounts(self.program, values, longest or np.inf, tolerance)
+
+    def _fill_from_rxode2(
+        self,
+        outputs: dict[str, Floats],
+        subjects: Ints,
+        inputs: Floats,
+        varying: Mapping[int, Floats],
+    ) -> None:
+        """Has rxode2 solve the subjects whose `outputs` are missing, as for being stiff."""
+        rows = self._rows(subjects)
+        owners = self.subjects[rows[self.regimen.evid[rows] == 0]]
+        is_missing = np.isnan(next(iter(outputs.values()))).any(axis=0)
+        if len(missing := np.unique(owners[is_missing])):
+            theirs = inputs[..., np.searchsorted(subjects, missing)]
+            # The stencil is narrow, as suits the other subjects.
+            rxode2 = replace(self, method=Method.RXODE2, is_tight=True)
+            found = rxode2.solve(missing, theirs, varying)
+            for name, output in outputs.items():
+                output[:, np.isin(owners, missing)] = found[name]
 
     def run_in(self, inputs: Floats, varying: Mapping[int, Floats]) -> Floats:
         """By record, the doses that nlmixr2 is given in place of a steady state."""
-        batches = replace(self, exact=False)._batches(np.arange(inputs.shape[2]), inputs, varying)
-        return np.concatenate([self._rxode2(own).run_in(values) for own, values in batches])
+        batches = replace(self, method=Method.RXODE2)._batches(inputs.shape[2], len(inputs))
+        parts = (self._rxode2(b).run_in(self.values(b, inputs[..., b], varying)) for b in batches)
+        return np.concatenate(list(parts))
 
-    def _batches(
-        self, subjects: Ints, inputs: Floats, varying: Mapping[int, Floats]
-    ) -> Iterator[tuple[Ints, Values]]:
-        """The subjects and their values, as many at a time as memory allows."""
-        most = MOST_SUBJECTS
-        if self.exact:
+    def _batches(self, subjects: int, sets: int) -> list[Ints]:
+        """Divides so many subjects into batches that memory allows."""
+        if self.method is Method.RXODE2:
+            most = MOST_SUBJECTS
+        elif self.method is Method.EXACT:
             records_each = len(self.subjects) / (self.subjects[-1] + 1)
-            numbers = len(inputs) * records_each * max(1, len(self.program.needed_states)) ** 2
+            numbers = sets * records_each * max(1, len(self.program.needed_states)) ** 2
             most = max(1, int(_MOST_NUMBERS / numbers))
-        for own in np.array_split(np.arange(len(subjects)), 1 + (len(subjects) - 1) // most):
-            yield subjects[own], self.values(subjects[own], inputs[..., own], varying)
+        else:
+            most = max(1, int(_MOST_NUMBERS / (sets * self.regimen.events_by_subject.mean())))
+        return np.array_split(np.arange(subjects), 1 + (subjects - 1) // most)
 
     def _rxode2(self, subjects: Ints) -> Rxode2:
         data = self._columns(self._rows(subjects))
-        return Rxode2(self.compiler, self.settings(), self.program, data, self.rates_jump)
+        return Rxode2(self.compiler, self.settings(), self.program, data, self.is_tight)

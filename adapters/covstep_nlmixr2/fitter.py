@@ -33,7 +33,6 @@ from covstep_nlmixr2.export.summary import summarise
 from covstep_nlmixr2.judging import fit_of, tolerance_at
 from covstep_nlmixr2.optimise.expansion import Expansion
 from covstep_nlmixr2.optimise.fitting import minimise, step_from_parent
-from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.optimise.residuals import LOG_2PI
 from covstep_nlmixr2.optimise.starts import (
     Start,
@@ -49,7 +48,7 @@ from covstep_nlmixr2.spec import Spec
 from covstep_shared.r.attempts import FAILURES, try_starts
 from covstep_shared.r.frames import r_columns
 
-REVISION = "3"
+REVISION = "4"
 """Raised whenever the same request may give another fit, so that stored ones are not mixed in."""
 TRUSTED_DROP = 15.0
 """A predicted drop in OFV beyond this has no known error."""
@@ -81,16 +80,14 @@ class Nlmixr2Fitter:
         assert isinstance(other, Nlmixr2Fitter)
         spec = other._spec
         own = self._spec.layout(effects)
-        kept = {term.key for term in own.terms}
-        terms = [term for name in effects for term in spec.terms[name] if term.key in kept]
-        layout = Layout(spec.wiring, spec.engine.subjects, terms)
+        layout = spec.layout_like(own)
         surface = spec.surface(layout)
         try:
             with self._session.limit(self._timeout(fit)), np.errstate(all="ignore"):
                 point = surface.at(layout.translated(own, own.warm_start(fit.warm)[0]))
         except FAILURES:
             return np.full(units.max() + 1, np.nan)
-        return -(point.value.each + np.bincount(units[spec.observed]) * LOG_2PI) / 2
+        return -(point.value.each + np.bincount(spec.predictor.observations.subjects) * LOG_2PI) / 2
 
     def _surface(self, effects: Sequence[str]) -> Surface:
         return self._spec.surface(self._spec.layout(effects), self._memory)
@@ -98,10 +95,11 @@ class Nlmixr2Fitter:
     def warm_up(self) -> None:
         """Compile now, while another worker fits the base model. A fit will report any failure."""
         with suppress(*FAILURES), np.errstate(all="ignore"):
-            surface = self._surface(())
+            spec = self._spec.of_subjects(np.arange(2))
+            surface = spec.surface(spec.layout(()))
             x, _ = from_initial_values(surface)
             etas = np.zeros((surface.layout.wiring.eta_count, len(surface.everyone)))
-            scores(self._spec.engine, [Optimum(surface.layout, x, etas)])
+            scores(spec.engine, [Optimum(surface.layout, x, etas)])
 
     def fit(self, requests: Sequence[Request]) -> Iterator[Fit]:
         return (self._fit(request, self._starts(request)) for request in requests)

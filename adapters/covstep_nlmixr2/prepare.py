@@ -33,6 +33,7 @@ from covstep_nlmixr2.effects.terms import Slot, Term
 from covstep_nlmixr2.fitter import ABILITIES, REVISION
 from covstep_nlmixr2.model import dataset, events, times
 from covstep_nlmixr2.model.regimen import Regimen
+from covstep_nlmixr2.model.repeats import folded
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, Endpoint
 from covstep_nlmixr2.optimise.wiring import Wiring, find_wiring
@@ -52,6 +53,8 @@ _WHICH_ENDPOINT = (
     "compartment that its CMT stands for, as in `cp ~ add(sd) | central`."
 )
 MOST_NODES = 1000
+_SOLVES_IN_FINAL_FIT = 14
+"""About what nlmixr2 takes for final_fit.rds, in solves of the study."""
 
 
 class Settings(Section):
@@ -108,12 +111,17 @@ def prepare(study: Study) -> Problem:
     records, data = dataset.read_records(study, table, model, wanted, session)
     estimation.check_interpolation(method, records, [request.covariate for request in wanted])
 
-    if Regimen.read(data, records.subjects.codes, model["states"]).adds_steady_infusion:
+    events.refuse_other_compartments(table.source, records, data, model["states"])
+    regimen = Regimen.read(data, records.subjects.codes, model["states"])
+    dosing_columns = [name for name in data if name in events.RESERVED]
+    rows, data = folded(data, regimen, (records.columns[name] for name in records.covariates))
+    engine_records = records.take(rows)
+    if regimen.adds_steady_infusion:
         model["source"] = session.call("with_zero_lags", source=model["source"])
     source = model["source"]
     for_r = r_columns(data)
     parameters = {name: _parameter(session, source, name, for_r, wanted) for name in targets}
-    resolved = requests.resolve(wanted, records, parameters)
+    resolved = [one.take(rows) for one in requests.resolve(wanted, records, parameters)]
     terms = {one.name: one.terms for one in resolved}
     # In a fixed order, so that the compiled model does not depend on how the plan is arranged.
     slots = sorted(
@@ -133,13 +141,12 @@ def prepare(study: Study) -> Problem:
     ]
     etas, occasions = dataset.by_occasion(etas, data)
     every_term = [term for own in terms.values() for term in own]
-    events.refuse_other_compartments(table.source, records, data, model["states"])
     lincmt, data = _lincmt(model, method, data)
     inputs = starting.Inputs(thetas, etas, population["omega"], slots)
     try:
         with np.errstate(all="ignore"):
             started = starting.start(
-                session, model, method, records, data | occasions, inputs, every_term
+                session, model, method, engine_records, data | occasions, inputs, every_term
             )
             engine = started.engine
             subjects = started.engine.subjects
@@ -160,7 +167,7 @@ def prepare(study: Study) -> Problem:
         for end in population["endpoints"]
     ]
     endpoint_of = dataset.endpoint_indices(
-        table.source, records, data, endpoints, started.endpoint_numbers
+        table.source, engine_records, data, endpoints, started.endpoint_numbers
     )
     follows_etas = any(end.follows_model({theta.name for theta in thetas}) for end in endpoints)
     wiring = replace(wiring, typical_variance=follows_etas and not method.interaction)
@@ -170,6 +177,7 @@ def prepare(study: Study) -> Problem:
         symbols=symbols,
         timeout=settings.timeout,
         records=records,
+        rows=rows,
         engine=engine,
         wiring=wiring,
         endpoints=endpoints,
@@ -185,6 +193,8 @@ def prepare(study: Study) -> Problem:
         lincmt=lincmt,
         rxode2_misses=started.rxode2_misses,
     )
+    observes = np.full(len(records), np.nan)
+    observes[rows[spec.observed]] = endpoint_of[spec.observed]
     return Problem(
         effects=tuple(one.declare(spanned) for one in resolved),
         spec=spec,
@@ -196,7 +206,7 @@ def prepare(study: Study) -> Problem:
             "controls": digest(
                 method.name, method.settings, method.start_with_saem, method.covariance
             ),
-            "set of dosing columns": digest([name for name in data if name in events.RESERVED]),
+            "set of dosing columns": digest(dosing_columns),
         },
         versions={**model["versions"], "covstep nlmixr2 fitter": REVISION},
         notes=(
@@ -207,15 +217,13 @@ def prepare(study: Study) -> Problem:
             *(f"rxode2 warns: {text}" for text in warnings),
         ),
         slow=True,
+        summary_seconds=_SOLVES_IN_FINAL_FIT * started.seconds,
         batch=8,
         knows_strata=True,
         shares_process=True,
         exports=("final_model.R", "final_fit.rds", "analysis_data.csv"),
-        units=subjects,
-        endpoints=Column(
-            np.where(data["EVID"].values == 0, endpoint_of, np.nan),
-            tuple(e.name for e in endpoints),
-        ),
+        units=np.cumsum(regimen.first) - 1,
+        endpoints=Column(observes, tuple(end.name for end in endpoints)),
         abilities=ABILITIES,
         report_keys=("values", "quantities", "regimen", "ratio", "difference"),
         provenance={

@@ -18,6 +18,8 @@ from covstep_shared.r.session import RError
 
 MOST_EVENTS = 16_000
 """In one call of nlmixr2, which reserves memory for their square."""
+FEW_EVENTS = 4_000
+"""Doses and records that nlmixr2 evaluates in about the time that it takes to compile."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from covstep.adapter import Basis, Column, Fit, Floats, Ints, Records, ReportSection, digest
 from covstep_nlmixr2.effects.quantity import Quantity
 from covstep_nlmixr2.effects.terms import Slot, Term, estimable, unfixed
-from covstep_nlmixr2.engine import Engine
+from covstep_nlmixr2.engine import Engine, Method
 from covstep_nlmixr2.optimise.expansion import Expansion, ObservationModel
 from covstep_nlmixr2.optimise.general import CorrectedSurface
 from covstep_nlmixr2.optimise.layout import Layout
@@ -44,11 +44,14 @@ class Spec:
     """Every name in the model, which ours must avoid."""
     timeout: float | None
     records: Records
+    """The whole analysis set."""
+    rows: Ints
+    """Those of its records that the engine has. The others are doses, folded into their ADDL."""
     engine: Engine
     wiring: Wiring
     endpoints: Sequence[Endpoint]
     endpoint_of: Ints
-    """By record."""
+    """By record of the engine, as are the terms' values and `spanned`."""
     terms: Mapping[str, tuple[Term, ...]]
     """By effect."""
     spanned: Mapping[Slot, Sequence[Floats]]
@@ -128,6 +131,10 @@ class Spec:
         return np.flatnonzero(self.engine.data["EVID"].values == 0)
 
     @cached_property
+    def engine_records(self) -> Records:
+        return self.records if len(self.rows) == len(self.records) else self.records.take(self.rows)
+
+    @cached_property
     def predictor(self) -> ObservationModel:
         data = self.engine.data
         rows = self.observed
@@ -138,32 +145,48 @@ class Spec:
         observations = Observations(
             self.engine.subjects[rows], self.endpoint_of[rows], y, censored, limit
         )
-        # A wide step hides a solver's noise, and smooths the kinks of an eta on a dose's timing.
-        is_smooth = self.engine.exact and not self.wiring.population.has_jumps
+
+        is_smooth = self.engine.method is not Method.RXODE2 and not self.wiring.population.has_jumps
         after_dose = self.engine.regimen.after_dose[rows]
-        return ObservationModel(
-            self.engine, self.endpoints, observations, after_dose, 0.001 if is_smooth else 0.01
-        )
+        return ObservationModel(self.engine, self.endpoints, observations, after_dose, is_smooth)
 
     def learnt_from(self, rows: Ints) -> "Spec":
         """The same records, with medians and imputed values taken from `rows` alone."""
         records = self.records.learnt_from(rows)
-        data = {**self.engine.data, **{name: read(records) for name, read in self.readers.items()}}
-        return replace(
-            self,
-            records=records,
-            engine=replace(self.engine, data=data),
-            terms={name: tuple(t.on(records) for t in terms) for name, terms in self.terms.items()},
-        )
+        read = {
+            name: Column(read(records).values[self.rows]) for name, read in self.readers.items()
+        }
+        terms = {
+            name: tuple(term.on(records).take(self.rows) for term in own)
+            for name, own in self.terms.items()
+        }
+        engine = replace(self.engine, data={**self.engine.data, **read})
+        return replace(self, records=records, engine=engine, terms=terms)
 
     def take(self, rows: Ints, subjects: Ints) -> "Spec":
-        """The records at `rows`, which now belong to `subjects`."""
+        """The records of the analysis set at `rows`, which now belong to `subjects`."""
+        kept = np.flatnonzero(np.isin(rows, self.rows))
+        own = np.searchsorted(self.rows, rows[kept])
         estimation = replace(self.engine.estimation, start_with_saem=False)
         return replace(
             self,
             records=self.records.resampled(rows, subjects),
-            engine=replace(self.engine.take(rows, subjects), estimation=estimation),
-            endpoint_of=self.endpoint_of[rows],
-            terms={name: tuple(t.take(rows) for t in terms) for name, terms in self.terms.items()},
-            spanned={slot: [c[rows] for c in columns] for slot, columns in self.spanned.items()},
+            rows=kept,
+            engine=replace(self.engine.take(own, subjects[kept]), estimation=estimation),
+            endpoint_of=self.endpoint_of[own],
+            terms={name: tuple(t.take(own) for t in terms) for name, terms in self.terms.items()},
+            spanned={slot: [c[own] for c in columns] for slot, columns in self.spanned.items()},
         )
+
+    def of_subjects(self, subjects: Ints) -> "Spec":
+        """The part for some subjects, in ascending order."""
+        is_chosen = np.isin(self.engine.subjects, subjects)
+        numbers = np.searchsorted(subjects, self.engine.subjects[is_chosen])
+        return self.take(self.rows[is_chosen], numbers)
+
+    def layout_like(self, other: Layout) -> Layout:
+        """A layout with just the coefficients of `other`, which is on other records."""
+        kept = {term.key for term in other.terms}
+        effects = dict.fromkeys(term.effect for term in other.terms)
+        terms = [term for name in effects for term in self.terms[name] if term.key in kept]
+        return Layout(self.wiring, self.engine.subjects, terms)

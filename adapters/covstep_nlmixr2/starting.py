@@ -1,5 +1,6 @@
 """Choosing the solver for a model, and trying it on the user's records before any fit."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,10 +11,12 @@ from covstep.adapter import Column, Floats, InputError, Ints, Records, listing
 from covstep_nlmixr2.agreement import Agreement, agreement
 from covstep_nlmixr2.compiler import Compiler
 from covstep_nlmixr2.effects.terms import Slot, Term
-from covstep_nlmixr2.engine import Engine
+from covstep_nlmixr2.engine import Engine, Method
 from covstep_nlmixr2.estimation import Estimation
 from covstep_nlmixr2.model.regimen import changes_within
 from covstep_nlmixr2.optimise.population import Eta, Theta
+from covstep_nlmixr2.scoring import FEW_EVENTS
+from covstep_nlmixr2.solve import runge_kutta
 from covstep_nlmixr2.solve.program import TIME, Program
 from covstep_nlmixr2.solve.steps import longest_step, rates_jump
 from covstep_nlmixr2.solve.values import input_name
@@ -23,6 +26,7 @@ _OTHER_DOSING = {
     "addlKeepsCov": False, "addlDropSs": True, "ssAtDoseTime": True, "ss2cancelAllPending": False,
 }  # fmt: skip
 """Settings of rxControl() that give records another meaning, with their defaults."""
+
 _MOST_VARYING = 100
 """Subjects who are tried with the candidates that change, which rxode2 is ten times slower for."""
 
@@ -36,6 +40,8 @@ class Started:
     """By observation, as rxode2 reads CMT and DVID."""
     warnings: tuple[str, ...]
     """rxode2's."""
+    seconds: float
+    """How long rxode2 took to solve the study once."""
     description: str
     """Which solver it uses, and why, for the report."""
     notes: tuple[str, ...] = ()
@@ -83,7 +89,7 @@ def start(
     inputs: Inputs,
     terms: Sequence[Term],
 ) -> Started:
-    """Solves the model once on rxode2, and chooses the exact solver if the two agree."""
+    """Solves the model once on rxode2, and chooses covstep's own solver if the two agree."""
     shape = {
         "source": model["source"],
         "slots": [slot.for_r() for slot in inputs.slots],
@@ -101,20 +107,23 @@ def start(
     regimen = engine.regimen
     if (step := longest_step(engine.program, values)) < engine.usual_step:
         method = replace(method, longest_step=float(f"{step:.2g}"))
-    engine = replace(engine, estimation=method, rates_jump=rates_jump(engine.program, values))
+    engine = replace(engine, estimation=method, is_tight=rates_jump(engine.program, values))
 
-    varying = {index: added * (subjects < _MOST_VARYING) for index, added in varying.items()}
-    # No differences are taken here, so the usual tolerance will do.
-    outputs = replace(engine, rates_jump=False).solve(everyone, trial, varying)
+    began = time.monotonic()
+    outputs = _by_rxode2(engine, trial, {})
+    seconds = time.monotonic() - began
     warnings = tuple(session.warnings)
     endpoints = outputs["endpoint"][0]
     if "CMT" in outputs:
         cmt = np.zeros(len(subjects))
         cmt[regimen.evid == 0] = outputs["CMT"][0]
         engine = replace(engine, cmt=cmt)
-    verdict = Agreement(obstacle) if obstacle else agreement(engine, trial, varying, outputs)
+    own = replace(engine, method=own_method(engine.program))
+    verdict = Agreement(obstacle) if obstacle else agreement(own, trial, {}, outputs)
+    if varying and not verdict.fault:
+        verdict = verdict.beside(_agreement_with_varying(own, trial, varying))
     if verdict.fault:
-        return Started(engine, endpoints, warnings, f"rxode2, since {verdict.fault}")
+        return Started(engine, endpoints, warnings, seconds, f"rxode2, since {verdict.fault}")
 
     notes = []
     if verdict.rxode2_misses:
@@ -123,9 +132,29 @@ def start(
             f"rxode2 does not give the exact solver's amounts for subjects {listing(labels)}. "
             "Giving their doses one by one bears out the exact solver, which is used."
         )
-    description = "exact, for linear compartments; checked against rxode2 on these records"
-    engine = replace(engine, exact=True)
-    return Started(engine, endpoints, warnings, description, tuple(notes), bool(notes))
+    description = f"{own.method.value}; checked against rxode2 on these records"
+    return Started(own, endpoints, warnings, seconds, description, tuple(notes), bool(notes))
+
+
+def own_method(program: Program) -> Method:
+    return Method.EXACT if program.is_linear else Method.RUNGE_KUTTA
+
+
+def _by_rxode2(engine: Engine, inputs: Floats, varying: dict[int, Floats]) -> dict[str, Floats]:
+    """Every subject's outputs. No differences are taken, so the usual tolerance will do."""
+    plain = replace(engine, method=Method.RXODE2, is_tight=False)
+    return plain.solve(np.arange(inputs.shape[2]), inputs, varying)
+
+
+def _agreement_with_varying(
+    engine: Engine, inputs: Floats, varying: dict[int, Floats]
+) -> Agreement:
+    """The check once more on the first subjects, with a little of each candidate that changes."""
+    rows = np.flatnonzero(engine.subjects < _MOST_VARYING)
+    part = engine.take(rows, engine.subjects[rows])
+    inputs = inputs[..., :_MOST_VARYING]
+    varying = {index: added[:, rows] for index, added in varying.items()}
+    return agreement(part, inputs, varying, _by_rxode2(part, inputs, varying))
 
 
 def engine_for(
@@ -137,12 +166,12 @@ def engine_for(
     subjects: Ints,
     inputs: int,
 ) -> tuple[Engine, str]:
-    """An engine on rxode2, and why the model cannot be solved exactly. Empty if it can."""
+    """An engine on rxode2, and why covstep's own solvers cannot take the model, if they cannot."""
     tree = session.call("solver_tree", shape=shape)
     program = Program(**tree)
     engine = Engine(Compiler(session, {}, ()), method, program, data, subjects)
     in_doses = next(_dosing_obstacles(engine, inputs), "")
-    obstacle = in_doses or next(program.obstacles(_given(engine, inputs)), "")
+    obstacle = in_doses or next(_ode_obstacles(engine, inputs), "")
     # rxode2 is left to itself only with boluses, where rounding decides nothing.
     regimen = engine.regimen
     is_delicate = program.has_lag or regimen.is_infusion.any() or (regimen.steady == 2).any()
@@ -153,13 +182,23 @@ def engine_for(
         "explicit": bool(program.states and is_delicate and not in_doses),
         "probes": {} if obstacle else program.probes,
     }
-    compiler = Compiler(session, {**shape, **more}, [identity, tree, more])
+    optimises = bool(obstacle or regimen.events_by_subject.sum() > FEW_EVENTS)
+    compiler = Compiler(session, {**shape, **more}, [identity, tree, more], optimises)
     return replace(engine, compiler=compiler), obstacle
 
 
 def _given(engine: Engine, inputs: int) -> list[str]:
     """The names that the records and the inputs supply."""
     return [*engine.covariates, *map(input_name, range(inputs))]
+
+
+def _ode_obstacles(engine: Engine, inputs: int) -> Iterator[str]:
+    """Why only rxode2 can solve the equations."""
+    yield from engine.program.obstacles(_given(engine, inputs))
+    if not engine.program.is_linear:
+        yield from runge_kutta.obstacles(engine.program, engine.regimen)
+        if "method" in engine.estimation.settings.get("rxControl", {}):
+            yield "rxControl names a method"
 
 
 def _dosing_obstacles(engine: Engine, inputs: int) -> Iterator[str]:

@@ -1,9 +1,13 @@
-"""Repairs: a larger model that came out worse than a model nested in it."""
+"""The driver's repairs of a model that is worse than one nested in it, and its predictions."""
 
-from covstep.adapter import Effect, Fit
+from contextlib import closing
+
+from covstep.adapter import Effect, Fit, Prediction
 from covstep.rules.effects import Space
 from covstep.rules.settings import Rules
 from covstep.running.driver import Driver
+from covstep.running.journal import Journal
+from covstep.running.workers import InlineWorker
 
 
 class Scripted:
@@ -49,3 +53,24 @@ def test_nothing_leaves_a_model_that_is_short_of_its_maximum():
     trace = Scripted(base=[0], A=[30], B=[24.9], AB=[25]).search("backward")
     assert (trace.path, trace.complete) == ((), False)
     assert {row.decision for row in trace.steps[0].comparisons} == {"undecided"}
+
+
+def test_predictions_are_journalled_in_parts_and_kept_apart_by_their_parents_fit(tmp_path):
+    asked = []
+
+    class Guessing:
+        def predict(self, effects, fit, candidates):
+            asked.append("".join(candidates))
+            return {name: Prediction(ord(name) / 10, 1, None) for name in candidates}
+
+    def predictions(parent, names):
+        space = Space([Effect(name, name) for name in "ABC"])
+        with closing(Journal(tmp_path / "journal.sqlite")) as journal:
+            driver = Driver(space, InlineWorker(Guessing()), journal, predictions_at_once=2)
+            return driver.predictions(parent, names)
+
+    predictions(Fit(0, 0), ["A", "B"])
+    resumed = predictions(Fit(0, 0), ["A", "B", "C"])
+    assert resumed == {n: Prediction(p, 1, None) for n, p in zip("ABC", (6.5, 6.6, 6.7))}
+    predictions(Fit(1, 0), ["A", "B"])
+    assert asked == ["AB", "C", "AB"]

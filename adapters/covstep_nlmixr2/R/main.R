@@ -89,6 +89,21 @@ make_control <- function(est, settings, ...) {
 
 check_settings <- function(est, settings) make_control(est, settings)$nAGQ
 
+# lapply() in up to `cores` forked processes, which share what this one has compiled.
+on_cores <- function(items, work, cores) {
+  results <- parallel::mclapply(
+    items,
+    work,
+    mc.cores = if (.Platform$OS.type == "unix") cores else 1
+  )
+  for (result in results) {
+    if (is.null(result)) {
+      stop("a process that R had forked ended unexpectedly")
+    }
+    if (inherits(result, "try-error")) stop(attr(result, "condition"))
+  }
+  results
+}
 remembered <- new.env()
 
 remember <- function(key, make) {

@@ -109,18 +109,27 @@ plain_source <- function(source, estimates, terms, occasions) {
   )
 }
 
-# nlmixr2 finds the etas itself, unless they are given. `covariance` is put in the fit for its own.
-plain_fit <- function(source, data, est, settings, etas, row_column, covariance) {
-  given <- if (!is.null(etas)) list(etaMat = etas, resetEtaP = 0, maxInnerIterations = 0L)
-  control <- do.call(make_control, c(list(est, settings, calcTables = TRUE), given))
-  table <- nlmixr2est::tableControl(keep = row_column, cwres = TRUE)
-  fit <- nlmixr2est::nlmixr2(
-    eval(str2lang(source), globalenv()),
-    as_frame(data),
-    est,
-    control,
-    table = table
-  )
+# A fit at the model's initial values, from one call for each of the `blocks` of subjects. nlmixr2
+# finds a block's etas itself, unless it has them. `covariance` is put in the fit for its own.
+plain_fit <- function(source, data, blocks, cores, est, settings, row_column, covariance) {
+  model <- eval(str2lang(source), globalenv())
+  fit_of <- function(block) {
+    given <- if (!is.null(block$etas)) {
+      list(etaMat = block$etas, resetEtaP = 0, maxInnerIterations = 0L)
+    }
+    control <- do.call(make_control, c(list(est, settings, calcTables = TRUE), given))
+    table <- nlmixr2est::tableControl(keep = row_column, cwres = TRUE)
+    nlmixr2est::nlmixr2(model, as_frame(block$data), est, control, table = table)
+  }
+  if (length(blocks) > 1) {
+    # It then keeps what it has derived and compiled.
+    model <- as_ui(model)
+  }
+  fit <- fit_of(blocks[[1]])
+  if (length(blocks) > 1) {
+    others <- on_cores(blocks[-1], function(block) fit_parts(fit_of(block)), cores)
+    fit <- joined_fit(fit, c(list(fit_parts(fit)), others), as_frame(data), row_column)
+  }
   if (!is.null(covariance)) {
     set_covariance(fit, covariance)
   }

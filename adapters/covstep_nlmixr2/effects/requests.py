@@ -13,6 +13,7 @@ from covstep.adapter import (
     Effect,
     Floats,
     InputError,
+    Ints,
     OwnForm,
     Records,
     listing,
@@ -89,6 +90,9 @@ class Resolved:
     terms: tuple[Term, ...]
     doubts: tuple[str, ...] = ()
     """Reasons why its test may not hold its level."""
+
+    def take(self, rows: Ints) -> "Resolved":
+        return replace(self, terms=tuple(term.take(rows) for term in self.terms))
 
     def declare(self, spanned: Mapping[Slot, Sequence[Floats]]) -> Effect:
         """The effect as the engine sees it. `spanned` is as for `estimable`."""

@@ -1,15 +1,17 @@
 """The final model for the user's own nlmixr2: its code, its data, and a real fit of the two."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from covstep.adapter import Fit, Floats, Summary, to_csv
+from covstep.adapter import Column, Fit, Floats, Ints, Summary, cores, to_csv
 from covstep_nlmixr2.export.names import Export
-from covstep_nlmixr2.scoring import Optimum
+from covstep_nlmixr2.scoring import FEW_EVENTS, MOST_EVENTS, Optimum
 from covstep_nlmixr2.solve.arranging import Arranged, arranged, padded
 from covstep_nlmixr2.solve.values import input_name
 from covstep_nlmixr2.spec import Spec
@@ -52,7 +54,12 @@ class FinalFiles:
         self._fit = fit
         self._known_difference = fit.confirmation.difference if fit.confirmation else ""
         """How nlmixr2 is known to get this model wrong."""
-        self._records = self._arranged()
+        records = self._arranged()
+        self._records = self._numbered(padded(records))
+        self._blocks = _blocks(records.regimen.events_by_subject)
+        """The subjects of each call of nlmixr2."""
+        parts = (np.flatnonzero(np.isin(records.subjects, block)) for block in self._blocks)
+        self._parts = [self._numbered(padded(records.take(rows))) for rows in parts]
 
     def added_to(self, summary: Summary) -> Summary:
         """The summary with the files, and with a flag or a failure if nlmixr2 disagrees."""
@@ -92,7 +99,7 @@ class FinalFiles:
         )
 
     def _arranged(self) -> Arranged:
-        """The records for analysis_data.csv, each with the number of its row in the user's file."""
+        """The records as nlmixr2 needs them."""
         engine = self._spec.engine
         export = self._export
         layout = self._optimum.layout
@@ -105,20 +112,28 @@ class FinalFiles:
                 in_doses.add(eta.occasion)
         columns = dict(export.columns)
         run_in = self._optimum.run_in(engine)
-        numbers = columns.pop(export.row_column)
-        records = arranged(columns, engine.subjects, engine.program, run_in, frozenset(in_doses))
-        records = padded(records)
-        numbers = replace(
-            numbers, values=np.where(records.rows < 0, 0, numbers.values[records.rows])
-        )
-        return replace(records, columns=records.columns | {export.row_column: numbers})
+        del columns[export.row_column]
+        return arranged(columns, engine.subjects, engine.program, run_in, frozenset(in_doses))
+
+    def _numbered(self, records: Arranged) -> Arranged:
+        """With a column for each record's row in the user's file, or 0 if it was added."""
+        name = self._export.row_column
+        numbers = np.where(records.rows < 0, 0, self._export.columns[name].values[records.rows])
+        return replace(records, columns=records.columns | {name: Column(numbers)})
+
+    @property
+    def _is_split(self) -> bool:
+        return len(self._blocks) > 1
 
     def _occasions(self) -> dict[str, list[float]]:
-        """Each occasion eta's levels, if there are more such etas than nlmixr2 takes."""
+        """Each occasion eta's levels, if they must be written out.
+
+        nlmixr2 takes only one such eta, and would give each block of subjects other copies of it.
+        """
         data = self._spec.engine.data
         etas = self._optimum.layout.population.etas
         levels = {e.name: np.unique(data[e.occasion].values).tolist() for e in etas if e.occasion}
-        return levels if len(levels) > 1 else {}
+        return levels if len(levels) > 1 or self._is_split else {}
 
     def _remarks(self, as_given: bool, sharpened: bool) -> Iterator[str]:
         """Comments for the model file, on where it departs from the user's way of writing."""
@@ -132,6 +147,11 @@ class FinalFiles:
             yield "nlmixr2 takes no zero within a block of omega, so a tiny value stands for it."
         if any(term.form.extends for term in self._optimum.layout.terms):
             yield "A hinge's slopes have no bounds here. In a refit, check that its factor is > 0."
+        if len(self._spec.rows) < len(self._spec.records):
+            yield "Runs of equal doses are written as one row, with ADDL."
+        if self._records.regimen.events_by_subject.sum() > MOST_EVENTS:
+            yield "nlmixr2 5 reserves memory for the square of the number of doses and records."
+            yield "If that stops it, take fewer subjects: final_fit.rds is joined from such fits."
         yield from self._records.notes
 
     def _etas(self) -> Floats:
@@ -144,6 +164,14 @@ class FinalFiles:
         ]
         return np.where(by_occasion, np.linalg.solve(root, etas).T, etas.T)
 
+    def _for_r(self, given_etas: bool) -> list[dict[str, Any]]:
+        """Each block's records and etas. Unless `given_etas`, nlmixr2 finds the first block's."""
+        etas = self._etas()
+        return [
+            {"data": r_columns(part.columns), "etas": etas[block] if given_etas or number else None}
+            for number, (block, part) in enumerate(zip(self._blocks, self._parts))
+        ]
+
     def _plain_fit(self, summary: Summary, as_given: bool) -> _PlainFit:
         """Writes the model and has nlmixr2 evaluate it. It keeps its linCmt() if `as_given`."""
         engine = self._spec.engine
@@ -151,17 +179,22 @@ class FinalFiles:
         arguments = self._export.arguments(optimum.layout, optimum.x, as_given)
         model = engine.session.call("plain_source", **arguments, occasions=self._occasions())
         plain = _PlainFit(model["source"], tuple(self._remarks(as_given, model["sharpened"])))
+        settings = engine.estimation.for_nlmixr2(engine.settings())
+        if self._is_split:
+            # With so much to solve, it pays to have the expressions optimised.
+            settings = {"optExpression": True, **settings}
         # Where a subject has two modes, nlmixr2 by itself may not find the better one.
         for given_etas in [True] if self._known_difference else [False, True]:
             try:
                 found = engine.compiler.call(
                     "plain_fit",
-                    [summary.equations, as_given, engine.estimation.name],
+                    [summary.equations, as_given, engine.estimation.name, self._is_split],
                     source=plain.source,
                     data=r_columns(self._records.columns),
                     est=engine.estimation.name,
-                    settings=engine.estimation.for_nlmixr2(engine.settings()),
-                    etas=self._etas() if given_etas else None,
+                    settings=settings,
+                    blocks=self._for_r(given_etas),
+                    cores=cores(),
                     row_column=self._export.row_column,
                     covariance=_covariance(summary, engine.estimation.covariance),
                 )
@@ -178,7 +211,7 @@ class FinalFiles:
                 plain,
                 deviance=-2 * found["loglik"],
                 rds=found["rds"],
-                given_etas=given_etas,
+                given_etas=given_etas or self._is_split,
                 warnings=tuple(dict.fromkeys(unusual)),
             )
             if self._agrees(fitted):
@@ -211,6 +244,22 @@ class FinalFiles:
         header = "".join(f"# {ascii(line)[1:-1]}\n" for line in comments)
         body = plain.source.replace("function () \n{", "function() {", 1)
         return f"{header}final_model <- {body}\n".encode()
+
+
+def _blocks(events: Floats) -> list[Ints]:
+    """Runs of subjects that nlmixr2 can take at once, given how many `events` each has.
+
+    If there are several the first is small, since finding its etas takes ten times as long.
+    """
+    subjects = np.arange(len(events))
+    if events.sum() <= FEW_EVENTS:
+        return [subjects]
+    first = max(2, int(np.searchsorted(np.cumsum(events), FEW_EVENTS / 8)))
+    rest = np.cumsum(events[first:])
+    # An even number, to be shared between two cores.
+    count = 2 * math.ceil(events[first:].sum() / MOST_EVENTS / 2)
+    ends = first + np.searchsorted(rest, np.arange(1, count) * events[first:].sum() / max(count, 1))
+    return [block for block in np.split(subjects, [first, *ends]) if len(block)]
 
 
 def _covariance(summary: Summary, method: str) -> dict[str, object] | None:

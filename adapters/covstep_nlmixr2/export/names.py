@@ -35,13 +35,13 @@ class Export:
         self._taken = {
             name.lower() for name in (*spec.symbols, *spec.engine.data, *RESERVED)
         } | _SPECIAL
-        subjects = spec.records.subjects
+        subjects = spec.engine_records.subjects
         numeric = subjects.numbers()
         whole = numeric is not None and np.all(numeric == numeric.astype(np.int32))
         self.columns = {"ID": Column(numeric) if numeric is not None and whole else subjects}
         self.columns |= {n: c for n, c in spec.engine.data.items() if not n.startswith("covstep")}
         self.row_column = self._unused_name("SOURCE_ROW")
-        self.columns[self.row_column] = Column(spec.records.row_numbers.astype(float))
+        self.columns[self.row_column] = Column(spec.engine_records.row_numbers.astype(float))
         self.meanings: dict[str, str] = {}
         """By column, what it stands for, if its name does not say."""
         self._aliases: dict[str, str] = {}
@@ -80,7 +80,7 @@ class Export:
     def _for_r(self, term: Term, all_terms: Sequence[Term], value: float) -> dict[str, Any]:
         """A term as `with_effects` in R/plain.R takes it. Names its column and its theta."""
         covariate = term.covariate
-        numbers = self._spec.records.columns[covariate].numbers()
+        numbers = self._spec.engine_records.columns[covariate].numbers()
         level = None
         if numbers is None:
             preferred = f"{covariate}_{term.level}"

@@ -8,11 +8,12 @@ import pandas as pd
 
 from covstep.adapter import Z95, Column, Contrast, Floats
 from covstep_nlmixr2.effects.quantity import Quantity
+from covstep_nlmixr2.engine import Method
 from covstep_nlmixr2.export.contrasts import central_differences, difference_steps, shown_values
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
-from covstep_nlmixr2.starting import engine_for
+from covstep_nlmixr2.starting import engine_for, own_method
 
 _STEP = 1e-3
 """Of a central difference, in standard errors."""
@@ -142,7 +143,8 @@ def _exposures(
     engine, obstacle = engine_for(
         given.session, shape, given.compiler.code, given.estimation, data, owners, 1
     )
-    engine = replace(engine, exact=given.exact and not obstacle)
+    if not obstacle and given.method is not Method.RXODE2:
+        engine = replace(engine, method=own_method(engine.program))
     outputs = engine.solve(np.arange(count), np.zeros((1, 1, count)), {})
     return {
         name: outputs[f"variable{i}"].reshape(count, -1).T for i, name in enumerate(variables, 1)

@@ -17,8 +17,8 @@ def residuals(spec: Spec, optimum: Optimum) -> pd.DataFrame:
     individual = direct.predictions(optimum.etas)
     return pd.DataFrame(
         {
-            "row": spec.records.row_numbers[rows],
-            "subject": np.array(spec.records.subjects.labels())[rows],
+            "row": spec.engine_records.row_numbers[rows],
+            "subject": np.array(spec.engine_records.subjects.labels())[rows],
             "observed": observations.y,
             "population": direct.predictions(0 * optimum.etas),
             "individual": individual,

@@ -202,7 +202,7 @@ def _estimates(layout: Layout, x: Floats, export: Export, etas: Floats) -> Itera
 def _random_effects(spec: Spec, layout: Layout, etas: Floats) -> pd.DataFrame:
     """Each subject's etas, without those of occasions."""
     firsts = np.unique(spec.engine.subjects, return_index=True)[1]
-    labels = spec.records.subjects.labels()
+    labels = spec.engine_records.subjects.labels()
     population = layout.population
     rows = [
         (spec.records.subject, labels[first], population.etas[owner].name, value)

@@ -108,6 +108,11 @@ class Regimen:
         return np.asarray(self.time > first_dose[self.periods])
 
     @property
+    def events_by_subject(self) -> Floats:
+        """How many events rxode2 makes of each subject's records. An infusion has two."""
+        return np.bincount(self.subjects, (1 + self.additional) * (1 + self.is_infusion)) * 1.0
+
+    @property
     def nested_infusions(self) -> Mask:
         """The infusions that begin and end during an earlier one of the same rate and CMT."""
         rows = np.flatnonzero(self.rate > 0)

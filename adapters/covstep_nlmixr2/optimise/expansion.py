@@ -18,6 +18,8 @@ from covstep_nlmixr2.optimise.residuals import LOG_OF_ZERO, Endpoint, Observatio
 from covstep_nlmixr2.optimise.wiring import Solver, Wiring
 from covstep_shared.r.attempts import Unsolved
 
+_MOST_PAIRED = 8
+
 
 @dataclass(frozen=True)
 class Expansion:
@@ -74,8 +76,13 @@ class ObservationModel:
     observations: Observations
     after_dose: NDArray[np.bool_] | None = None
     """By observation, whether it comes later than a dose."""
-    step: float = 0.01
-    """Of the stencil."""
+    is_smooth: bool = False
+    """Whether the predictions have neither a solver's noise nor the kinks of a dose's timing."""
+
+    @property
+    def step(self) -> float:
+        """Of the stencil. A wide one hides noise, and smooths kinks."""
+        return 0.001 if self.is_smooth else 0.01
 
     def moments(self, layout: Layout, subjects: Ints, z: Floats) -> tuple[Observations, Floats]:
         """What `on_scale` gives for sets of z, and the observations that it is for."""
@@ -135,9 +142,13 @@ class ObservationModel:
     def expand(self, layout: Layout, subjects: Ints, centre: Floats) -> Expansion:
         """Solves the model on a stencil about each subject's `centre`, and fits the quadratics.
 
-        Two directions that are both not random get no cross term, since no gradient needs it.
+        No gradient needs the cross term of two directions that are both not random, but steps along
+        a ridge between them do. So it is found where that is cheap, and a narrow stencil allows it.
         """
-        stencil = _Stencil(layout.distances_to_bounds(centre), layout.wiring.eta_count, self.step)
+        paired = layout.wiring.eta_count
+        if self.is_smooth and len(centre) - paired <= _MOST_PAIRED:
+            paired = len(centre)
+        stencil = _Stencil(layout.distances_to_bounds(centre), paired, self.step)
         observations, moments = self.moments(layout, subjects, centre + stencil.moves[..., None])
         mean, variance, y, limit, log_slope = moments
         # A transform's parameter moves y too, which is the same as moving the mean the other way.

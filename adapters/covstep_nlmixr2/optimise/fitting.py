@@ -102,6 +102,7 @@ def _trust_region(
     radius = 1.0
     hessian_correction = None
     poor = 0
+    is_smooth = not surface.layout.population.has_kinks
     for _ in range(MAX_ROUNDS):
         if not math.isfinite(here.value.total):
             raise Unsolved("its likelihood is not finite")
@@ -119,19 +120,33 @@ def _trust_region(
             return here, gain
         there = _trial(surface, found, gain) if gain >= GAIN else None
         share = (here.value.total - there.value.total) / gain if there else -math.inf
+        poor += (is_poor := share < 0.25 and gain < 10)
+        if there and poor and gain < 10 and is_smooth:
+            missed = there.value.gradient - found.value.gradient
+            hessian_correction = _with_secant(hessian_correction, found.x - here.x, missed)
         if there and share > 0:
             here = there
             hessian = found.hessian if gain < 10 else None
         elif drift > 2 * SETTLED:
             here = surface.at(here.x, here.value.modes)
             continue
-        poor += (is_poor := share < 0.25 and gain < 10)
-        if is_poor and poor % 3 == 2 and not surface.layout.population.has_kinks:
+        if is_poor and poor % 6 == 5 and is_smooth:
             # On a flat ridge what the expansion misses decides where the floor lies.
             hessian_correction = np.nan_to_num(surface.hessian_correction(here))
             hessian = None
         radius = length / 3 if share < 0.25 else max(radius, 2 * length) if share > 0.6 else radius
     raise Unsolved(f"the OFV was still falling after {MAX_ROUNDS} expansions")
+
+
+def _with_secant(correction: Floats | None, step: Floats, missed: Floats) -> Floats:
+    """The correction of the Hessian, changed to explain the gradient that a `step` found `missed`.
+
+    This is Powell's symmetric update, as in structured quasi-Newton methods (Dennis et al. 1981).
+    """
+    along = step / (step @ step)
+    change = np.outer(missed, along) + np.outer(along, missed)
+    change -= (missed @ step) * np.outer(along, along)
+    return np.asarray(np.nan_to_num(change) + (0 if correction is None else correction))
 
 
 def _variances_to_bounds(surface: Surface, point: Point) -> Point:

@@ -2,8 +2,9 @@
 
     program     the model's lines, evaluated in NumPy, and whether they are linear
     values      the model's inputs on some records, and the doses that follow from them
-    exact       linear models in closed form, on `schedule` and `flows`
-    by_dose     the same models slowly and plainly, to decide between the two solvers
+    exact       linear models in closed form, on `schedule`, `flows` and `eigen`
+    by_dose     the same models slowly and plainly, to decide between that and rxode2
+    runge_kutta other smooth ODEs, on the `legs` of that schedule, after `hoisting`
     rxode2      any model, on records from `explicit` or `arranging`, with the limits of `steps`
 
 The terms used here:

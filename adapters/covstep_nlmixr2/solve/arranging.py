@@ -59,6 +59,10 @@ class Arranged:
         """All the records of the subjects in whom a covariate changes."""
         return np.isin(self.subjects, self.subjects[self.any_change])
 
+    def take(self, rows: Ints) -> "Arranged":
+        columns = {name: replace(c, values=c.values[rows]) for name, c in self.columns.items()}
+        return Arranged(columns, self.subjects[rows], self.program, self.rows[rows], self.notes)
+
     def with_copies(self, before: Ints, values: Mapping[str, Any], note: str) -> "Arranged":
         """With a copy in front of each of these records, which has `values` in place of its own."""
         if not len(before):

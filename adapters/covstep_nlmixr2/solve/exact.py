@@ -9,30 +9,51 @@ from typing import Any
 import numpy as np
 
 from covstep.adapter import Floats, Ints
-from covstep_nlmixr2.model.regimen import SAME_TIME
-from covstep_nlmixr2.solve.flows import Flow, flow_of
-from covstep_nlmixr2.solve.program import OUTPUT, Program
+from covstep_nlmixr2.model.regimen import SAME_TIME, Mask
+from covstep_nlmixr2.solve.flows import ExponentialFlow, Flow, eigen_flow
+from covstep_nlmixr2.solve.program import Program
 from covstep_nlmixr2.solve.schedule import LONG_AGO, Deliveries, DoseSeries, Schedule
 from covstep_nlmixr2.solve.values import Doses, Values
 
 
-def predictions(program: Program, values: Values) -> dict[str, Floats]:
-    """The model's outputs, by set and observation."""
-    rows = np.flatnonzero(values.regimen.evid == 0)
-    solved = amounts(program, values) if program.needed_states else ()
-    outputs = values.evaluate(program.outputs, rows, dict(zip(program.needed_states, solved)))
-    if program.needed_states:
-        # A guard such as if (F > 0) must not make a number of amounts that did not solve.
-        outputs[:, ~np.isfinite(solved).all(axis=0)] = np.nan
-    return {name.removeprefix(OUTPUT): v for name, v in zip(program.outputs.targets, outputs)}
+def amounts(program: Program, values: Values, by_eigenvectors: bool = True) -> Floats:
+    """The amounts at the observations, by (compartment, set, observation).
 
-
-def amounts(program: Program, values: Values) -> Floats:
-    """The amounts at the observations, by (compartment, set, observation)."""
+    Matrix exponentials are many times slower than eigenvectors, so only the subjects who need them
+    get them.
+    """
     schedule = values.schedule(program)
     matrices, production = _coefficients(program, values, schedule.stretch_starts)
-    is_undefined = np.asarray(~np.isfinite(matrices).all(axis=(2, 3)))
-    flow = flow_of(np.where(is_undefined[..., None, None], 0.0, matrices))
+    is_undefined = np.asarray(~np.isfinite(matrices).all(axis=(0, 1)))
+    matrices = np.where(is_undefined, 0.0, matrices)
+    if not by_eigenvectors:
+        flow: Flow = ExponentialFlow(np.ascontiguousarray(matrices.transpose(2, 3, 0, 1)))
+        return _along(flow, program, values, schedule, production, is_undefined)
+
+    flow, is_unusable = eigen_flow(matrices)
+    subjects = values.regimen.subjects
+    others = np.unique(subjects[schedule.stretch_starts[is_unusable.any(axis=0)]])
+    if len(others) > subjects[-1]:
+        return amounts(program, values, by_eigenvectors=False)
+    observed = _along(flow, program, values, schedule, production, is_undefined)
+    if len(others):
+        theirs = np.isin(subjects[values.regimen.evid == 0], others)
+        observed[..., theirs] = amounts(program, values.of(others), by_eigenvectors=False)
+    return observed
+
+
+def _along(
+    flow: Flow,
+    program: Program,
+    values: Values,
+    schedule: Schedule,
+    production: Floats,
+    is_undefined: Mask,
+) -> Floats:
+    """The amounts at the observations.
+
+    The flow's items, like the last two arrays, are stretches.
+    """
 
     # First, what enters on the way to each stop: doses and production.
     at_stops = _from_doses(program, values, schedule, flow)
@@ -58,7 +79,7 @@ def amounts(program: Program, values: Values) -> Floats:
 
 
 def _coefficients(program: Program, values: Values, rows: Ints) -> tuple[Floats, Floats]:
-    """A, by (set, record, row, column), and b, by (compartment, set, record).
+    """A, by (row, column, set, record), and b, by (compartment, set, record).
 
     At x = i times the jth unit vector, A x + b has b as its real part and A's jth column as its
     imaginary part. So neither is found by subtracting.
@@ -67,23 +88,14 @@ def _coefficients(program: Program, values: Values, rows: Ints) -> tuple[Floats,
     derivatives = values.evaluate(
         program.derivatives, rows, dict(zip(program.needed_states, units))
     )
-    return derivatives.imag.transpose(2, 3, 0, 1), derivatives.real[:, 0]
+    return derivatives.imag, derivatives.real[:, 0]
 
 
 def _from_doses(program: Program, values: Values, schedule: Schedule, flow: Flow) -> Floats:
     """At each stop, the amounts from the doses that went in since the stop before."""
     regimen = values.regimen
     size = len(program.needed_states)
-    # A dose into a compartment that no prediction depends on is left out.
-    places = np.array(
-        [
-            program.needed_states.index(s) if s in program.needed_states else -1
-            for s in program.states
-        ]
-    )
-    into = places[regimen.compartment[schedule.series.row]]
-    series = schedule.series.take(into >= 0)
-    into = into[into >= 0]
+    series, into = schedule.series_into(program.needed_places)
 
     doses = values.doses(program, schedule, series)
     delay = doses.lag + doses.duration

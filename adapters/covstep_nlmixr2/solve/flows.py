@@ -8,19 +8,21 @@ A flow holds one matrix for each set and item, where an item is a stretch, a sto
 the schedule. Amounts are by (compartment, set, item). Times are by (set, item), or by item.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from covstep.adapter import Floats, Ints
+from covstep_nlmixr2.model.regimen import Mask
+from covstep_nlmixr2.solve.eigen import decompose
 
 _WORST_CONDITION = 1e5
 """Of the eigenvectors. It leaves 11 digits, of which second differences take 4."""
 _ROUNDING = 1e-13
-_TAYLOR_TERMS = 10
-_TAYLOR_NORM = 0.25
+_TAYLOR = 1 / np.cumprod([1.0, *range(1, 12)]).reshape(3, 4)
+"""The series' coefficients 1 / k!, in groups of four."""
+_TAYLOR_NORM = 0.3
 
 
 class Flow(Protocol):
@@ -40,22 +42,16 @@ class Flow(Protocol):
     def repeat(self, time: Floats, count: Floats, y: Any) -> Any: ...
 
 
-def flow_of(matrices: Floats) -> Flow:
-    """A flow by eigenvectors where they are well conditioned, and else by matrix exponentials.
+def eigen_flow(matrices: Floats) -> tuple["EigenFlow", Mask]:
+    """The flow of `matrices`, and by (set, item) where it is too ill-conditioned to be used.
 
-    `matrices` is by (set, item, row, column).
+    That is where two eigenvalues nearly meet. `matrices` is by (row, column, set, item).
     """
-    with suppress(np.linalg.LinAlgError):
-        eigenvalues, vectors = np.linalg.eig(matrices)
-        inverse = np.linalg.inv(vectors)
-        if np.abs(inverse).max() < _WORST_CONDITION:
-            parts = (
-                eigenvalues.transpose(2, 0, 1),
-                *(m.transpose(2, 3, 0, 1) for m in (vectors, inverse)),
-            )
-            is_real = not eigenvalues.imag.any()
-            return EigenFlow(*(np.ascontiguousarray(p.real if is_real else p) for p in parts))
-    return ExponentialFlow(matrices)
+    eigen = decompose(matrices)
+    is_unusable = ~(eigen.condition() < _WORST_CONDITION)
+    for part in eigen:
+        part[..., is_unusable] = 0
+    return EigenFlow(*eigen), is_unusable
 
 
 def _multiply(matrices: Any, y: Any) -> Any:
@@ -107,6 +103,7 @@ class ExponentialFlow:
     """For any A, as with the repeated eigenvalues of transit compartments."""
 
     matrices: Floats
+    """By (set, item, row, column)."""
 
     def take(self, items: Ints) -> "ExponentialFlow":
         return ExponentialFlow(self.matrices[:, items])
@@ -157,13 +154,20 @@ class ExponentialFlow:
         needed = np.log2(np.maximum(self._norms() * np.abs(time) / _TAYLOR_NORM, 1))
         halvings = np.ceil(np.nan_to_num(needed, posinf=0))
         scaled = self.matrices * (time / 2**halvings)[..., None, None]
-        identity = np.eye(scaled.shape[-1])
-        # The Taylor series, by Horner's rule.
-        exponential = identity + scaled / _TAYLOR_TERMS
-        for term in range(_TAYLOR_TERMS - 1, 0, -1):
-            exponential = identity + scaled @ exponential / term
-        for done in range(int(halvings.max(initial=0))):
-            unfinished = halvings > done
-            part = exponential[unfinished]
-            exponential[unfinished] = part @ part
-        return np.asarray(exponential)
+        scaled = scaled.reshape(-1, *scaled.shape[2:])
+        exponentials = np.empty(scaled.shape)
+        # Those that need as many squarings go together, in parts that fit the processor's cache.
+        for count in np.unique(halvings):
+            alike = np.flatnonzero(halvings == count)
+            for part in np.array_split(alike, 1 + len(alike) // 500):
+                exponentials[part] = np.linalg.matrix_power(_taylor(scaled[part]), 2 ** int(count))
+        return exponentials.reshape(self.matrices.shape)
+
+
+def _taylor(x: Floats) -> Floats:
+    """exp(x) for small matrices x, as a polynomial in x^4 (Paterson and Stockmeyer 1973)."""
+    square = x @ x
+    powers = np.array([np.broadcast_to(np.eye(x.shape[-1]), x.shape), x, square, square @ x])
+    low, middle, high = np.tensordot(_TAYLOR, powers, 1)
+    fourth = square @ square
+    return np.asarray(low + fourth @ (middle + fourth @ high))

@@ -4,16 +4,20 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from scipy import special
+
+from covstep.adapter import Ints
 
 Tree = float | str | list[Any]
 """A number, a name, or a function's name followed by its arguments. See `as_tree` in solver.R."""
 OUTPUT = "covstep."
 """The prefix of the variables that the solver returns, as in R/solver.R."""
 TIME = frozenset(["t", "time", "Time", "TIME"])
+COMPARISONS = frozenset(["<", "<=", ">", ">="])
 DOSE_DEFAULTS = {"f": 1.0, "alag": 0.0, "rate": 0.0, "dur": 0.0}
 _DECLARATIONS = ("cmt", "dvid", "param", "params")
 _ABOUT_DOSES = {f"{name}()" for name in ("transit", "podo", "podo0", "dose", "dose0", "dosenum")}
@@ -97,10 +101,25 @@ def names_in(tree: Tree) -> set[str]:
     return {tree} if isinstance(tree, str) else set()
 
 
-def _value(tree: Tree, known: Mapping[str, Any]) -> Any:
+def calls_in(tree: Tree, functions: Collection[str]) -> Iterator[list[Tree]]:
+    """The arguments of each call in `tree` to one of `functions`."""
     if isinstance(tree, list):
-        return FUNCTIONS[tree[0]](*(_value(argument, known) for argument in tree[1:]))
-    return known[tree] if isinstance(tree, str) else np.float64(tree)
+        if tree[0] in functions:
+            yield tree[1:]
+        for argument in tree[1:]:
+            yield from calls_in(argument, functions)
+
+
+def _function(tree: Tree) -> Callable[[Mapping[str, Any]], Any]:
+    """The expression as a function of the names' values. An ODE solver calls it very often."""
+    if not isinstance(tree, list):
+        return itemgetter(tree) if isinstance(tree, str) else lambda _: np.float64(tree)
+    function = FUNCTIONS[tree[0]]
+    arguments = list(map(_function, tree[1:]))
+    if len(arguments) == 2:
+        first, second = arguments
+        return lambda known: function(first(known), second(known))
+    return lambda known: function(*[argument(known) for argument in arguments])
 
 
 def _degree(tree: Tree, known: Mapping[str, int]) -> int:
@@ -148,12 +167,17 @@ class Slice:
                 lines.append(line)
         return cls(tuple(reversed(lines)), targets, frozenset(wanted))
 
-    def __call__(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs the lines on the `given` values, and returns the targets."""
-        known = dict(given)
-        for line in self.lines:
-            known[line.target] = _value(line.tree, known)
-        return {target: known[target] for target in self.targets}
+    def compiled(self) -> Callable[[Mapping[str, Any]], list[Any]]:
+        """A function that runs the lines on the given values, and returns the targets."""
+        functions = [(line.target, _function(line.tree)) for line in self.lines]
+
+        def run(given: Mapping[str, Any]) -> list[Any]:
+            known = dict(given)
+            for target, function in functions:
+                known[target] = function(known)
+            return [known[target] for target in self.targets]
+
+        return run
 
     def degree(self, states: Iterable[str]) -> int:
         """The highest degree of any target in the amounts of `states`."""
@@ -222,6 +246,12 @@ class Program:
         return tuple(state for state in self.states if state in found)
 
     @cached_property
+    def needed_places(self) -> Ints:
+        """For each compartment its index among the needed ones, or -1."""
+        needed = self.needed_states
+        return np.array([needed.index(state) if state in needed else -1 for state in self.states])
+
+    @cached_property
     def derivatives(self) -> Slice:
         return self.slice(map(derivative, self.needed_states))
 
@@ -236,7 +266,7 @@ class Program:
 
     @property
     def probes(self) -> dict[str, float]:
-        """The lines that the exact solver rests on, which rxode2 is asked to output for a check.
+        """The lines that covstep's solvers rest on, which rxode2 is asked to output for a check.
 
         Each comes with the value that it has where no branch assigns it.
         """
@@ -257,8 +287,8 @@ class Program:
             return True
         anything = {name: np.float64(0.5) for name in self.derivatives.reads}
         with np.errstate(all="ignore"):
-            slopes = self.derivatives(anything | dict.fromkeys(self.states, np.float64(0)))
-        return any(slopes.values())
+            empty = dict.fromkeys(self.states, np.float64(0))
+            return any(self.derivatives.compiled()(anything | empty))
 
     @property
     def observed_compartments(self) -> list[int]:
@@ -284,13 +314,14 @@ class Program:
             yield "its doses depend on time or on an amount"
 
     def obstacles(self, given: Collection[str]) -> Iterator[str]:
-        """The other reasons why the model cannot be solved in closed form."""
+        """The other reasons why only rxode2 can solve the model."""
         reads = (self.outputs.reads - {"CMT"}) | self.derivatives.reads | self.initial_amounts.reads
         unknown = sorted(reads - {*given, *self.states, *TIME})
         yield from (f"it uses {name}" for name in (*self._unsupported, *unknown))
-        if self.derivatives.reads & TIME:
-            yield "its rates change with time"
-        if self.derivatives.degree(self.states) == _OTHER:
-            yield "its ODEs are not linear"
         if self.initial_amounts.degree(self.states) != _CONSTANT:
             yield "its initial amounts depend on time or on an amount"
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the ODEs are linear in the amounts, with rates that do not read the time."""
+        return self.derivatives.degree(self.states) != _OTHER

@@ -12,6 +12,7 @@ from covstep_nlmixr2.model.regimen import Mask, changes_within
 from covstep_nlmixr2.solve.arranging import arranged, needs_run_in
 from covstep_nlmixr2.solve.explicit import explicit
 from covstep_nlmixr2.solve.program import Program
+from covstep_nlmixr2.solve.run_in import settled_run_in
 from covstep_nlmixr2.solve.values import Values, input_name
 from covstep_shared.r.attempts import Unsolved
 from covstep_shared.r.frames import r_columns
@@ -21,9 +22,9 @@ MOST_SUBJECTS = 250
 """In one call of rxode2, which reserves memory for their square."""
 _RTOL = 1e-7
 """The solver's relative tolerance. It is tight, since second differences are taken."""
-_RTOL_ACROSS_JUMPS = 1e-10
+_TIGHT_RTOL = 1e-10
 """Where a rate jumps, the solver's error is like noise, which differences magnify."""
-_FEWEST_DOSES = 8.0
+
 _MOST_DOSES = 4096
 
 
@@ -40,7 +41,7 @@ class Rxode2:
     settings: Mapping[str, Any]
     program: Program
     data: Mapping[str, Column]
-    rates_jump: bool
+    is_tight: bool
 
     @property
     def _is_explicit(self) -> bool:
@@ -67,29 +68,12 @@ class Rxode2:
         return needs_run_in(values.regimen, self.program, changing)
 
     def _run_in(self, values: Values, needed: Mask) -> Floats:
-        """By record, how many doses reach the steady states that are `needed`.
-
-        The number is doubled until the first set's predictions change little. The error is then
-        about the square of that change.
-        """
-        regimen = values.regimen
-        unsettled = needed.copy()
-        doses: Floats = np.where(needed, _FEWEST_DOSES, 0.0)
-        if not needed.any():
-            return doses
-        varying = {index: added[:1] for index, added in values.varying.items()}
-        first = replace(values, inputs=values.inputs[:1], varying=varying)
-        owners = regimen.subjects[regimen.evid == 0]
-        before = np.vstack(list(self._solved(first, doses).values()))
-        while unsettled.any():
-            if doses.max() >= _MOST_DOSES:
-                raise Unsolved(f"{_MOST_DOSES} doses do not reach a steady state")
-            doses[unsettled] *= 2
-            after = np.vstack(list(self._solved(first, doses).values()))
-            size = np.abs(np.nan_to_num(after))
-            moved = np.abs(after - before) > 1e-4 * size + 1e-6 * size.mean(axis=1, keepdims=True)
-            unsettled &= np.isin(regimen.subjects, owners[moved.any(axis=0)])
-            before = after
+        """By record, how many doses reach the steady states that are `needed`."""
+        doses, unsettled = settled_run_in(
+            lambda *both: np.vstack(list(self._solved(*both).values())), values, needed, _MOST_DOSES
+        )
+        if unsettled.any():
+            raise Unsolved(f"{_MOST_DOSES} doses do not reach a steady state")
         return doses
 
     def _solved(self, values: Values, run_in: Floats) -> dict[str, Floats]:
@@ -133,7 +117,7 @@ class Rxode2:
                 settings=self.settings,
                 data=r_columns(data),
                 inputs=inputs.reshape(-1, inputs.shape[2]),
-                rtol=_RTOL_ACROSS_JUMPS if self.rates_jump else _RTOL,
+                rtol=_TIGHT_RTOL if self.is_tight else _RTOL,
             )
         except RError as error:
             raise Unsolved(f"rxode2 stopped: {error}") from None

@@ -1,11 +1,11 @@
-"""Records as the exact solver needs them: the few at which amounts matter, and series of doses.
+"""Records as covstep's solvers need them: the few at which amounts matter, and series of doses.
 
     stretch     a run of one subject's records with the same covariates, and so the same rates
     stop        a record at which amounts are worked out: an observation, a reset or a new stretch
     series      a record's dose and its ADDL doses, as far as they are equal
     delivery    the part of a series that goes in between two stops
 
-A delivery is summed in closed form, so the number of doses hardly counts.
+The exact solver sums a delivery in closed form, so the number of doses hardly counts.
 """
 
 from dataclasses import dataclass, fields
@@ -133,6 +133,11 @@ class Schedule:
             np.append(low[is_given], np.full(len(steady), -np.inf)),
             np.append(high[is_given], np.zeros(len(steady))),
         )
+
+    def series_into(self, places: Ints) -> tuple[DoseSeries, Ints]:
+        """The series whose compartment has one of the `places`, and the place of each."""
+        into = places[self.regimen.compartment[self.series.row]]
+        return self.series.take(into >= 0), into[into >= 0]
 
     def intervals(self, rows: Ints) -> Floats:
         """II, or 1 for a single dose, where any value will do."""

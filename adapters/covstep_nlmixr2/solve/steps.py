@@ -1,20 +1,28 @@
 """How long a step rxode2 may take. It stops at doses only, and can step over a brief change."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import permutations
 
 import numpy as np
 
 from covstep.adapter import Floats, Ints
 from covstep_nlmixr2.model.regimen import Mask, changes, changes_within
-from covstep_nlmixr2.solve.program import TIME, Assignment, Program, Slice, Tree, names_in
+from covstep_nlmixr2.solve.program import (
+    COMPARISONS,
+    TIME,
+    Assignment,
+    Program,
+    Slice,
+    calls_in,
+    names_in,
+)
 from covstep_nlmixr2.solve.values import Values
 
 _FEWEST_STEPS = 200
 """Over the longest period, if the rates are a function of time: it may hold a smooth pulse."""
 _GUARD = 1e-5
 """A window below this share of the longest period is ignored: it is a guard, as in `t > 1e-6`."""
-_COMPARISONS = frozenset(["<", "<=", ">", ">="])
+
 _TURNING = frozenset(["abs", "floor", "ceil", "round", "trunc", "%%", "sin", "cos"])
 """Of time, these rise and fall, so one comparison makes a window."""
 
@@ -39,7 +47,7 @@ def rates_jump(program: Program, values: Values) -> bool:
     columns = values.columns(program.derivatives.reads)
     changing = changes_within(columns, values.regimen.first).any()
     trees = (line.tree for line in program.derivatives.lines)
-    return bool(changing or any(any(_calls(tree, _COMPARISONS)) for tree in trees))
+    return bool(changing or any(any(calls_in(tree, COMPARISONS)) for tree in trees))
 
 
 def _excursions(column: Floats, time: Floats, begins: Mask, nocb: bool) -> Floats:
@@ -66,9 +74,9 @@ def _windows(program: Program, values: Values, rows: Ints) -> Iterator[Floats]:
     lines = []
     thresholds = list[str]()
     for line in program.derivatives.lines:
-        pairs = (pair for sides in _calls(line.tree, _COMPARISONS) for pair in permutations(sides))
+        pairs = (pair for sides in calls_in(line.tree, COMPARISONS) for pair in permutations(sides))
         compared = [other for one, other in pairs if names_in(one) & clocks]
-        compared += [0.0 for parts in _calls(line.tree, _TURNING) if names_in(parts[0]) & clocks]
+        compared += [0.0 for parts in calls_in(line.tree, _TURNING) if names_in(parts[0]) & clocks]
         for tree in (tree for tree in compared if names_in(tree) <= known):
             thresholds.append(f"threshold {len(thresholds)}")
             lines.append(Assignment(thresholds[-1], tree))
@@ -80,12 +88,3 @@ def _windows(program: Program, values: Values, rows: Ints) -> Iterator[Floats]:
     if thresholds:
         numbers = values.evaluate(Slice.of(lines, thresholds), rows)
         yield np.diff(np.sort(numbers, axis=0), axis=0).ravel()
-
-
-def _calls(tree: Tree, functions: Collection[str]) -> Iterator[list[Tree]]:
-    """The arguments of each call in `tree` to one of `functions`."""
-    if isinstance(tree, list):
-        if tree[0] in functions:
-            yield tree[1:]
-        for argument in tree[1:]:
-            yield from _calls(argument, functions)

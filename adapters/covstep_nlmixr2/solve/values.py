@@ -1,14 +1,14 @@
 """What a model is given on some records, and the doses that follow from it."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from covstep.adapter import Floats, Ints
 from covstep_nlmixr2.model.regimen import MODELLED_DURATION, MODELLED_RATE, Regimen, changes
-from covstep_nlmixr2.solve.program import DOSE_DEFAULTS, TIME, Program, Slice
+from covstep_nlmixr2.solve.program import DOSE_DEFAULTS, OUTPUT, TIME, Program, Slice
 from covstep_nlmixr2.solve.schedule import DoseSeries, Schedule
 
 _MOST_OVERLAPPING = 200
@@ -44,15 +44,23 @@ class Values:
     varying: Mapping[int, Floats]
     """What is added to some inputs, by set and record."""
     nocb: bool = False
-    """Next observation carried backward: between two records the later one's covariates hold, as in
-    NONMEM.
-
-    Otherwise the earlier one's do.
-    """
+    """Whether covariates are carried backward from the next record, as in NONMEM, or forward."""
 
     @property
     def input_names(self) -> list[str]:
         return [input_name(index) for index in range(self.inputs.shape[1])]
+
+    def of(self, subjects: Ints) -> "Values":
+        """The part for some subjects, in ascending order."""
+        rows = np.flatnonzero(np.isin(self.regimen.subjects, subjects))
+        regimen = self.regimen.take(rows)
+        return Values(
+            replace(regimen, subjects=np.searchsorted(subjects, regimen.subjects)),
+            {name: own[rows] for name, own in self.covariates.items()},
+            self.inputs[..., subjects],
+            {index: own[:, rows] for index, own in self.varying.items()},
+            self.nocb,
+        )
 
     def evaluate(self, lines: Slice, rows: Ints, amounts: Mapping[str, Any] | None = None) -> Any:
         """The values of some lines at these records, by (target, set, record).
@@ -69,7 +77,19 @@ class Values:
         shape = np.broadcast_shapes(
             (len(self.inputs), len(rows)), *map(np.shape, (amounts or {}).values())
         )
-        return np.array([np.broadcast_to(value, shape) for value in lines(known).values()])
+        return np.array([np.broadcast_to(value, shape) for value in lines.compiled()(known)])
+
+    def predictions(
+        self, program: Program, amounts_of: Callable[["Values"], Floats]
+    ) -> dict[str, Floats]:
+        """The model's outputs by (set, observation), with the amounts that a solver gives."""
+        rows = np.flatnonzero(self.regimen.evid == 0)
+        solved = amounts_of(self) if program.needed_states else ()
+        outputs = self.evaluate(program.outputs, rows, dict(zip(program.needed_states, solved)))
+        if program.needed_states:
+            # A guard such as if (F > 0) must not make a number of amounts that did not solve.
+            outputs[:, ~np.isfinite(solved).all(axis=0)] = np.nan
+        return {name.removeprefix(OUTPUT): v for name, v in zip(program.outputs.targets, outputs)}
 
     def columns(self, reads: Collection[str]) -> list[Floats]:
         """The covariates and time-varying inputs that are among the names in `reads`."""
@@ -77,7 +97,7 @@ class Values:
         return columns + [own for index, own in self.varying.items() if input_name(index) in reads]
 
     def schedule(self, program: Program) -> Schedule:
-        """The exact solver's schedule for these records.
+        """The schedule for these records.
 
         A stretch ends where anything changes that the compartments depend on.
         """

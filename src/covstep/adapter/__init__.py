@@ -19,6 +19,7 @@ from covstep.adapter.fitter import (
 from covstep.adapter.hooks import Backend, Outline, hookimpl
 from covstep.adapter.problem import Problem, Study
 from covstep.adapter.progress import progress
+from covstep.adapter.spare_cores import cores
 from covstep.adapter.summary import Z95, Contrast, Estimate, Summary
 from covstep.data.columns import Column, Floats, Ints, read_covariate, read_identifier, read_numbers
 from covstep.data.digest import digest
@@ -50,5 +51,5 @@ __all__ = [
     "Predictor", "Prediction",
     "Stratifier", "Stratum",
     "Resampler", "Validator", "Restarter", "Simulator", "Examiner",
-    "Outline",
+    "Outline", "cores",
 ]  # fmt: skip

@@ -120,6 +120,8 @@ class Problem:
     """What the engine's own objective leaves out of -2 loglik."""
     abilities: tuple[Ability, ...] | None = None
     """The protocols that its fitter follows, such as `Summariser`. If None, the fitter is asked."""
+    summary_seconds: float = 0.0
+    """About how long the final model's summary will take, for the estimate of the time left."""
 
     @property
     def observations(self) -> int:

@@ -235,6 +235,8 @@ def _confirmations(space: Space, fits: Sequence[Fit], final: Fit) -> Iterator[Di
     elif checked:
         engine = next(iter(checked.values())).engine
         text = f"{engine} confirms the likelihood of the base model, and of each one moved to."
+        if any(found.sample for found in checked.values()):
+            text += " Since the study is large, it was given a random sample of subjects for each."
         yield Diagnostic("confirmation", "note", text)
 
 

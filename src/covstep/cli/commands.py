@@ -64,11 +64,15 @@ def _search(
     """Runs a search or an analysis with the terminal as its observer, and sets the exit status."""
     from covstep.analyses.result import chapters
     from covstep.cli.events import Events, emit
+    from covstep.reporting.forecast import forecasting
     from covstep.reporting.terminal import Terminal
 
     try:
-        with (Events if events else Terminal)(chapters()) as terminal:
-            result = command(plan, out, observers=[terminal], **options)
+        with (
+            (Events if events else Terminal)(chapters()) as terminal,
+            forecasting(terminal.show_progress, terminal.seconds_apart) as forecast,
+        ):
+            result = command(plan, out, observers=[terminal, forecast], **options)
             terminal.say(f"\nOutputs are in {out}.")
     except (InputError, SearchError) as error:
         if events:

@@ -2,23 +2,20 @@
 
 import json
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from covstep.adapter.hooks import hookimpl
 from covstep.reporting.chapter import Chapter
+from covstep.reporting.forecast import Forecast
 from covstep.reporting.terminal import Terminal, print_line
 from covstep.results.rows import StepTable
 from covstep.results.search_result import SearchResult
 from covstep.rules.fit import Fit
 
-_LOCK = threading.Lock()
-
 
 def emit(event: str, **content: Any) -> None:
-    with _LOCK:
-        print_line(json.dumps({"event": event, **content}))
+    print_line(json.dumps({"event": event, **content}))
 
 
 class Events(Terminal):
@@ -29,6 +26,10 @@ class Events(Terminal):
 
     def write(self, text: str) -> None:
         emit("text", text=text)
+
+    def show_progress(self, forecast: Forecast) -> None:
+        emit("progress", seconds_left=forecast.seconds_left())
+        super().show_progress(forecast)
 
     @hookimpl
     def covstep_work_started(self, what: str, count: int) -> None:

@@ -25,11 +25,12 @@ class Live:
         self.progress = Progress(
             *columns,
             TimeElapsedColumn(),
+            TextColumn("{task.fields[left]}"),
             TextColumn("{task.fields[detail]}", markup=False),
             console=self._console,
             transient=True,
         )
-        self.task = self.progress.add_task("starting", total=None, detail="")
+        self.task = self.progress.add_task("starting", total=None, left="", detail="")
 
     def say(self, text: str, style: str | None) -> None:
         self._console.print(Text(text, style=style or ""))

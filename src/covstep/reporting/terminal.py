@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-import time
+import threading
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
@@ -11,12 +11,15 @@ from typing import Any, Self
 from covstep.adapter.hooks import hookimpl
 from covstep.reporting.abridging import extremes, nearest, records
 from covstep.reporting.chapter import Chapter, Grid, present
+from covstep.reporting.forecast import Forecast
 from covstep.reporting.numbers import format_ends, format_number, format_p, format_test
 from covstep.results.rows import StepTable
 from covstep.results.search_result import LEADING, SearchResult
 from covstep.rules.fit import Fit
 
-QUIET_SECONDS = 10
+_PROGRESS_SECONDS = 20
+"""Between lines of progress in a log."""
+_PRINTING = threading.Lock()
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _NUMERIC = re.compile(r"|[-+]?[\d.,]+(e[-+]?\d+)?%?")
 
@@ -28,7 +31,8 @@ def _printable(text: str) -> str:
 
 def print_line(text: str) -> None:
     try:
-        print(text, flush=True)
+        with _PRINTING:
+            print(text, flush=True)
     except BrokenPipeError:
         # Whoever was reading has left. The search is worth more than its log.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -39,12 +43,13 @@ class Terminal:
 
     def __init__(self, chapters: Sequence[Chapter] = (), live: bool = True) -> None:
         self._chapters = chapters
-        self._last_line = time.monotonic()
         self._live = None
         if live and sys.stdout.isatty():
             from covstep.reporting.live import Live
 
             self._live = Live()
+        self.seconds_apart = 1 if self._live else _PROGRESS_SECONDS
+        """How often `show_progress` should be called."""
 
     def __enter__(self) -> Self:
         if self._live:
@@ -59,7 +64,6 @@ class Terminal:
         if self._live:
             self._live.say(_printable(text), style)
             return
-        self._last_line = time.monotonic()
         self.write(_printable(text))
 
     def write(self, text: str) -> None:
@@ -80,6 +84,12 @@ class Terminal:
         if self._live:
             self._live.progress.update(self._live.task, advance=by, **changes)
 
+    def show_progress(self, forecast: Forecast) -> None:
+        if self._live:
+            self._advance(0, left=forecast.time_left())
+        else:
+            self.say(f"progress: {forecast.line()}")
+
     @hookimpl
     def covstep_search_started(self, title: str, notes: Sequence[str]) -> None:
         self.say(title, "bold")
@@ -89,22 +99,17 @@ class Terminal:
     @hookimpl
     def covstep_work_started(self, what: str, count: int) -> None:
         if self._live:
-            self._live.progress.reset(self._live.task, total=count, description=what, detail="")
+            self._live.progress.reset(
+                self._live.task, total=count, description=what, left="", detail=""
+            )
 
     @hookimpl
     def covstep_work_finished(self, label: str) -> None:
         self._advance(1)
-        self._break_silence(label)
 
     @hookimpl
     def covstep_fit_progressed(self, text: str) -> None:
         self._advance(0, detail=_printable(text)[-60:])
-        self._break_silence(f"fitting: {text}")
-
-    def _break_silence(self, line: str) -> None:
-        """A log needs a sign of life now and then, not a line for each task."""
-        if not self._live and time.monotonic() - self._last_line > QUIET_SECONDS:
-            self.say(line)
 
     @hookimpl
     def covstep_fit_finished(self, label: str, fit: Fit) -> None:

@@ -64,7 +64,7 @@ class Folder:
                 "Choose another --out."
             )
         if changed:
-            for kind in ("fit", "effect"):
+            for kind in ("fit", "effect", "prediction"):
                 self.journal.put(kind, {}, replace_all=True)
         self.journal.put("identity", identity, replace_all=bool(changed))
 

@@ -15,8 +15,13 @@ class ObserverHooks:
     """An observer implements any of these, each marked with `@covstep.hookimpl`."""
 
     @hookspec
-    def covstep_search_started(self, title: str, notes: Sequence[str]) -> None:
-        """The plan is valid. `notes` are the findings about the data that matter."""
+    def covstep_search_started(
+        self, title: str, notes: Sequence[str], candidates: int, summary_seconds: float
+    ) -> None:
+        """The plan is valid. `notes` are the findings about the data that matter.
+
+        It has so many `candidates`, and its final model's summary may take `summary_seconds`.
+        """
 
     @hookspec
     def covstep_work_started(self, what: str, count: int) -> None:

@@ -50,10 +50,13 @@ class Confirmation:
     """Why the fit cannot stand."""
     transient: bool = False
     """That was a timeout or a lost process, so a resumed run checks it again."""
+    sample: str = ""
+    """Such as "70 of 2,000 subjects", if the second engine was not asked about all."""
 
     @property
     def text(self) -> str:
-        return self.failure or self.difference or f"confirmed by {self.engine}"
+        text = self.failure or self.difference or f"confirmed by {self.engine}"
+        return f"{text} (on {self.sample})" if self.sample else text
 
 
 @dataclass(frozen=True)

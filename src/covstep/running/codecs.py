@@ -1,7 +1,7 @@
 """How results are written into the journal as JSON, and read back."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -9,12 +9,13 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from covstep.adapter.summary import Contrast, Estimate, Summary
-from covstep.rules.fit import Fit
+from covstep.rules.fit import Fit, Prediction
 from covstep.rules.quadratic import Quadratic
 
 T = TypeVar("T")
 
 _FIT = TypeAdapter(Fit)
+_PREDICTIONS = TypeAdapter(dict[str, Prediction])
 _FRAMES = ("random_effects", "residuals", "covariance")
 _PLAIN = TypeAdapter(
     tuple[tuple[str, ...], tuple[Estimate, ...], tuple[Contrast, ...], tuple[str, ...]]
@@ -28,6 +29,11 @@ class JournalCodec(Generic[T]):
     kind: str
     dump: Callable[[T], Any]
     load: Callable[[Any], T | None]
+
+
+PREDICTIONS = JournalCodec[Mapping[str, Prediction]](
+    "prediction", lambda found: _PREDICTIONS.dump_python(dict(found)), _PREDICTIONS.validate_python
+)
 
 
 def dump_fit(fit: Fit) -> dict[str, Any]:

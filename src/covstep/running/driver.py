@@ -17,7 +17,7 @@ from covstep.rules.methods import run_method
 from covstep.rules.reference import Stratum
 from covstep.rules.settings import Rules
 from covstep.rules.steps import Step, Trace
-from covstep.running.codecs import JournalCodec, dump_fit, load_fit
+from covstep.running.codecs import PREDICTIONS, JournalCodec, dump_fit, load_fit
 from covstep.running.journal import Journal
 from covstep.running.known import KnownFits
 from covstep.running.workers import Lost, Task, Workers
@@ -64,8 +64,12 @@ class Driver:
         observers: pluggy.HookRelay | None = None,
         retry_failed: bool = False,
         confirms: bool = False,
+        predictions_at_once: int | None = None,
     ) -> None:
-        """If it `confirms`, the fits that a method stands on are checked by a second engine."""
+        """If it `confirms`, the fits that a method stands on are checked by a second engine.
+
+        A task predicts a step's candidates `predictions_at_once`, or else all of them.
+        """
         self._confirms = confirms
         self.space = space
         self.workers = workers
@@ -76,7 +80,8 @@ class Driver:
         self._noted: set[str] = set()
         """The effects whose names this driver has written into the journal."""
         self._keys: dict[Model, str] = {}
-        self._predicted: dict[tuple[Model, float | None], Mapping[str, Prediction]] = {}
+        self._predictions_at_once = predictions_at_once
+        self._predicted: dict[str, Mapping[str, Prediction]] = {}
         self._stratified: set[tuple[Model, float | None]] = set()
         self.used: dict[Model, Fit] = {}
         """The fits of the latest pass, in the order in which it asked for them."""
@@ -190,12 +195,21 @@ class Driver:
         return self._known[model]
 
     def predictions(self, parent: Fit, names: Sequence[str]) -> Mapping[str, Prediction]:
-        key = parent.model, parent.loglik
-        if key not in self._predicted:
-            task = _predict, (self.space.whole(parent.model), parent, names)
-            ((_, found),) = self.workers.run([task])
+        size = self._predictions_at_once or len(names)
+        effects = self.space.whole(parent.model)
+        chunks = {}
+        for first in range(0, len(names), size):
+            chunk = names[first : first + size]
+            definitions = [(name, self.space.effects[name].definition) for name in chunk]
+            chunks[digest(self.key(parent.model), parent.loglik, definitions)] = chunk
+        tasks = {
+            key: (_predict, (effects, parent, chunk))
+            for key, chunk in chunks.items()
+            if key not in self._predicted
+        }
+        for key, found in zip(tasks, self.map("predicting", tasks, PREDICTIONS)):
             self._predicted[key] = {} if isinstance(found, Lost) else found
-        return {name: guess for name, guess in self._predicted[key].items() if name in names}
+        return {name: guess for key in chunks for name, guess in self._predicted[key].items()}
 
     def null_drops(
         self, smaller: Fit, larger: Fit, seed: int, numbers: range

@@ -13,6 +13,8 @@ from covstep.running.codecs import JournalCodec, dump_fit, dump_summary, load_fi
 from covstep.running.job import Job
 from covstep.running.workers import Lost, Task
 
+FINISHING = "checking the final model"
+"""What observers are told that this work is."""
 SEEDS = (1, 2)
 _REVISION = 2
 """Raised whenever the same fit gets another summary, so that stored ones are not used."""
@@ -74,7 +76,7 @@ def finish(job: Job, trace: Trace) -> Finish:
     pieces += [_Piece(f"scattered start {seed}", _scatter, trace.final, seed) for seed in SEEDS]
     if trace.final.model:
         pieces.append(_Piece("base model", _summarise, trace.base, False))
-    results = _run(job, "checking the final model", pieces)
+    results = _run(job, FINISHING, pieces)
     final = results[0]
     base = results[-1] if trace.final.model else final
     scattered = results[1 : 1 + len(SEEDS)]

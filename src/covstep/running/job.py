@@ -84,6 +84,8 @@ def job(
         observers.covstep_search_started(
             title=f"{prepared.backend}: {size}{len(prepared.space.candidates)} candidate effects",
             notes=[*prepared.notes, *(found.text for found in prepared.findings if found.matters)],
+            candidates=len(prepared.space.candidates),
+            summary_seconds=problem.summary_seconds,
         )
         width = max(width, len(prepared.space.candidates) if problem.slow else 1)
         host = Host(prepared.backend, problem)
@@ -92,7 +94,13 @@ def job(
         workers = _workers(stack, host, options, width) if problem.splits else host
         journal = journal if problem.journalled else None
         driver = Driver(
-            prepared.space, workers, journal, observers, options.retry_failed, confirms=True
+            prepared.space,
+            workers,
+            journal,
+            observers,
+            options.retry_failed,
+            confirms=True,
+            predictions_at_once=min(problem.batch, 3) if problem.slow else None,
         )
         yield Job(prepared, driver, observers, options)
 

@@ -14,10 +14,13 @@ from typing import Any
 import psutil
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
+from covstep.adapter.spare_cores import lending
 from covstep.running.workers import HOSTS, Host, Remote, perform, warm_up
 
 _TOKEN = "local"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# loky would replace a worker that has grown by 300 MB, which any large study makes it do.
+_ENVIRONMENT = _ONE_THREAD | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 
 
 def _initialise_worker(host: Host, parent: int) -> None:
@@ -52,7 +55,7 @@ class _ProcessWorker:
 
     def _start(self) -> None:
         self.pool = ProcessPoolExecutor(
-            1, initializer=_initialise_worker, initargs=(self._host, os.getpid()), env=_ONE_THREAD
+            1, initializer=_initialise_worker, initargs=(self._host, os.getpid()), env=_ENVIRONMENT
         )
         self.pid = self.pool.submit(os.getpid)
         self.busy = self.pool.submit(perform, _TOKEN, warm_up, ())
@@ -85,9 +88,14 @@ class _MainWorker:
         self._host = host
         self._context = contextvars.copy_context()
 
-    def call(self, _: object, token: str, function: Callable[..., Any], arguments: Any) -> Any:
-        with self._host.fitter() as fitter:
-            return self._context.run(function, fitter, *arguments)
+    def call(
+        self, _: object, token: str, function: Callable[..., Any], arguments: Any, cores: int
+    ) -> Any:
+        def perform_here() -> Any:
+            with self._host.fitter() as fitter, lending(cores):
+                return function(fitter, *arguments)
+
+        return self._context.run(perform_here)
 
     def replace(self) -> None:
         pass
@@ -144,6 +152,8 @@ class _LocalExecutor(ThreadPoolExecutor):
 def local_pool(host: Host, jobs: int) -> Iterator[Remote]:
     executor = _LocalExecutor(host, jobs)
     try:
-        yield Remote(executor, _TOKEN, (BrokenProcessPool,), jobs, host.problem.batch)
+        yield Remote(
+            executor, _TOKEN, (BrokenProcessPool,), jobs, host.problem.batch, is_local=True
+        )
     finally:
         executor.stop()

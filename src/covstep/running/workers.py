@@ -15,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 from covstep.adapter.fitter import Fitter, Request
 from covstep.adapter.plugins import adapter
 from covstep.adapter.problem import Problem
+from covstep.adapter.spare_cores import lending
 from covstep.errors import InputError, listing
 from covstep.rules.fit import Fit
 from covstep.version import __version__
@@ -137,9 +138,11 @@ HOSTS: dict[str, Host] = {}
 """In a worker process: the searches that it serves, by token."""
 
 
-def perform(token: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+def perform(
+    token: str, function: Callable[..., T], arguments: tuple[Any, ...], cores: int = 1
+) -> T:
     """Runs one task in a worker process, on a fitter of the search with this `token`."""
-    with HOSTS[token].fitter() as fitter, one_thread():
+    with HOSTS[token].fitter() as fitter, one_thread(), lending(cores):
         return function(fitter, *arguments)
 
 
@@ -162,13 +165,16 @@ class Remote:
     count: int
     """Of workers."""
     batch: int
+    is_local: bool = False
+    """Whether they share a machine, so that a task can use the cores of idle ones."""
 
     def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
-        submit = self.executor.submit
-        futures: dict[Future[Any], int] = {
-            submit(perform, self.token, function, arguments): index
-            for index, (function, arguments) in enumerate(tasks)
-        }
+        # Of a few tasks the first is the longest, and will be left running alone.
+        first_cores = self.count if self.is_local and len(tasks) <= 2 * self.count else 1
+        futures: dict[Future[Any], int] = {}
+        for index, (function, arguments) in enumerate(tasks):
+            cores = 1 if index else first_cores
+            futures[self.executor.submit(perform, self.token, function, arguments, cores)] = index
         try:
             for future in as_completed(futures):
                 try:

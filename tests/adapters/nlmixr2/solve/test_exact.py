@@ -1,5 +1,6 @@
 """The exact solver, without R, against dose-by-dose matrix exponentials and NONMEM."""
 
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 
 from covstep_nlmixr2.solve.by_dose import amounts_by_dose
-from covstep_nlmixr2.solve.exact import predictions
+from covstep_nlmixr2.solve.exact import amounts
 from dosing_support import Model, expected, regimen
 from program_support import program_of, tree, values_of
 
@@ -16,7 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def solved(lines, data, nocb=False, inputs=None):
     program = program_of(lines)
-    return predictions(program, values_of(program, data, nocb, inputs))["f"]
+    return values_of(program, data, nocb, inputs).predictions(program, partial(amounts, program))[
+        "f"
+    ]
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -28,9 +31,9 @@ def test_generated_models_and_regimens(seed):
 
     program, plain = program_of(model.lines()), []
     for _, rows in data.groupby("ID"):
-        amounts = amounts_by_dose(program, values_of(program, rows, nocb))
+        each = amounts_by_dose(program, values_of(program, rows, nocb))
         weights = [model.weights[program.states.index(state)] for state in program.needed_states]
-        plain += list(weights @ amounts / rows.query("EVID == 0")["X"])
+        plain += list(weights @ each / rows.query("EVID == 0")["X"])
     assert plain == pytest.approx(wanted, rel=1e-6, abs=1e-6)
 
 
@@ -97,10 +100,10 @@ def test_a_subject_that_cannot_be_solved_costs_no_other_its_predictions():
         ([*ORAL, ("d/dt(auc)", "y * y")], None),
         ([*ORAL[:2], ("y", "central / (1 + central) + 0.1 * time")], None),
         ([("d/dt(a)", "-ifelse(WT > 70, 2 * a, a)"), ("y", "a")], None),
-        ([("d/dt(a)", "-a / (1 + a)"), ("y", "a")], "its ODEs are not linear"),
-        ([("c", "a / 3"), ("d/dt(a)", "-c * a"), ("y", "a")], "its ODEs are not linear"),
-        ([("d/dt(a)", "-ifelse(a > 1, 2, 1) * a"), ("y", "a")], "its ODEs are not linear"),
-        ([("d/dt(a)", "-exp(-t) * a"), ("y", "a")], "its rates change with time"),
+        ([("d/dt(a)", "-a / (1 + a)"), ("y", "a")], "not linear"),
+        ([("c", "a / 3"), ("d/dt(a)", "-c * a"), ("y", "a")], "not linear"),
+        ([("d/dt(a)", "-ifelse(a > 1, 2, 1) * a"), ("y", "a")], "not linear"),
+        ([("d/dt(a)", "-exp(-t) * a"), ("y", "a")], "not linear"),
         ([("d/dt(a)", "transit(3, 1) - a"), ("y", "a")], "it uses transit()"),
         ([("d/dt(a)", "-k * a"), ("k", "1"), ("y", "a")], "it uses k"),
         ([*ORAL, ("mtime(meal)", "4")], "it uses mtime(meal)"),
@@ -110,6 +113,6 @@ def test_a_subject_that_cannot_be_solved_costs_no_other_its_predictions():
 )
 def test_linear_models_are_known_by_their_equations(lines, obstacle):
     program = program_of(lines)
-    assert (
-        next(chain(program.dosing_obstacles(["WT"]), program.obstacles(["WT"])), None) == obstacle
-    )
+    otherwise = None if program.is_linear else "not linear"
+    found = chain(program.dosing_obstacles(["WT"]), program.obstacles(["WT"]))
+    assert next(found, otherwise) == obstacle

@@ -9,6 +9,7 @@ from scipy.integrate import solve_ivp
 from scipy.special import gamma
 
 from covstep.adapter import InputError
+from covstep_nlmixr2.engine import Method
 from covstep_nlmixr2.solve import exact, program
 from covstep_nlmixr2.solve.rxode2 import Rxode2
 from dosing_support import Model, expected, model_code, regimen
@@ -49,9 +50,9 @@ def test_generated_models_and_regimens(seed, tmp_path):
     control = {"rxControl": {"covsInterpolation": "nocb" if nocb else "locf"}}
     problem = prepared(tmp_path, *model_code(model), data, control=control)
     wanted = expected(model, data, nocb)
-    assert (problem.spec.engine.exact, problem.notes) == (True, ())
+    assert (problem.spec.engine.method, problem.notes) == (Method.EXACT, ())
     assert typical(problem) == pytest.approx(wanted, rel=1e-7, abs=1e-7)
-    assert typical(problem, exact=False) == pytest.approx(wanted, rel=1e-4, abs=1e-4)
+    assert typical(problem, method=Method.RXODE2) == pytest.approx(wanted, rel=1e-4, abs=1e-4)
 
 
 TIMES = np.array([0.1, 1, 4, 20])
@@ -107,9 +108,10 @@ def test_a_nonlinear_model_keeps_the_order_of_rows_and_reaches_its_steady_state(
     for _ in range(60):
         steady = saturable(steady + 40, 12)
     problem = prepared(tmp_path, INI, SATURABLE, data)
-    assert problem.provenance["Solver"] == "rxode2, since its ODEs are not linear"
+    assert problem.provenance["Solver"].startswith("Runge-Kutta")
     wanted = [0, trough, trough + 40, saturable(steady + 40, 3)]
     assert typical(problem) == pytest.approx(wanted, rel=1e-5)
+    assert typical(problem, method=Method.RXODE2) == pytest.approx(wanted, rel=1e-5)
 
 
 def test_transit_absorption_reaches_its_steady_state(tmp_path):
@@ -133,7 +135,7 @@ def test_transit_absorption_reaches_its_steady_state(tmp_path):
 
 def test_gamma_is_the_gamma_function(tmp_path):
     problem = prepared(tmp_path, INI, f"y <- gamma(t) + factorial(2); {SEEN}", records(*TIMES))
-    assert typical(problem, exact=False) == pytest.approx(gamma(TIMES) + 2)
+    assert typical(problem, method=Method.RXODE2) == pytest.approx(gamma(TIMES) + 2)
 
 
 def test_a_rate_that_changes_at_a_model_time_and_a_doubled_sign(tmp_path):
@@ -157,7 +159,7 @@ def test_a_brief_change_in_a_rate_is_not_stepped_over(on, length, tmp_path):
     edges = ({"TIME": 90, "EVID": 2, "HD": 1}, {"TIME": 90.02, "EVID": 2})
     data = records({"TIME": 0, "AMT": 100}, *edges, 400, 800).assign(START=77)
     code = f"since <- tad0(); on <- {on}; d/dt(a) <- -(0.001 + 5 * on) * a; y <- a; {SEEN}"
-    found = typical(prepared(tmp_path, INI, code, data), exact=False)
+    found = typical(prepared(tmp_path, INI, code, data), method=Method.RXODE2)
     assert found == pytest.approx(100 * np.exp(-np.array([0.4, 0.8]) - 5 * length), rel=1e-5)
 
 
@@ -173,6 +175,14 @@ def test_nested_infusions_that_rxode2_would_mix_up_are_refused_with_a_way_round(
     with pytest.raises(InputError, match="Rows 2 are infusions within another"):
         solved(10)
     assert solved(10.00001) == pytest.approx(infused(TIMES, 5) + infused(TIMES - 0.05, 2), 1e-5)
+
+
+def test_stiff_odes_are_left_to_rxode2(tmp_path):
+    exchange = "d/dt(a) <- -16 * a / (50 + a) - 1e5 * (a - b); d/dt(b) <- 1e5 * (a - b)"
+    data = records({"TIME": 0, "AMT": 80}, 12)
+    problem = prepared(tmp_path, INI, f"{exchange}; y <- a; {SEEN}", data)
+    assert problem.provenance["Solver"] == "rxode2, since its ODEs are stiff"
+    assert typical(problem) == pytest.approx([saturable(40, 12)], rel=1e-4)
 
 
 def test_an_evid_of_rxodes_own_is_a_bolus_into_that_compartment(tmp_path):

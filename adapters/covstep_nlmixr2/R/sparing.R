@@ -1,0 +1,35 @@
+# Sparing rxode2 work that changes no result. It is a quarter of a small search's time.
+
+# For each model rxode2 asks its own version, whose default takes a whole sessionInfo().
+local({
+  quick <- rxode2::rxVersion
+  if ("version" %in% names(formals(quick))) {
+    formals(quick)$version <- format(packageVersion("rxode2"))
+    utils::assignInNamespace("rxVersion", quick, "rxode2")
+  }
+})
+
+# It copies its options into its namespace again and again, though they have not changed.
+local({
+  sync <- rxode2::rxSyncOptions
+  synced <- NULL
+  if_changed <- function(...) {
+    now <- .Options[startsWith(names(.Options), "rxode2")]
+    if (nargs() || !identical(now, synced)) {
+      sync(...)
+      synced <<- now
+    }
+  }
+  utils::assignInNamespace("rxSyncOptions", if_changed, "rxode2")
+})
+
+USERS_MAKEVARS <- tools::makevars_user()
+
+# Whether the C compiler optimises from now on. That doubles its time.
+set_optimising <- function(optimises) {
+  path <- file.path(tempdir(), "Makevars")
+  ours <- if (!optimises) "CFLAGS += -O0 -U_FORTIFY_SOURCE"
+  writeLines(c(unlist(lapply(USERS_MAKEVARS, readLines)), ours, ""), path)
+  Sys.setenv(R_MAKEVARS_USER = path)
+  NULL
+}
