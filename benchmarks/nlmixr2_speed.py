@@ -70,7 +70,7 @@ def with_shortcut(plan, scratch):
 
 def time_covstep(plan, scratch, arguments):
     """Leaves the one-core run in scratch/one, and returns its median time."""
-    ways = {"one": (plan, 1), "warm cache": (plan, 1)}
+    ways = {"one": (plan, 1)} | ({} if arguments.cold else {"warm cache": (plan, 1)})
     if arguments.jobs > 1:
         ways["jobs"] = plan, arguments.jobs
     if arguments.shortcut:
@@ -82,7 +82,9 @@ def time_covstep(plan, scratch, arguments):
         seconds, memory[way] = run_covstep(path, scratch / way, scratch / "cache", jobs)
         times[way].append(seconds)
     one, full = np.median(times["one"]), covstep.load(scratch / "one")
+    unit = arguments.unit and subprocess.check_output(["Rscript", arguments.unit, plan.parent])
     for way, seconds in times.items():
+        solves = f"{np.median(seconds) / float(unit):.0f} solves; " if unit else ""
         result = covstep.load(scratch / way)
         identical = all(
             (scratch / "one" / name).read_bytes() == (scratch / way / name).read_bytes()
@@ -90,11 +92,12 @@ def time_covstep(plan, scratch, arguments):
         )
         print(
             f"covstep ({way}): median {np.median(seconds):.1f} s of {np.round(seconds, 1)}, "
-            f"{one / np.median(seconds):.2f} times one core's speed; {memory[way]:.2f} GB; "
+            f"{one / np.median(seconds):.2f} times one core's speed; {solves}{memory[way]:.2f} GB; "
             f"{len(result.fits)} fits, by {' and '.join(set(result.fits['route']))}; "
             f"same model: {result.selected == full.selected}; identical files: {identical}",
             flush=True,
         )
+    print(f"Selected: {', '.join(full.selected)}", flush=True)
     return one
 
 
@@ -154,6 +157,8 @@ def main():
     parser.add_argument("--before", type=Path, help="also time this other checkout of covstep")
     parser.add_argument("--jobs", type=int, default=1, help="also time covstep on this many cores")
     parser.add_argument("--shortcut", action="store_true", help="also time the shortcut")
+    parser.add_argument("--cold", action="store_true", help="leave out the run with a warm cache")
+    parser.add_argument("--unit", type=Path, help="an R script that prints one solve's seconds")
     parser.add_argument("--rounds", type=int, default=1, help="how often to time covstep")
     arguments = parser.parse_args()
     plan = arguments.case / "search.toml"
