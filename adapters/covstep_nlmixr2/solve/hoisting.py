@@ -13,6 +13,21 @@ class Hoisted(NamedTuple):
     """Its targets are what `changing` reads, beside the amounts and the time."""
     changing: Slice
 
+    def nonlinear_names(self) -> set[str]:
+        """What the changing lines read otherwise than in sums and with constant factors."""
+
+        def within(tree: Tree) -> set[str]:
+            if not isinstance(tree, list):
+                return set()
+            has_constant = any(part in self.constants.targets for part in tree[1:])
+            if tree[0] in ("+", "-") or (tree[0] == "*" and has_constant):
+                return set[str]().union(*map(within, tree[1:]))
+            return names_in(tree)
+
+        lines = self.changing.lines
+        slices = (Slice.of(lines[:index], within(line.tree)) for index, line in enumerate(lines))
+        return set[str]().union(*(part.reads for part in slices))
+
 
 def hoisted(lines: Slice, changing_names: Collection[str]) -> Hoisted:
     """Takes every largest expression that reads none of `changing_names` out of the lines."""

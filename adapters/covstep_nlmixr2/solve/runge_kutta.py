@@ -103,7 +103,7 @@ class _Integration:
         self._tolerance = tolerance
         self._schedule = schedule = values.schedule(program)
         self._legs = legs_of(program, values, schedule, run_in)
-        constants, slopes = hoisted(program.derivatives, {*self._states, *TIME})
+        constants, slopes = odes = hoisted(program.derivatives, {*self._states, *TIME})
         self._slopes = slopes.compiled()
         self._reads_time = bool(slopes.reads & TIME)
         self._constants = values.evaluate(constants, schedule.stretch_starts)
@@ -111,8 +111,9 @@ class _Integration:
         self._constant_names = constants.targets
         self._initial = values.evaluate(program.initial_amounts, schedule.rows[schedule.fresh])
         self._sets = np.arange(len(values.inputs))[:, None]
-        observed = [program.states[index] for index in program.observed_compartments]
-        self._is_hidden = np.array([name not in observed for name in self._states])[:, None, None]
+        watched = program.outputs.reads | odes.nonlinear_names()
+        self._is_passive = np.array([name not in watched for name in self._states])[:, None, None]
+        """The compartments that only pass drug on, in proportion, as the gut does."""
         # The last is for the legs that end at no stop.
         self._at_stops = np.full((*self._initial.shape[:2], len(schedule.rows) + 1), np.nan)
 
@@ -192,7 +193,7 @@ class _Integration:
         is_good = error < 1
         # A trace that is left in the gut would keep the steps as short as its half-life.
         is_trace = np.abs(new) < self._tolerance * floor
-        is_spent = self._is_hidden & is_trace.all(axis=1, keepdims=True)
+        is_spent = self._is_passive & is_trace.all(axis=1, keepdims=True)
         periods.amounts = np.where(is_good, np.where(is_spent, 0.0, new), periods.amounts)
         periods.peaks = np.maximum(periods.peaks, np.abs(periods.amounts))
         periods.done = np.where(
@@ -210,12 +211,12 @@ class _Integration:
     def _floors(self, periods: _Periods) -> Floats:
         """The amounts below which the tolerance is absolute.
 
-        A compartment that no prediction reads matters in proportion to what is left in those that
-        are read, each as a share of its peak.
+        A passive compartment matters in proportion to what is left in the others, each as a share
+        of its peak. Any other may matter in traces, as a potent drug does.
         """
         left = (np.abs(periods.amounts) + 1e-300) / (periods.peaks + 1e-300)
-        least_observed = left.min(axis=0, where=~self._is_hidden, initial=1)
-        return np.asarray(periods.peaks * np.maximum(self._is_hidden * least_observed / 3, _FLOOR))
+        least_left = left.min(axis=0, where=~self._is_passive, initial=1)
+        return np.asarray(periods.peaks * np.maximum(self._is_passive * least_left / 3, _FLOOR))
 
     def _arrive(self, periods: _Periods, arrived: Ints) -> None:
         """Carries out the events that these periods have reached, and begins their next legs."""

@@ -78,6 +78,13 @@ def test_a_slow_gut_still_feeds_the_last_traces():
     assert solved(lines, records({"TIME": 0, "AMT": 100}, *times))[0] == pytest.approx(wanted, 1e-4)
 
 
+def test_traces_of_a_potent_drug_count_though_only_its_effect_is_observed():
+    lines = [("d/dt(a)", "-0.5 * a"), ("c", "a / 2"), ("d/dt(r)", "c / (5e-5 + c)"), ("y", "r")]
+    times = np.array([20, 40, 60])
+    wanted = 2 * np.log((1e-4 + 100) / (1e-4 + 100 * np.exp(-0.5 * times)))
+    assert solved(lines, records({"TIME": 0, "AMT": 100}, *times))[0] == pytest.approx(wanted, 2e-6)
+
+
 def test_it_gives_up_on_a_stiff_subject_and_on_one_with_no_steady_state_and_on_no_other():
     lines = [("d/dt(a)", "-8 * a / (50 + a) - K * (a - b)"), ("d/dt(b)", "K * (a - b)"), ("y", "a")]
     doses = [{"K": 0}, {"K": 1e4}, {"K": 0, "SS": 1, "II": 6}]
