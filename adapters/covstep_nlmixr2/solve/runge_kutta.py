@@ -25,6 +25,7 @@ _FLOOR = 1e-6
 _MOST_STEPS = 200
 """In one leg. A period that needs more is stiff, or has no solution."""
 _MOST_DOSES = 256
+_MOST_GROWTH = 10
 _STEPPED = {*COMPARISONS, "==", "!=", "!", "&", "&&", "|", "||", "floor", "ceil"}
 
 
@@ -170,43 +171,46 @@ class _Integration:
 
     def _try_step(self, periods: _Periods) -> None:
         """Advances each period whose step is accurate enough, and chooses its next step."""
-        tableau = self._tableau
         length = self._legs.length[:, periods.leg]
         longest = length.max(axis=0)
         left = 1 - periods.done
         # Equal steps to the end of the leg, so that the last is no sliver.
-        count = np.maximum(
-            np.ceil(left * longest / np.minimum(periods.step, self._longest_step)), 1
-        )
+        wanted = np.minimum(periods.step, self._longest_step)
+        count = np.maximum(np.ceil(left * longest / wanted), 1)
         share = left / count
         stages = self._stages(periods, periods.began + periods.done * length, share * length)
+        new, error = self._outcome(periods, stages)
+
+        is_good = error < 1
+        periods.amounts = np.where(is_good, new, periods.amounts)
+        periods.peaks = np.maximum(periods.peaks, np.abs(periods.amounts))
+        periods.done += is_good * share
+        periods.done[is_good & (count == 1)] = 1
+
+        factor = np.clip(0.9 * (error + 1e-30) ** (-1 / 8), 0.2, _MOST_GROWTH)
+        suited = share * longest * factor
+        # A step that an event cut very short says nothing against the length that was wanted.
+        periods.step = np.where(factor == _MOST_GROWTH, np.maximum(suited, periods.step), suited)
+        periods.opening = np.where(periods.is_opening & is_good, periods.step, periods.opening)
+        periods.is_opening &= ~is_good | (longest == 0)
+        periods.tries += ~is_good | (periods.step < self._longest_step)
+
+    def _outcome(self, periods: _Periods, stages: Floats) -> tuple[Floats, Floats]:
+        """The amounts after a step, and by period its estimated error over what is allowed."""
+        tableau = self._tableau
         weights = np.array([tableau.B, tableau.E5[:-1], tableau.E3[:-1]])
         change, fifth, third = (weights @ stages).reshape(3, *periods.amounts.shape)
         new = periods.amounts + change
-
         floor = self._floors(periods)
         size = np.maximum(np.abs(new), np.abs(periods.amounts))
         # The far end of a chain of compartments starts from nothing, with no digit right.
         allowed = self._tolerance * (np.maximum(size, floor) + 1e-9 * size.max(axis=0) + 1e-300)
+        # Hairer's estimate, from the differences to the methods of order 5 and 3.
         fifth, third = (np.abs(part / allowed).max(axis=(0, 1)) for part in (fifth, third))
         error = np.nan_to_num(fifth**2 / (np.hypot(fifth, third / 10) + 1e-300), nan=1e30)
-        is_good = error < 1
         # A trace that is left in the gut would keep the steps as short as its half-life.
-        is_trace = np.abs(new) < self._tolerance * floor
-        is_spent = self._is_passive & is_trace.all(axis=1, keepdims=True)
-        periods.amounts = np.where(is_good, np.where(is_spent, 0.0, new), periods.amounts)
-        periods.peaks = np.maximum(periods.peaks, np.abs(periods.amounts))
-        periods.done = np.where(
-            is_good, np.where(count == 1, 1, periods.done + share), periods.done
-        )
-
-        factor = np.clip(0.9 * (error + 1e-30) ** (-1 / 8), 0.2, 10)
-        was_cut_short = is_good & (factor == 10)
-        suited = share * longest * factor
-        periods.step = np.where(was_cut_short, np.maximum(suited, periods.step), suited)
-        periods.opening = np.where(periods.is_opening & is_good, periods.step, periods.opening)
-        periods.is_opening &= ~is_good | (longest == 0)
-        periods.tries += ~is_good | (periods.step < self._longest_step)
+        is_trace = (np.abs(new) < self._tolerance * floor).all(axis=1, keepdims=True)
+        return np.where(self._is_passive & is_trace, 0.0, new), error
 
     def _floors(self, periods: _Periods) -> Floats:
         """The amounts below which the tolerance is absolute.
