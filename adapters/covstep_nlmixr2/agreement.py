@@ -81,7 +81,9 @@ def agreement(
         gave_up = np.isnan(amounts).any(axis=0)
         if len(np.unique(owners[gave_up])) > _MOST_STIFF * len(subjects):
             return Agreement("its ODEs are stiff")
-        return Agreement("covstep's solver gives other amounts" * bool((differ & ~gave_up).any()))
+        # rxode2 fails where its error takes an amount below 0 and into a power. That is no verdict.
+        is_disputed = differ & ~gave_up & solved
+        return Agreement("covstep's solver gives other amounts" * bool(is_disputed.any()))
     disputed = np.unique(owners[differ])
     for subject in disputed[:_MOST_DECIDED]:
         one = np.array([subject])

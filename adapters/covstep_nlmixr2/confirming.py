@@ -127,7 +127,8 @@ def _direct(spec: Spec, optimum: Optimum) -> DirectLikelihood:
     ours = own.predictions(optimum.etas)
     theirs = other.predictions(optimum.etas)
     agrees = np.isclose(ours, theirs, rtol=1e-4, atol=1e-6 * np.abs(ours).mean())
-    return own if agrees.all() else other
+    # What rxode2 cannot solve is no evidence against covstep's solver.
+    return own if (agrees | np.isnan(theirs)).all() else other
 
 
 def _reasons(spec: Spec, optimum: Optimum, ours: Evaluation, score: Score) -> Iterator[str]:

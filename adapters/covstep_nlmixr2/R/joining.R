@@ -14,14 +14,13 @@ fit_parts <- function(fit) {
   )
 }
 
-# `fit` is the first block's, `parts` are those of every block, and `data` is the whole study.
-joined_fit <- function(fit, parts, data, row_column) {
+# `fit` is the first block's, and `parts` are those of every block.
+joined_fit <- function(fit, parts) {
   each <- function(name) lapply(parts, `[[`, name)
   stacked <- function(name) as.data.frame(data.table::rbindlist(each(name), fill = TRUE))
   state <- fit$env
   table <- stacked("table")
-  # Rows that covstep added to a block are not among the study's.
-  table <- `rownames<-`(table[table[[row_column]] > 0, ], NULL)
+
   # A block lacks these columns if they would be all 0.
   for (name in intersect(c("CENS", "EVID"), names(table))) {
     table[[name]][is.na(table[[name]])] <- 0
@@ -35,12 +34,28 @@ joined_fit <- function(fit, parts, data, row_column) {
   # Each record's own log likelihood is left out: nlmixr2 5 lists those in an order of its own.
   rm(list = intersect("llikObs", ls(state)), envir = state)
   state$runInfo <- unique(unlist(each("runInfo")))
-  state$origData <- data
-  state$.rownum <- match(table[[row_column]], data[[row_column]])
+
   state$nsub <- nrow(state$ranef)
   state$nobs <- sum(unlist(each("nobs")))
   set_objective(state, sum(unlist(each("objective"))), sum(unlist(each("loglik"))))
   set_shrinkage(state, c(state$ranef[-1], table["IWRES"]))
+  class(table) <- class(fit)
+  table
+}
+
+# The fit with `data` as its study. Rows that covstep added leave its table and its count.
+without_added_rows <- function(fit, data, row_column) {
+  state <- fit$env
+  table <- as.data.frame(fit)
+  is_added <- table[[row_column]] == 0
+  if (any(is_added)) {
+    rm(list = intersect("llikObs", ls(state)), envir = state)
+    state$nobs <- state$nobs - sum(is_added)
+    set_objective(state, state$objective, as.numeric(state$logLik))
+  }
+  table <- `rownames<-`(table[!is_added, ], NULL)
+  state$origData <- data
+  state$.rownum <- match(table[[row_column]], data[[row_column]])
   class(table) <- class(fit)
   table
 }

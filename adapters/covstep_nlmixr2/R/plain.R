@@ -113,6 +113,7 @@ plain_source <- function(source, estimates, terms, occasions) {
 # finds a block's etas itself, unless it has them. `covariance` is put in the fit for its own.
 plain_fit <- function(source, data, blocks, cores, est, settings, row_column, covariance) {
   model <- eval(str2lang(source), globalenv())
+  set_table_interpolation(settings$rxControl$covsInterpolation)
   fit_of <- function(block) {
     given <- if (!is.null(block$etas)) {
       list(etaMat = block$etas, resetEtaP = 0, maxInnerIterations = 0L)
@@ -128,8 +129,9 @@ plain_fit <- function(source, data, blocks, cores, est, settings, row_column, co
   fit <- fit_of(blocks[[1]])
   if (length(blocks) > 1) {
     others <- on_cores(blocks[-1], function(block) fit_parts(fit_of(block)), cores)
-    fit <- joined_fit(fit, c(list(fit_parts(fit)), others), as_frame(data), row_column)
+    fit <- joined_fit(fit, c(list(fit_parts(fit)), others))
   }
+  fit <- without_added_rows(fit, as_frame(data), row_column)
   if (!is.null(covariance)) {
     set_covariance(fit, covariance)
   }
@@ -138,6 +140,18 @@ plain_fit <- function(source, data, blocks, cores, est, settings, row_column, co
     warnings = as.list(fit$runInfo),
     rds = as_rds(fit)
   )
+}
+
+TABLE_SOLVER <- get0(".foceiSolveWithId", asNamespace("nlmixr2est"))
+
+# For its tables nlmixr2 5 carries covariates forward, whatever rule its likelihood had.
+set_table_interpolation <- function(rule) {
+  solver <- function(..., covsInterpolation = if (is.null(rule)) "locf" else rule) {
+    TABLE_SOLVER(..., covsInterpolation = covsInterpolation)
+  }
+  if (!is.null(TABLE_SOLVER)) {
+    utils::assignInNamespace(".foceiSolveWithId", solver, "nlmixr2est")
+  }
 }
 
 # setCov() would compile the model once more, so the fit's table of parameters is filled in here.
@@ -212,7 +226,8 @@ control_call <- function(est, settings, with_etas) {
       list(etaMat = quote(readRDS("final_fit.rds")$etaMat), resetEtaP = 0, maxInnerIterations = 0)
     )
   }
-  deparse1(as.call(c(as.name(paste0(est, "Control")), maxOuterIterations = 0, settings)))
+  evaluating <- list(maxOuterIterations = 0, covMethod = "")
+  deparse1(as.call(c(as.name(paste0(est, "Control")), evaluating, settings)))
 }
 
 saem_estimates <- function(source, data, etas) {

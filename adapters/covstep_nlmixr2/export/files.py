@@ -56,6 +56,8 @@ class FinalFiles:
         """How nlmixr2 is known to get this model wrong."""
         records = self._arranged()
         self._records = self._numbered(padded(records))
+        self._unpadded = self._numbered(records)
+        """The fit's own data. With the padding, vpcSim() gives no rows."""
         self._blocks = _blocks(records.regimen.events_by_subject)
         """The subjects of each call of nlmixr2."""
         parts = (np.flatnonzero(np.isin(records.subjects, block)) for block in self._blocks)
@@ -190,7 +192,7 @@ class FinalFiles:
                     "plain_fit",
                     [summary.equations, as_given, engine.estimation.name, self._is_split],
                     source=plain.source,
-                    data=r_columns(self._records.columns),
+                    data=r_columns(self._unpadded.columns),
                     est=engine.estimation.name,
                     settings=settings,
                     blocks=self._for_r(given_etas),

@@ -49,6 +49,18 @@ def test_a_fit_that_is_joined_from_blocks_is_nlmixr2s_whole_one(
     check_final(tmp_path / "joined", joined)
 
 
+def test_the_fits_table_has_the_rule_for_covariates_and_none_of_the_rows_for_censoring(tmp_path):
+    data = saturable_data().assign(CENS=lambda d: 1 * (d["DV"] < 5), DV=lambda d: d["DV"].clip(5))
+    assert data["CENS"].any()
+    forced = [{"effects": ["vmax~power(CRCL)"], "forced": True, "fixed": 1.0}, "v~power(AGE)"]
+    control = {"rxControl": {"covsInterpolation": "nocb"}}
+    result = search(R / "saturable.R", data, forced, tmp_path, control=control)
+    printed = rscript(R / "table.R", tmp_path).rpartition("figures")[2]
+    count, simulated, *predictions = map(float, printed.split())
+    assert (count, simulated) == (120, 240)
+    assert predictions == pytest.approx(result.residuals["individual"].tolist(), rel=2e-3)
+
+
 def test_a_wrong_likelihood_is_caught_on_a_sample(monkeypatch):
     monkeypatch.setattr(confirming, "FEW_EVENTS", 50)
     monkeypatch.setattr("covstep_nlmixr2.optimise.residuals.Endpoint.variance", lambda *_: 90.0)
