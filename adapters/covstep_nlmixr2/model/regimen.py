@@ -110,7 +110,8 @@ class Regimen:
     @property
     def events_by_subject(self) -> Floats:
         """How many events rxode2 makes of each subject's records. An infusion has two."""
-        return np.bincount(self.subjects, (1 + self.additional) * (1 + self.is_infusion)) * 1.0
+        events = (1 + self.additional) * (1 + self.is_infusion)
+        return np.bincount(self.subjects, events).astype(np.float64)
 
     @property
     def nested_infusions(self) -> Mask:

@@ -38,7 +38,7 @@ class Eigen(NamedTuple):
 def decompose(matrices: Floats) -> Eigen:
     """The eigenvalues come in the order of the blocks."""
     flows = matrices.any(axis=(2, 3))
-    order, ends = _blocks(flows.tobytes(), len(flows))
+    order, ends = _blocks(flows.tobytes(), len(matrices))
     ordered = matrices[np.ix_(order, order)]
     blocks = [slice(*pair) for pair in pairwise(ends)]
     with np.errstate(all="ignore"):
