@@ -23,6 +23,22 @@ local({
   utils::assignInNamespace("rxSyncOptions", if_changed, "rxode2")
 })
 
+# It holds every long name or number against each constant that it knows, every time that it is met.
+local({
+  spelling_of <- get0(".rxFromSEnum", asNamespace("rxode2"))
+  spellings <- new.env()
+  remembering <- function(x) {
+    key <- paste("of", as.character(x))
+    if (is.null(spellings[[key]])) {
+      spellings[[key]] <- spelling_of(x)
+    }
+    spellings[[key]]
+  }
+  if (!is.null(spelling_of) && identical(names(formals(spelling_of)), "x")) {
+    utils::assignInNamespace(".rxFromSEnum", remembering, "rxode2")
+  }
+})
+
 USERS_MAKEVARS <- tools::makevars_user()
 
 # Whether the C compiler optimises from now on. That doubles its time.

@@ -83,7 +83,7 @@ def converge(
         # A lag time that sits on a sampling time must not hold the other parameters back.
         here, left = _trust_region(surface, here, None, np.where(in_dose_timing, 0.0, 1.0), report)
     is_rough = surface.layout.population.has_kinks or surface.method.observed_hessian
-    if left > (ROUGH if is_rough else NOISE):
+    if left > (ROUGH if is_rough or here.value.at.is_near_fold else NOISE):
         raise Unsolved(f"the optimiser stalled with about {left:.2g} of OFV left to gain")
     return replace(here, gain_left=left if left > NOISE else 0.0)
 
@@ -121,6 +121,10 @@ def _trust_region(
         there = _trial(surface, found, gain) if gain >= GAIN else None
         share = (here.value.total - there.value.total) / gain if there else -math.inf
         poor += (is_poor := share < 0.25 and gain < 10)
+        if poor and any(p.value.at.is_near_fold for p in (here, there) if p):
+            # A change of gradient across a jump says nothing of the curvature.
+            is_smooth = False
+            hessian_correction = None
         if there and poor and gain < 10 and is_smooth:
             missed = there.value.gradient - found.value.gradient
             hessian_correction = _with_secant(hessian_correction, found.x - here.x, missed)

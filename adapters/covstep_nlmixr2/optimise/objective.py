@@ -25,6 +25,8 @@ _STRIDE = 0.7
 """The longest step of a mode along any direction."""
 _OFF_SADDLE = 0.15
 """The step that takes a mode off a saddle point."""
+_FOLD = 0.12
+"""The share of its expected curvature under which a mode is near to vanishing."""
 _NUDGE = 1e-4
 """Of a finite difference."""
 
@@ -148,6 +150,13 @@ class Conditional:
         expected += 1e-12 * np.einsum("naa->n", expected)[:, None, None] * np.eye(self.q)
         size = np.linalg.eigvalsh(exact)
         return np.where((size[:, 0] > 1e-12 * size[:, -1])[:, None, None], exact, expected)
+
+    @cached_property
+    def is_near_fold(self) -> bool:
+        """Whether a subject's mode is so flat that it may vanish, and make the OFV jump."""
+        expected = 2 * (self.information(self.q) + self.weights)
+        shares = np.linalg.solve(expected, self.curvature)
+        return bool(np.linalg.eigvals(np.nan_to_num(shares)).real.min() < _FOLD)
 
     def step(self) -> Floats:
         """Newton's step to the mode. Near a saddle, where it would stop, it also goes downhill."""
