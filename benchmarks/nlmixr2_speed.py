@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -36,9 +37,11 @@ from covstep_nlmixr2.export.names import Export
 SHORT = 0.1
 
 
-def timed(command, cores, **environment):
+def timed(command, cores, first=0, **environment):
     """Seconds, and the peak memory of all its processes together, in GB."""
-    allowed, began, peak = sorted(os.sched_getaffinity(0))[:cores], time.perf_counter(), 0
+    allowed = sorted(os.sched_getaffinity(0))[first : first + cores]
+    began = time.perf_counter()
+    peak = 0
     with psutil.Popen(
         list(map(str, command)),
         stdout=subprocess.DEVNULL,
@@ -57,6 +60,16 @@ def timed(command, cores, **environment):
 def run_covstep(plan, out, cache, jobs=1, command=("run",), **environment):
     arguments = [sys.executable, "-m", "covstep", *command, plan, "--out", out, "--jobs", jobs]
     return timed(arguments, jobs, XDG_CACHE_HOME=cache, **environment)
+
+
+def side_by_side(plan, scratch, count):
+    """The mean seconds of one-job searches that run at once. Workers can share no better."""
+
+    def run(core):
+        return run_covstep(plan, scratch / f"side{core}", scratch / f"cache{core}", first=core)[0]
+
+    with ThreadPoolExecutor(count) as threads:
+        return np.mean(list(threads.map(run, range(count))))
 
 
 def with_shortcut(plan, scratch):
@@ -156,6 +169,7 @@ def main():
     parser.add_argument("--replicates", type=int, help="also time a stability analysis")
     parser.add_argument("--before", type=Path, help="also time this other checkout of covstep")
     parser.add_argument("--jobs", type=int, default=1, help="also time covstep on this many cores")
+    parser.add_argument("--ceiling", action="store_true", help="also run JOBS searches at once")
     parser.add_argument("--shortcut", action="store_true", help="also time the shortcut")
     parser.add_argument("--cold", action="store_true", help="leave out the run with a warm cache")
     parser.add_argument("--unit", type=Path, help="an R script that prints one solve's seconds")
@@ -165,6 +179,9 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         ours = time_covstep(plan, scratch, arguments)
+        if arguments.ceiling:
+            ceiling = arguments.jobs * ours / side_by_side(plan, scratch, arguments.jobs)
+            print(f"Separate searches at once: {ceiling:.2f} times one core's speed", flush=True)
         if before := arguments.before:
             path = f"{before / 'src'}{os.pathsep}{before / 'adapters'}"
             seconds, _ = run_covstep(plan, scratch / "before", scratch, PYTHONPATH=path)

@@ -37,6 +37,7 @@ from covstep_nlmixr2.model.repeats import folded
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, Endpoint
 from covstep_nlmixr2.optimise.wiring import Wiring, find_wiring
+from covstep_nlmixr2.scoring import MOST_EVENTS
 from covstep_nlmixr2.spec import LinCmt, Spec
 from covstep_shared.r.attempts import Unsolved
 from covstep_shared.r.frames import from_r_columns, r_columns
@@ -218,7 +219,8 @@ def prepare(study: Study) -> Problem:
         ),
         slow=True,
         summary_seconds=_SOLVES_IN_FINAL_FIT * started.seconds,
-        batch=8,
+        # In a large study a worker would wait long for the end of another's batch.
+        batch=8 if regimen.events_by_subject.sum() <= MOST_EVENTS else 1,
         knows_strata=True,
         shares_process=True,
         exports=("final_model.R", "final_fit.rds", "analysis_data.csv"),
