@@ -116,7 +116,7 @@ solver_model <- function(shape) {
 }
 
 # `inputs` has a row for each subject of `data`, for each set in turn.
-solve_sets <- function(key, shape, settings, data, inputs, rtol) {
+solve_sets <- function(key, shape, settings, data, inputs, rtol, cores) {
   compiled <- remember(paste("solver", key), function() solver_model(shape))
   frame <- as_frame(data)
   colnames(inputs) <- paste0("covstepIn", seq_len(ncol(inputs)))
@@ -130,8 +130,11 @@ solve_sets <- function(key, shape, settings, data, inputs, rtol) {
     frame,
     addDosing = NULL,
     returnType = "data.frame",
-    cores = 1L
+    cores = as.integer(cores)
   )
+  # Back to one thread afterwards, since a forked R hangs if it asks for more.
+  setRxThreads(cores)
+  on.exit(setRxThreads(1))
   solved <- unclass(do.call(rxode2::rxSolve, c(arguments, control, AS_WRITTEN)))
   lapply(compiled$columns, function(name) cbind(solved[[name]]))
 }

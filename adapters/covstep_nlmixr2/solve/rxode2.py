@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from covstep.adapter import Column, Floats, Ints
+from covstep.adapter import Column, Floats, Ints, cores
 from covstep_nlmixr2.compiler import Compiler
 from covstep_nlmixr2.model.regimen import Mask, changes_within
 from covstep_nlmixr2.solve.arranging import arranged, needs_run_in
@@ -25,6 +25,8 @@ _RTOL = 1e-7
 _TIGHT_RTOL = 1e-10
 """Where a rate jumps, the solver's error is like noise, which differences magnify."""
 
+_WORTH_THREADS = 4000
+"""Doses and records in one call."""
 _MOST_DOSES = 4096
 
 
@@ -118,6 +120,7 @@ class Rxode2:
                 data=r_columns(data),
                 inputs=inputs.reshape(-1, inputs.shape[2]),
                 rtol=_TIGHT_RTOL if self.is_tight else _RTOL,
+                cores=cores() if values.regimen.events_by_subject.sum() > _WORTH_THREADS else 1,
             )
         except RError as error:
             raise Unsolved(f"rxode2 stopped: {error}") from None

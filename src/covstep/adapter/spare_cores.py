@@ -4,16 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_CORES: ContextVar[int] = ContextVar("cores", default=1)
+_CORES: ContextVar[int | None] = ContextVar("cores", default=1)
 
 
 def cores() -> int:
     """How many cores the present task may keep busy. Its result must not depend on that."""
-    return _CORES.get()
+    if count := _CORES.get():
+        return count
+    from loky import cpu_count
+
+    return int(cpu_count())
 
 
 @contextmanager
-def lending(count: int) -> Iterator[None]:
+def lending(count: int | None) -> Iterator[None]:
+    """Lets the block use so many cores. None is all of them."""
     token = _CORES.set(count)
     try:
         yield

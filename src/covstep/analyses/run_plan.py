@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from covstep.adapter.spare_cores import lending
 from covstep.analyses.analysis import Analysis, Findings, all_analyses
 from covstep.analyses.diagnostics import Diagnostics
 from covstep.analyses.result import REPORT, Result, schemas
@@ -37,9 +38,10 @@ def run_plan(
         plan.refuse_idle_keys()
     with ExitStack() as stack:
         hooks = observers(options.observers, plan.model["backend"])
-        prepared = stack.enter_context(
-            prepare_search(plan, home, frame, analyses[-1].stratify_by())
-        )
+        with lending(options.jobs if options.scheduler is None else 1):
+            prepared = stack.enter_context(
+                prepare_search(plan, home, frame, analyses[-1].stratify_by())
+            )
         analyses[-1].check(prepared)
         folder = None
         problem = prepared.problem

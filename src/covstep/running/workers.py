@@ -169,11 +169,13 @@ class Remote:
     """Whether they share a machine, so that a task can use the cores of idle ones."""
 
     def run(self, tasks: Sequence[Task[T]]) -> Iterator[tuple[int, T | Lost]]:
-        # Of a few tasks the first is the longest, and will be left running alone.
-        first_cores = self.count if self.is_local and len(tasks) <= 2 * self.count else 1
+        # The last tasks may be left running alone. So may the first of a few, which is the longest.
+        may_run_alone = {*range(len(tasks))[-self.count :]}
+        if len(tasks) <= 2 * self.count:
+            may_run_alone = {0}
         futures: dict[Future[Any], int] = {}
         for index, (function, arguments) in enumerate(tasks):
-            cores = 1 if index else first_cores
+            cores = self.count if self.is_local and index in may_run_alone else 1
             futures[self.executor.submit(perform, self.token, function, arguments, cores)] = index
         try:
             for future in as_completed(futures):
