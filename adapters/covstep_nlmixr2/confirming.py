@@ -138,7 +138,12 @@ def _reasons(spec: Spec, optimum: Optimum, ours: Evaluation, score: Score) -> It
     regimen = engine.regimen
     old = not engine.estimation.is_version_7
     if method.observed_hessian:
-        yield "its Laplace gives a censored record the curvature of an observed one"
+        is_censored = spec.predictor.observations.censored.any()
+        yield "its Laplace " + (
+            "gives a censored record the curvature of an observed one"
+            if is_censored
+            else "has FOCEi's expected Hessian, where NONMEM's has the observed one"
+        )
     if method.nodes > 1 and old:
         yield "its quadrature misplaces the nodes before version 7"
     if optimum.layout.wiring.typical_variance and old:

@@ -14,9 +14,13 @@ from covstep_shared.r.attempts import FAILURES
 from covstep_shared.r.frames import from_r_columns
 
 _FOR_EACH_SUBJECT = 0.005
-"""The difference in OFV that is allowed, since nlmixr2 stops its search for the etas early."""
+"""The difference in OFV that is allowed, since an engine stops its search for the etas early."""
 _LEAST = 0.5
 """What is allowed however few the subjects are."""
+
+
+def allowed_difference(spec: Spec) -> float:
+    return max(_LEAST, _FOR_EACH_SUBJECT * (int(spec.engine.subjects[-1]) + 1))
 
 
 def check(study: Study, model: Mapping[str, Any], spec: Spec, table: Table) -> list[str]:
@@ -32,7 +36,7 @@ def check(study: Study, model: Mapping[str, Any], spec: Spec, table: Table) -> l
             ours = float(surface.at(from_initial_values(surface)[0]).value.total)
     except FAILURES as error:
         return [f"covstep cannot evaluate the given fit at its own estimates: {error}."]
-    if abs(ours - fit["ofv"]) <= max(_LEAST, _FOR_EACH_SUBJECT * (engine.subjects[-1] + 1)):
+    if abs(ours - fit["ofv"]) <= allowed_difference(spec):
         return []
 
     gap = (

@@ -1,15 +1,11 @@
 """Read the user's model in R, check it against the data, and define the problem."""
 
 import re
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 
 from covstep.adapter import (
     Column,
@@ -18,14 +14,13 @@ from covstep.adapter import (
     Outline,
     Problem,
     ReportSection,
-    Section,
     Study,
-    Table,
     digest,
     suggestion,
 )
 from covstep.adapter.toolkit import limit_candidates
 from covstep_nlmixr2 import estimation, given, starting
+from covstep_nlmixr2.base_model import BaseModel, as_nonmem_ran_it, read_base_model
 from covstep_nlmixr2.effects import requests
 from covstep_nlmixr2.effects.parameter import Parameter
 from covstep_nlmixr2.effects.quantity import Quantity
@@ -34,19 +29,16 @@ from covstep_nlmixr2.fitter import ABILITIES, REVISION
 from covstep_nlmixr2.model import dataset, events, times
 from covstep_nlmixr2.model.regimen import Regimen
 from covstep_nlmixr2.model.repeats import folded
+from covstep_nlmixr2.nonmem import is_stream
 from covstep_nlmixr2.optimise.population import Eta, Theta
 from covstep_nlmixr2.optimise.residuals import LOG_2PI, Endpoint
 from covstep_nlmixr2.optimise.wiring import Wiring, find_wiring
 from covstep_nlmixr2.scoring import MOST_EVENTS
 from covstep_nlmixr2.spec import LinCmt, Spec
 from covstep_shared.r.attempts import Unsolved
-from covstep_shared.r.frames import from_r_columns, r_columns
-from covstep_shared.r.session import RError, RLost, Session, started
+from covstep_shared.r.frames import r_columns
+from covstep_shared.r.session import RError, RLost, Session
 
-HOW_TO_GET_R = (
-    "Create the R environment from covstep's environment.yml (conda-forge) and run covstep in it, "
-    "or install R with nlmixr2 and then covstep's extra `nlmixr2`."
-)
 # These are about the initial values, which the fit will leave, and not about the data.
 _ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran|negative times|only 'NA'", re.IGNORECASE)
 _WHICH_ENDPOINT = (
@@ -58,40 +50,13 @@ _SOLVES_IN_FINAL_FIT = 14
 """About what nlmixr2 takes for final_fit.rds, in solves of the study."""
 
 
-class Settings(Section):
-    """The keys of `[model]`."""
-
-    file: Path | None = None
-    r_object: Any = None
-    estimation: str | None = None
-    control: dict[str, Any] = Field(default_factory=dict)
-    timeout: Annotated[float, Field(gt=0)] | None = None
-
-
-def _describe(study: Study) -> tuple[Settings, Session, dict[str, Any], Table]:
-    """Starts R, and gives the settings, the session, R's description of the model and the data."""
-    settings = Settings.parse(study.model, "[model]")
-    if settings.r_object is not None:
-        settings.refuse("an R object", "file")
-        path = Path(study.cleanup.enter_context(tempfile.TemporaryDirectory())) / "model.rds"
-        sys.modules["rpy2.rinterface"].baseenv["saveRDS"](settings.r_object, str(path))
-    elif settings.file is None:
-        raise InputError("[model]: nlmixr2 needs `file`: an .R model, or an .rds model or fit.")
-    else:
-        path = study.file(settings.file)
-    session, _ = started(study, "nlmixr2", HOW_TO_GET_R, "covstep_nlmixr2")
-    try:
-        model = session.call("describe", path=str(path.resolve()))
-    except (RError, RLost) as error:
-        raise InputError(f"{settings.file or 'The R object'} cannot be used: {error}.") from None
-    model["parameters"] = model["parameters"] or {}
-    own = from_r_columns(model["fit"]["data"]) if model["fit"] else None
-    return settings, session, model, times.elapsed(study.table(own))
-
-
 def outline(study: Study) -> Outline:
     """The base model's columns and parameters, for `covstep init`."""
-    _, _, model, _ = _describe(study)
+    if is_stream(file := study.model.get("file", "")):
+        from covstep_nlmixr2.nonmem.run import read_run
+
+        return read_run(study, study.file(file), None, accepts_difference=True).outline()
+    model = read_base_model(study).described
     with_eta = [name for name, has_eta in model["parameters"].items() if has_eta]
     taken = [*events.RESERVED, *times.DATES, *model["covariates"], *model["occasions"]]
     return Outline(taken, "ID", with_eta or list(model["parameters"]), True, "DV")
@@ -101,15 +66,69 @@ def prepare(study: Study) -> Problem:
     """Reads the model and the records, resolves the effects, and tries the model once."""
     blocks = study.candidates
     limit_candidates(sum(len(b.parameters) * len(b.covariates) + len(b.effects) for b in blocks))
-    settings, session, model, table = _describe(study)
-    wanted = requests.read(blocks, study.forms)
-    method = estimation.choose(settings.estimation, settings.control, model, session)
-    targets = dict.fromkeys(name for request in wanted for name in request.parameters)
-    for name in (name for name in targets if name not in model["parameters"]):
-        raise InputError(
-            f"The model has no parameter {name!r}. {suggestion(name, model['parameters'])}"
+    base = read_base_model(study)
+    problem = _problem(study, base)
+    return _of_run(study, base, problem) if base.run else problem
+
+
+def _of_run(study: Study, base: BaseModel, problem: Problem) -> Problem:
+    """The problem of a control stream, held against NONMEM's results if there are any."""
+    from covstep_nlmixr2 import given_run
+    from covstep_nlmixr2.nonmem.writing import DATA_FILE, STREAM_FILE
+
+    run = base.run
+    assert run
+    notes = list(run.translation.notes)
+    if not run.method.is_conditional or base.settings.estimation != run.method.estimation:
+        notes.append(f"The plan's `estimation` takes the place of {run.method.description}.")
+    if not (verdict := given_run.unchecked(run)):
+        spec = problem.spec
+        as_run = as_nonmem_ran_it(base, run.without_plan())
+        assert as_run.run
+        is_changed = as_run.settings.estimation != base.settings.estimation or study.model.get(
+            "control"
         )
-    records, data = dataset.read_records(study, table, model, wanted, session)
+        is_changed = is_changed or as_run.settings.control != base.settings.control
+        if (
+            is_changed
+            or study.data.derive
+            or len(spec.observed) != as_run.run.translation.rows.observed.sum()
+            or study.data.ignore
+        ):
+            bare = Study(
+                {},
+                [],
+                study.data.model_copy(
+                    update={"categorical": [], "missing_codes": [], "real_values": []}
+                ),
+            )
+            spec = _problem(bare, as_run).spec
+        verdict = given_run.check(as_run.run, spec, base.settings.accept_difference)
+    return replace(
+        problem,
+        base_model=re.sub(r"^function \(\) \n\{", "function() {", problem.spec.source),
+        notes=(verdict, *notes, *problem.notes),
+        exports=(*problem.exports, STREAM_FILE, DATA_FILE),
+        files=run.files,
+    )
+
+
+def _problem(study: Study, base: BaseModel) -> Problem:
+    settings = base.settings
+    session = base.session
+    model = dict(base.described)
+    table = base.table
+    run = base.run
+    wanted = requests.read(study.candidates, study.forms)
+    method = estimation.choose(settings.estimation, settings.control, model, session)
+    translated = None
+    if run:
+        # NONMEM's names have no case.
+        wanted = [replace(r, parameters=tuple(map(str.upper, r.parameters))) for r in wanted]
+        study = replace(study, data=run.options(study.data, [r.covariate for r in wanted]))
+        translated = run.made_columns
+    targets = {name: base.parameter(name) for request in wanted for name in request.parameters}
+    records, data = dataset.read_records(study, table, model, wanted, session, translated)
     estimation.check_interpolation(method, records, [request.covariate for request in wanted])
 
     events.refuse_other_compartments(table.source, records, data, model["states"])
@@ -121,7 +140,9 @@ def prepare(study: Study) -> Problem:
         model["source"] = session.call("with_zero_lags", source=model["source"])
     source = model["source"]
     for_r = r_columns(data)
-    parameters = {name: _parameter(session, source, name, for_r, wanted) for name in targets}
+    parameters = {
+        name: _parameter(session, source, name, own, for_r, wanted) for name, own in targets.items()
+    }
     resolved = [one.take(rows) for one in requests.resolve(wanted, records, parameters)]
     terms = {one.name: one.terms for one in resolved}
     # In a fixed order, so that the compiled model does not depend on how the plan is arranged.
@@ -140,6 +161,8 @@ def prepare(study: Study) -> Problem:
         Eta(**eta, in_dose_timing=eta["name"] in model["in_dose_timing"])
         for eta in population["etas"]
     ]
+    if run:
+        thetas, etas = run.labelled(thetas, etas)
     etas, occasions = dataset.by_occasion(etas, data)
     every_term = [term for own in terms.values() for term in own]
     lincmt, data = _lincmt(model, method, data)
@@ -173,6 +196,12 @@ def prepare(study: Study) -> Problem:
     follows_etas = any(end.follows_model({theta.name for theta in thetas}) for end in endpoints)
     wiring = replace(wiring, typical_variance=follows_etas and not method.interaction)
     symbols = frozenset([*model["symbols"], "concentration"])
+    observes = np.full(len(records), np.nan)
+    is_observed = data["EVID"].values == 0
+    observes[rows[is_observed]] = endpoint_of[is_observed]
+    quantities = _quantities(study.report, model, model["states"], terms)
+    if run:
+        run.refuse_row_items([name for one in quantities for name in one.variables], study.report)
     spec = Spec(
         source=source,
         symbols=symbols,
@@ -183,19 +212,21 @@ def prepare(study: Study) -> Problem:
         wiring=wiring,
         endpoints=endpoints,
         endpoint_of=endpoint_of,
+        observes=run.observes(records)
+        if run
+        else Column(observes, tuple(e.name for e in endpoints)),
         terms=terms,
         spanned=spanned,
         readers=dataset.readers(model),
         base_covariates=(*model["covariates"], *model["occasions"]),
         report=study.report,
-        quantities=_quantities(study.report, model, model["states"], terms),
+        quantities=quantities,
         parameter_of=population["parameter_of"],
         warnings=warnings,
         lincmt=lincmt,
         rxode2_misses=started.rxode2_misses,
+        original=run.original if run else None,
     )
-    observes = np.full(len(records), np.nan)
-    observes[rows[spec.observed]] = endpoint_of[spec.observed]
     return Problem(
         effects=tuple(one.declare(spanned) for one in resolved),
         spec=spec,
@@ -225,7 +256,7 @@ def prepare(study: Study) -> Problem:
         shares_process=True,
         exports=("final_model.R", "final_fit.rds", "analysis_data.csv"),
         units=np.cumsum(regimen.first) - 1,
-        endpoints=Column(observes, tuple(end.name for end in endpoints)),
+        endpoints=spec.observes,
         abilities=ABILITIES,
         report_keys=("values", "quantities", "regimen", "ratio", "difference"),
         provenance={
@@ -279,14 +310,20 @@ def _quantities(
 
 
 def _parameter(
-    session: Session, source: str, name: str, data: Any, wanted: Sequence[requests.EffectRequest]
+    session: Session,
+    source: str,
+    name: str,
+    own: str,
+    data: Any,
+    wanted: Sequence[requests.EffectRequest],
 ) -> Parameter:
+    """The plan calls it `name`, and the model `own`."""
     try:
-        found = session.call("describe_parameter", source=source, name=name, data=data)
+        found = session.call("describe_parameter", source=source, name=own, data=data)
     except RError as error:
         raise InputError(f"The parameter {name} cannot carry an effect: {error}.") from None
     blocks = (request.block for request in wanted if name in request.parameters)
-    return Parameter(name, found, any(b.fixed is not None and not b.scale for b in blocks))
+    return Parameter(own, found, any(b.fixed is not None and not b.scale for b in blocks))
 
 
 def _spanned(session: Session, source: str, slot: Slot, data: Any) -> list[Floats]:

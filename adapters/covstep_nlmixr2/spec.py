@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from covstep_nlmixr2.optimise.objective import Approximation
 from covstep_nlmixr2.optimise.residuals import Endpoint, Observations
 from covstep_nlmixr2.optimise.surface import Surface
 from covstep_nlmixr2.optimise.wiring import Wiring
+
+if TYPE_CHECKING:
+    from covstep_nlmixr2.nonmem.run import Original
 
 TOLERANCE = 0.025
 """Of a fit, in log likelihood."""
@@ -52,6 +56,8 @@ class Spec:
     endpoints: Sequence[Endpoint]
     endpoint_of: Ints
     """By record of the engine, as are the terms' values and `spanned`."""
+    observes: Column
+    """By record of the analysis set, the name of what it observes."""
     terms: Mapping[str, tuple[Term, ...]]
     """By effect."""
     spanned: Mapping[Slot, Sequence[Floats]]
@@ -68,6 +74,8 @@ class Spec:
     lincmt: LinCmt | None = None
     rxode2_misses: bool = False
     """Whether rxode2 gets some subjects' doses wrong, which the exact solver gets right."""
+    original: "Original | None" = None
+    """The control stream that the model is translated from."""
 
     def time_limit(self, parent: Fit | None) -> float:
         """The seconds that one attempt may take."""
@@ -89,11 +97,11 @@ class Spec:
         """How the likelihood is approximated.
 
         nlmixr2's Laplace is FOCEi, whose curvature is far out for a censored record. So with
-        censoring the observed Hessian is used.
+        censoring the observed Hessian is used, as it is for a control stream.
         """
         estimation = self.engine.estimation
         censored = bool(self.predictor.observations.censored.any())
-        observed_hessian = estimation.nodes == 1 and censored
+        observed_hessian = estimation.nodes == 1 and (censored or self.original is not None)
         return Approximation(estimation.interaction, observed_hessian, max(estimation.nodes, 1))
 
     @cached_property
@@ -174,6 +182,7 @@ class Spec:
             rows=kept,
             engine=replace(self.engine.take(own, subjects[kept]), estimation=estimation),
             endpoint_of=self.endpoint_of[own],
+            observes=replace(self.observes, values=self.observes.values[rows]),
             terms={name: tuple(t.take(own) for t in terms) for name, terms in self.terms.items()},
             spanned={slot: [c[own] for c in columns] for slot, columns in self.spanned.items()},
         )

@@ -21,6 +21,7 @@ else:
     TestName = Literal[tuple(TESTS)]
 
 MOST_DOSES = 100
+NOTHING_TO_SEARCH = "There is nothing to search. Add a [[candidates]] block."
 Level = Annotated[float, Field(gt=0, le=1)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 _ONE_OR_MORE = BeforeValidator(lambda x: [x] if isinstance(x, str | int | float | dict) else x)
@@ -309,8 +310,6 @@ class Plan(Section):
     def _complete(self) -> Self:
         if not isinstance(self.model.get("backend"), str):
             raise ValueError("[model] needs a `backend`. `covstep backends` lists them.")
-        if not self.candidates:
-            raise ValueError("there is nothing to search. Add a [[candidates]] block.")
         if self.search.screen is None and any(block.justified for block in self.candidates):
             raise ValueError("`justified` passes the screen, and [search] sets no `screen`.")
         for name in self.forms:

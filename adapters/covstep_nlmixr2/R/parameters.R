@@ -37,6 +37,11 @@ scale_of <- function(expanded, thetas, etas) {
   if (!length(lead)) {
     lead <- Filter(function(x) mentions(x, thetas), parts)
   }
+  if (length(lead) == 1 && is_call_to(lead[[1]], "ifelse")) {
+    branches <- Filter(function(x) mentions(x, c(thetas, etas)), as.list(lead[[1]])[3:4])
+    scales <- vapply(branches, scale_of, "", thetas, etas)
+    return(if (length(scales) && all(scales == "log")) "log" else "plain")
+  }
   if (any(vapply(lead, is_one_plus_exp, NA))) {
     bare <- Filter(Negate(is_one_plus_exp), lead)
     inner <- unlist(lapply(Filter(is_one_plus_exp, lead), all.vars))

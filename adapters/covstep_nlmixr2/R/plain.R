@@ -54,6 +54,8 @@ effect_code <- function(terms, multiplies) {
   )
 }
 
+effect_tree <- function(terms, multiplies) as_tree(effect_code(terms, multiplies))
+
 # The ini block with a theta for each of these terms.
 coefficient_rows <- function(ini, terms) {
   terms <- terms[!duplicated(vapply(terms, `[[`, "", "theta"))]

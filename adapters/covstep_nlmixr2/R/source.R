@@ -113,9 +113,26 @@ occasion_rows <- function(ini) !is.na(ini$neta1) & ini$condition != "id"
 
 eta_rows <- function(ini) ini[!is.na(ini$neta1) & ini$neta1 == ini$neta2, ]
 
-# All that prepare.py needs to know of the model in a file. Stops for one that cannot be used.
-describe <- function(path) {
-  model <- read_model(path)
+describe_file <- function(path) describe(read_model(path))
+
+# The reverse of as_tree().
+from_tree <- function(tree) {
+  if (is.list(tree)) {
+    return(as.call(lapply(tree, from_tree)))
+  }
+  if (is.character(tree)) as.name(tree) else tree
+}
+
+# For a model whose lines Python has made. Printing it puts in the brackets.
+describe_trees <- function(ini, code) {
+  block <- function(name, lines) list(name, c("{", lines))
+  body <- from_tree(list("{", block("ini", ini), block("model", code)))
+  text <- deparse(call("function", NULL, body), width.cutoff = 500)
+  describe(eval(str2lang(paste(text, collapse = "\n")), globalenv()))
+}
+
+# All that prepare.py needs to know of a model. Stops for one that cannot be used.
+describe <- function(model) {
   if (!is_model(model)) {
     refuse_kind(model)
   }

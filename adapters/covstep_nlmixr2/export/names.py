@@ -10,19 +10,10 @@ import numpy as np
 
 from covstep.adapter import Column, Floats, Records
 from covstep_nlmixr2.effects.terms import Term, positive_range
-from covstep_nlmixr2.model.events import RESERVED
+from covstep_nlmixr2.model.events import RESERVED, SPECIAL
 from covstep_nlmixr2.model.regimen import changes_within
 from covstep_nlmixr2.optimise.layout import Layout
 from covstep_nlmixr2.spec import Spec
-
-# Names that R, rxode2, its symbolic engine or nlmixr2's tables give a meaning of their own.
-_SPECIAL = frozenset(
-    "t time dose podo tlast tad tafd tfirst dosenum ytype method duration rate pi e i f s "
-    "n o q inf nan na null true false if else for in while repeat function next break "
-    "ifelse print printf exp log sqrt abs min max sum prod gamma beta lag alag lead first "
-    "last diff eta theta newind mixest mixnum mixunif pred ipred res ires wres iwres cwres "
-    "cpred cres npde lambda yj hi low dvid depot central eulergamma catalan goldenratio".split()
-)
 
 
 class Export:
@@ -34,7 +25,7 @@ class Export:
         self._spec = spec
         self._taken = {
             name.lower() for name in (*spec.symbols, *spec.engine.data, *RESERVED)
-        } | _SPECIAL
+        } | SPECIAL
         subjects = spec.engine_records.subjects
         numeric = subjects.numbers()
         whole = numeric is not None and np.all(numeric == numeric.astype(np.int32))

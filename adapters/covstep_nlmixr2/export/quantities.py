@@ -97,6 +97,9 @@ def quantity_contrasts(
         )
         for name in reference
     }
+    # A translated stream has further columns, which prepare.py has seen to be of no account here.
+    for name in spec.readers.keys() & spec.records.columns.keys() - columns.keys():
+        columns[name] = Column(np.zeros(len(subjects) * len(nudges)))
     table |= export.covariates(layout.terms, replace(spec.records, columns=columns))
     times = _times(spec)
     solved = _exposures(spec, export, table, times)

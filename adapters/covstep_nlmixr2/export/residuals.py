@@ -24,7 +24,7 @@ def residuals(spec: Spec, optimum: Optimum) -> pd.DataFrame:
             "individual": individual,
             "residual": np.where(observations.censored == 0, observations.y - individual, np.nan),
             "standardised": _conditional_weighted(spec, direct, optimum.etas),
-            "endpoint": np.array([end.name for end in spec.endpoints])[observations.endpoints],
+            "endpoint": spec.observes.take(spec.rows[rows]).labels(),
             "time": spec.engine.data["TIME"].values[rows],
         }
     )

@@ -44,7 +44,12 @@ def summarise(spec: Spec, surface: Surface, fit: Fit, final: bool) -> Summary:
         return summary
     optimum = Optimum(layout, x, etas)
     summary = replace(summary, residuals=residuals(spec, optimum))
-    return FinalFiles(spec, export, optimum, fit).added_to(summary)
+    summary = FinalFiles(spec, export, optimum, fit).added_to(summary)
+    if not spec.original:
+        return summary
+    from covstep_nlmixr2.export.final_stream import with_final_stream
+
+    return with_final_stream(summary, spec, export, layout, x)
 
 
 def own_summary(

@@ -49,11 +49,23 @@ def read_records(
     model: Mapping[str, Any],
     wanted: Sequence[requests.EffectRequest],
     session: Session,
+    given: Mapping[str, Column] | None = None,
 ) -> tuple[Records, dict[str, Column]]:
-    """The analysis set, and those of its columns that the model reads."""
-    in_base = _in_base(model)
+    """The analysis set, and those of its columns that the model reads.
+
+    A translated control stream has `given` its events, and any other column that the table lacks.
+    """
+    in_base = [name for name in _in_base(model) if name not in (given or ())]
     candidates = [request.covariate for request in wanted]
-    event_columns = events.read_events(table, [*in_base, *candidates], study.data)
+    if given is None:
+        event_columns = events.read_events(table, [*in_base, *candidates], study.data)
+    else:
+        event_columns = dict(given)
+        for name in (n for n in candidates if n.upper() in events.RESERVED and n.upper() != "TIME"):
+            raise InputError(
+                f"The covariate {name} has the name of an event column. Copy it under [data]: "
+                f'derive = {{ {name}_COPY = "{name}" }}.'
+            )
     records = select_records(
         table,
         study.data,
@@ -63,7 +75,7 @@ def read_records(
         categorical=[w.covariate for w in wanted if w.by_name and w.forms[0].has_levels],
         stratify_by=study.stratify_by,
     )
-    records = events.checked_events(table, records)
+    records = events.checked_events(table, records, given is None)
     data = events.explicit(records.columns, event_columns)
     modelled = {MODELLED_RATE: "rate", MODELLED_DURATION: "dur"} if "RATE" in data else {}
     for code, function in modelled.items():
@@ -74,6 +86,8 @@ def read_records(
                 f"model's {function}(), and it has none."
             )
     data |= {name: read(records) for name, read in readers(model).items()}
+    if given is not None:
+        return records, data
     if undefined := session.call("outside_domain", source=model["source"], data=r_columns(data)):
         rows = records.row_numbers[np.array(undefined["rows"]) - 1]
         raise InputError(

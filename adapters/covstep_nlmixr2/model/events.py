@@ -21,6 +21,14 @@ from covstep_nlmixr2.model.regimen import Mask
 NUMERIC = ("TIME", "DV", "AMT", "EVID", "MDV", "RATE", "DUR", "II", "ADDL", "SS", "CENS", "LIMIT")
 LABELLED = ("CMT", "DVID")
 RESERVED = ("ID", *NUMERIC, *LABELLED)
+SPECIAL = frozenset(
+    "t time dose podo tlast tad tafd tfirst dosenum ytype method duration rate pi e i f s "
+    "n o q inf nan na null true false if else for in while repeat function next break "
+    "ifelse print printf exp log sqrt abs min max sum prod gamma beta lag alag lead first "
+    "last diff eta theta newind mixest mixnum mixunif pred ipred res ires wres iwres cwres "
+    "cpred cres npde lambda yj hi low dvid depot central eulergamma catalan goldenratio".split()
+)
+"""Names that R, rxode2, its symbolic engine or nlmixr2's tables give a meaning of their own."""
 ZERO_IF_EMPTY = ("AMT", "RATE", "DUR", "II", "ADDL", "SS", "CENS")
 _OF_DOSES = ("RATE", "DUR", "II", "ADDL", "SS")
 _BELOW_LIMIT = (
@@ -119,8 +127,11 @@ def _with_plain_boluses(columns: dict[str, Column]) -> dict[str, Column]:
     return columns | {"EVID": Column(np.where(classic, 1.0, evid))}
 
 
-def checked_events(table: Table, records: Records) -> Records:
-    """Refuses ambiguous rows. Gives the records in order, with notes on what was left out."""
+def checked_events(table: Table, records: Records, is_for_nlmixr2: bool = True) -> Records:
+    """Refuses ambiguous rows. Gives the records in order, with notes on what was left out.
+
+    Data that is NONMEM's needs no note on which of its columns are events.
+    """
     _refuse_bad_rows(table.source, records)
     columns = records.columns
     subjects = records.subjects
@@ -143,7 +154,8 @@ def checked_events(table: Table, records: Records) -> Records:
         )
     for name in (n for n in ("ADDL", "SS") if _filled(columns, n)[~_doses(columns)].any()):
         notes.append(f"{name} is ignored on rows that are no dose.")
-    if unusual := [name for name in ("RATE", "DUR", "CMT", "CENS", "LIMIT") if name in columns]:
+    unusual = [name for name in ("RATE", "DUR", "CMT", "CENS", "LIMIT") if name in columns]
+    if unusual and is_for_nlmixr2:
         notes.append(f"nlmixr2 reads {listing(unusual)} as dosing or observation data.")
     order = np.arange(len(records))
     if _doses(columns).any():

@@ -59,8 +59,11 @@ def _is_clock(table: Table, name: str) -> bool:
     )
 
 
-def elapsed(table: Table) -> Table:
-    """The table with TIME as hours since each subject's first row, from dates and clocks."""
+def elapsed(table: Table, as_nonmem: bool = False) -> Table:
+    """The table with TIME as hours since each subject's first row, from dates and clocks.
+
+    A control stream leaves no doubt that its dates are to be used, so `as_nonmem` asks nothing.
+    """
     what = "a number or a clock time, such as 14:30"
     if _is_clock(table, "II"):
         table = table.with_column("II", pd.Series(_read(table, "II", _hours, what)))
@@ -71,7 +74,7 @@ def elapsed(table: Table) -> Table:
     if len(dates) > 1:
         raise InputError(f"{table.source} has both {dates[0]} and {dates[1]}. Rename one.")
     hours = _read(table, "TIME", _hours, what) if clock else read_numbers(table, "TIME").values
-    if not clock and np.nanmax(hours) > 24:
+    if not (clock or as_nonmem) and np.nanmax(hours) > 24:
         note = f"{dates[0]} is not used: TIME goes past 24, so it is elapsed time."
         return replace(table, notes=(*table.notes, note))
     begins = np.diff(read_identifier(table, "ID").values, prepend=-1) != 0
@@ -79,7 +82,7 @@ def elapsed(table: Table) -> Table:
     for name in dates:
         order = "-".join(_WORDS[part] for part in DATES[name])
         days = _read(table, name, partial(_day, DATES[name]), f"a day's number or a {order} date")
-        _refuse_ambiguous_dates(table, name, days, hours, firsts, clock)
+        _refuse_ambiguous_dates(table, name, days, hours, firsts, clock or as_nonmem)
         hours = hours + 24 * (days - days[firsts])
     source = " and ".join([*dates, "clock times" if clock else "TIME"])
     table = table.with_column("TIME", pd.Series(np.round(hours - hours[firsts], 9)))

@@ -72,6 +72,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         name: getattr(np, name)
         for name in "exp expm1 log1p log2 log10 sqrt abs sin cos tan tanh floor ceil".split()
     },
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
     "lgamma": special.gammaln,
     "expit": _onto_interval(special.expit),
     "logit": _from_interval(special.logit),

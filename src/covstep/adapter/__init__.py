@@ -16,7 +16,7 @@ from covstep.adapter.fitter import (
     Summariser,
     Validator,
 )
-from covstep.adapter.hooks import Backend, Outline, hookimpl
+from covstep.adapter.hooks import Backend, Draft, Outline, hookimpl
 from covstep.adapter.problem import Problem, Study
 from covstep.adapter.progress import progress
 from covstep.adapter.spare_cores import cores
@@ -51,5 +51,5 @@ __all__ = [
     "Predictor", "Prediction",
     "Stratifier", "Stratum",
     "Resampler", "Validator", "Restarter", "Simulator", "Examiner",
-    "Outline", "cores",
+    "Outline", "Draft", "cores",
 ]  # fmt: skip

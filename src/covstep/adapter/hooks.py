@@ -1,13 +1,15 @@
 """The hooks. An adapter is a module in the `covstep` entry-point group, named for its backend."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pluggy
 
 from covstep.adapter.fitter import Fitter
 from covstep.adapter.problem import Problem, Study
+from covstep.data.table import Table
 
 hookspec = pluggy.HookspecMarker("covstep")
 hookimpl = pluggy.HookimplMarker("covstep")
@@ -34,6 +36,20 @@ class Outline:
     """Whether a missing covariate is carried within its subject, as in dosing data."""
     response: str | None = None
     """Its column, so that copies of it are not proposed."""
+    table: Table | None = None
+    """The data, if the model has its own way to read it."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What another tool's file says of a plan, for `covstep init`."""
+
+    tables: Mapping[str, Any]
+    """Any of "data", "model", "search" and "candidates". A path is a `Path`."""
+    remarks: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By table, lines of comment."""
+    unused: Sequence[str] = ()
+    """Columns that are not to be proposed."""
 
 
 class AdapterHooks:
@@ -66,3 +82,10 @@ class AdapterHooks:
     @hookspec(firstresult=True)
     def covstep_outline(self, study: Study) -> Outline | None:
         """Optional: describe the base model of a study that has no candidates yet."""
+
+    @hookspec(firstresult=True)
+    def covstep_draft(self, file: Path, study: Study) -> Draft | None:
+        """Optional: read another tool's file for `covstep init`, or return None if it is not one.
+
+        `study` has whatever model and data were given beside it.
+        """

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.metadata import entry_points
 from inspect import getattr_static, isroutine
+from pathlib import Path
 from typing import Any
 
 import pluggy
 
-from covstep.adapter.hooks import AdapterHooks, Backend
+from covstep.adapter.hooks import AdapterHooks, Backend, Draft
+from covstep.adapter.problem import Study
 from covstep.errors import InputError, listing, suggestion
 
 
@@ -100,10 +102,18 @@ def model_section(
         shown = repr(model) if isinstance(model, str) else f"a {type(model).__name__}"
         raise InputError(
             f"No backend accepts {shown} as a model. Give a formula with random effects, an .R or "
-            ".rds file, a fitted model, or a table of recorded likelihoods."
+            ".rds file, a control stream, a fitted model, or a table of recorded likelihoods."
         )
     ((name, section),) = offers.items()
     return {"backend": name, **section, **settings}
+
+
+def draft(file: Path, study: Study) -> tuple[str, Draft] | None:
+    """What another tool's file says of a plan, and the backend that could read it."""
+    drafts = (
+        (name, hooks.covstep_draft(file=file, study=study)) for name, hooks in _adapters().items()
+    )
+    return next(((name, found) for name, found in drafts if found), None)
 
 
 def relay(hooks: type, given: Iterable[object], backend: str) -> pluggy.HookRelay:

@@ -122,6 +122,8 @@ class Problem:
     """The protocols that its fitter follows, such as `Summariser`. If None, the fitter is asked."""
     summary_seconds: float = 0.0
     """About how long the final model's summary will take, for the estimate of the time left."""
+    files: tuple[Path, ...] = ()
+    """Those that were read though the plan does not name them, for the report's checksums."""
 
     @property
     def observations(self) -> int:

@@ -3,7 +3,7 @@
 An adapter of your own needs none of them, and they may change in any release.
 """
 
-from covstep.data.codes import SUSPECTS
+from covstep.data.codes import SUSPECTS, USUAL_CODE
 from covstep.data.columns import read_as_it_is
 from covstep.data.expressions.expression import Expression
 from covstep.data.expressions.syntax import (
@@ -20,7 +20,9 @@ from covstep.data.expressions.syntax import (
     unbracketed,
     walk,
 )
+from covstep.data.files import cell_text
 from covstep.data.safe_csv import unescape
+from covstep.data.table import MAX_ROWS
 from covstep.data.typed import from_days, in_days
 from covstep.plan import Coefficient
 from covstep.rules.effects import is_writable, join_names, limit_candidates, split_names
@@ -30,7 +32,7 @@ __all__ = [
     "Expression", "Node", "Call", "Chain", "Literal", "Name",
     "parse", "deparse", "shown", "walk", "rebuilt", "unbracketed", "is_operation",
     # Cells.
-    "SUSPECTS", "read_as_it_is", "unescape", "in_days", "from_days",
+    "MAX_ROWS", "SUSPECTS", "USUAL_CODE", "cell_text", "read_as_it_is", "unescape", "in_days", "from_days",
     # Effects.
     "Coefficient", "is_writable", "join_names", "split_names", "limit_candidates",
 ]  # fmt: skip

@@ -12,8 +12,8 @@ from covstep.analyses.analysis import Analysis, Findings, all_analyses
 from covstep.analyses.diagnostics import Diagnostics
 from covstep.analyses.result import REPORT, Result, schemas
 from covstep.data.plan_files import inputs
-from covstep.errors import listing
-from covstep.plan import Plan
+from covstep.errors import InputError, listing
+from covstep.plan import NOTHING_TO_SEARCH, Plan
 from covstep.results.folder import RESULT, Folder
 from covstep.results.formats import REPLAY, as_files, has_answer, table_builders
 from covstep.results.observers import observers
@@ -33,6 +33,8 @@ def run_plan(
     analysis: Analysis | None = None,
 ) -> Result:
     """Runs or resumes the plan, and any `analysis`. Its relative paths start at `home`."""
+    if not plan.candidates:
+        raise InputError(NOTHING_TO_SEARCH)
     analyses = [Diagnostics(), *filter(None, [analysis])]
     if not analyses[-1].runs_other_methods:
         plan.refuse_idle_keys()
@@ -49,7 +51,7 @@ def run_plan(
             tables = [f"{name}.csv" for name in (*SCHEMAS, *analyses[-1].tables)]
             names = [RESULT, REPLAY, REPORT, *tables, *problem.exports]
             folder = stack.enter_context(closing(Folder(Path(out), names, problem.slow)))
-            folder.refuse_inputs(inputs(plan, home))
+            folder.refuse_inputs([*inputs(plan, home), *problem.files])
             folder.claim(prepared.identity if problem.journalled else {"backend": prepared.backend})
         journal = folder.journal if folder else None
         width = analyses[-1].width(prepared)

@@ -5,6 +5,7 @@ from pathlib import Path
 from covstep.data.plan_files import read_plan
 from covstep.data.records import Records
 from covstep.errors import listing
+from covstep.plan import NOTHING_TO_SEARCH
 from covstep.reporting.numbers import format_number
 from covstep.reporting.terminal import Terminal
 from covstep.results.searching import declared
@@ -33,6 +34,9 @@ def preview(path: Path) -> None:
         for note in prepared.notes:
             terminal.say(note)
         terminal.say("")
+        if not plan.candidates:
+            terminal.say(NOTHING_TO_SEARCH, "yellow")
+            return
         terminal.table(
             ["effect", "df", "reference", "role"],
             (

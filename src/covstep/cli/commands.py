@@ -126,9 +126,15 @@ def _add_analysis(name: str, summary: str, wanted: bool) -> None:
 
 @app.command()
 def init(
-    data: Annotated[Path | None, typer.Argument(metavar="DATA", help="The data file.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="FILE", help="The data, a control stream (.mod, .ctl) or PsN's .scm file."
+        ),
+    ] = None,
     model: Annotated[
-        Path | None, typer.Option(help="An nlmixr2 model (.R), or a saved fit (.rds).")
+        Path | None,
+        typer.Option(help="An nlmixr2 model (.R), a saved fit (.rds) or a control stream."),
     ] = None,
     formula: Annotated[str | None, typer.Option(help="A mixed model's formula.")] = None,
     family: Annotated[
@@ -141,14 +147,12 @@ def init(
         Path | None, typer.Option(help="A control stream, for its $INPUT and $DATA.")
     ] = None,
 ) -> None:
-    """Write a commented plan for a data file and a base model."""
+    """Write a commented plan, from a control stream or from a data file and a base model."""
     from covstep.cli.init import write_plan
 
-    if (model is None) == (formula is None):
+    if model and formula:
         raise InputError("Give the base model with either --model or --formula.")
-    if data is None and nonmem is None:
-        raise InputError("Give the data file, or a control stream with --nonmem.")
-    write_plan(data, model or formula, out, encoding, sheet, nonmem, family)
+    write_plan(file, model or formula, out, encoding, sheet, nonmem, family)
     print(f"Wrote {out}. Read it, then: covstep check {shlex.quote(str(out))}")
 
 

@@ -2,26 +2,31 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import tomli_w
 
 from covstep.adapter import plugins
-from covstep.adapter.hooks import Outline
+from covstep.adapter.hooks import Draft, Outline
 from covstep.adapter.problem import Study
-from covstep.cli.nonmem import ControlStream
 from covstep.data.codes import missing_codes, refuse_codes
 from covstep.data.columns import Column, Floats, read_covariate, read_identifier, read_numbers
 from covstep.data.records import MOST_CODES
-from covstep.data.table import Table
 from covstep.errors import InputError
 from covstep.plan import DataSection
 
 MOST_LEVELS = 20
+_SEARCH = """\
+method = "stepwise"  # or "forward", "backward", "scm", "best_subset"
+enter = 0.05  # an effect enters when p is below this
+stay = 0.05  # and stays while p is below this
+# test = "chisq"  # if your analysis plan prescribes drops such as 3.84 and 6.63"""
 _FLAG = re.compile(
     r"c|(\w*_)?(flag|flg|excl\w*|ignore|outlier|b[lq]{2}|l?loq|comments?)\d*(_\w*)?", re.IGNORECASE
 )
@@ -31,45 +36,81 @@ _NUMBERING = re.compile(
 
 
 def write_plan(
-    data: Path | None,
-    model: object,
+    file: Path | None,
+    model: Path | str | None,
     out: Path,
     encoding: str,
     sheet: str | None,
     nonmem: Path | None,
     family: str | None,
 ) -> None:
-    """Writes a plan for the model, with every plausible column as a candidate."""
+    """Writes a plan. Unless a file says which, every plausible column is a candidate."""
     if out.exists():
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
-    section = dict(plugins.model_section(model, None, **({"family": family} if family else {})))
-    backend = section.pop("backend")
-    options = DataSection(path=data, encoding=encoding, sheet=sheet)
-    stream = ControlStream(nonmem or Path())
-    if nonmem:
-        options.refuse("--nonmem", "sheet")
-        options = stream.section(data, encoding)
-    study = Study(section, [], options)
-    with study.cleanup:
-        outline = plugins.adapter(backend).covstep_outline(study=study)
-    if outline is None:
-        raise InputError(f"The {backend} backend cannot propose a plan. Write one by hand.")
+    if family and not model:
+        raise InputError("--family goes with --formula.")
+    given = (
+        plugins.model_section(model, None, **({"family": family} if family else {}))
+        if model
+        else {}
+    )
+    section = {key: value for key, value in given.items() if key != "backend"}
+    options = DataSection(path=file, encoding=encoding, sheet=sheet)
+    backend, draft, options = _draft(section, options, nonmem)
+    backend = given.get("backend", backend)
+    if not backend:
+        raise InputError("Give a control stream, or the base model with --model or --formula.")
+    section = {**section, **draft.tables.get("model", {})}
+    options = options.model_copy(update=draft.tables.get("data", {}))
 
-    def relative(value: object) -> object:
-        return (
-            Path(os.path.relpath(value, out.parent)).as_posix()
-            if isinstance(value, Path)
-            else value
-        )
+    def relative(keys: Mapping[str, object]) -> dict[str, object]:
+        paths = {key: path for key, path in keys.items() if isinstance(path, Path)}
+        return {
+            **keys,
+            **{k: Path(os.path.relpath(p, out.parent)).as_posix() for k, p in paths.items()},
+        }
 
-    model_keys = {"backend": backend, **{key: relative(value) for key, value in section.items()}}
-    given = options.model_dump(exclude_defaults=True) | {"path": relative(options.path)}
-    text = "\n".join(_lines(study.table(), options, outline, given, model_keys, stream)) + "\n"
+    proposal = None
+    if "candidates" not in draft.tables:
+        proposal = _propose(backend, Study(section, [], options), draft.unused)
+    data_keys = relative(options.model_dump(exclude_defaults=True))
+    lines = _lines(data_keys, relative({"backend": backend, **section}), draft, proposal)
     try:
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
+        with out.open("x", encoding="utf-8") as written:
+            written.write("\n".join(filter(None, lines)) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+
+
+def _draft(
+    section: Mapping[str, Any], options: DataSection, nonmem: Path | None
+) -> tuple[str, Draft, DataSection]:
+    """The backend and the draft of whichever file is another tool's, and the `[data]` that is left."""
+    no_file = options.model_copy(update={"path": None})
+    files = [(nonmem, options), (options.path, no_file), (section.get("file"), options)]
+    for file, left in files:
+        # Beside a model, a file is its data unless it names a search.
+        is_data = section and left is no_file and file and file.suffix.lower() != ".scm"
+        is_own = file == section.get("file")
+        if (
+            file
+            and not is_data
+            and (found := plugins.draft(file, Study({} if is_own else section, [], left)))
+        ):
+            return *found, left
+    return "", Draft({}), options
+
+
+@dataclass(frozen=True)
+class _Proposal:
+    """The columns that may be covariates."""
+
+    parameters: Sequence[str]
+    covariates: list[str] = field(default_factory=list)
+    codes: list[str] = field(default_factory=list)
+    """Those of them that look like codes for groups."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """By each other column, why."""
 
 
 def _toml(**keys: object) -> str:
@@ -110,60 +151,82 @@ def _bookkeeping(name: str, column: Column, response: Floats | None) -> str:
     return ""
 
 
-def _lines(
-    table: Table,
-    options: DataSection,
-    outline: Outline,
-    data_keys: dict[str, object],
-    model_keys: dict[str, object],
-    stream: ControlStream,
-) -> Iterator[str]:
-    """The plan's text, a few lines at a time."""
-    taken = {index for name in (*outline.taken, *stream.dropped) for index in table.matches(name)}
+def _propose(backend: str, study: Study, unused: Sequence[str]) -> _Proposal:
+    with study.cleanup:
+        outline = plugins.adapter(backend).covstep_outline(study=study)
+    if outline is None:
+        raise InputError(f"The {backend} backend cannot propose a plan. Write one by hand.")
+    if not (outline.table or study.data.path):
+        raise InputError("Give the data file, or a control stream with --nonmem.")
+    table = outline.table or study.table()
+    taken = {index for name in (*outline.taken, *unused) for index in table.matches(name)}
     subjects = read_identifier(table, outline.subject)
     response = None
     if outline.response:
         with suppress(InputError):
             response = read_numbers(table, outline.response).values
-    proposed = []
-    left_out = {}
-    codes = []
+    proposal = _Proposal(outline.parameters)
     for index, name in enumerate(table.names):
         if not name or index in taken:
             continue
         try:
-            column = read_covariate(table, name, False, missing_codes(table, name, options))
-            refuse_codes(table, name, column, options)
+            column = read_covariate(table, name, False, missing_codes(table, name, study.data))
+            refuse_codes(table, name, column, study.data)
         except InputError as error:
-            left_out[name] = str(error).removesuffix(".")
+            proposal.left_out[name] = str(error).removesuffix(".")
             continue
         if reason := _obstacle(column, subjects, outline) or _bookkeeping(name, column, response):
-            left_out[name] = reason
+            proposal.left_out[name] = reason
             continue
-        proposed.append(name)
+        proposal.covariates.append(name)
         values = np.unique(column.values[~np.isnan(column.values)])
         if not column.levels and 2 < len(values) <= MOST_CODES and (values % 1 == 0).all():
-            codes.append(name)
-    if not proposed:
-        reasons = "".join(f" {name}: {reason}." for name, reason in left_out.items())
-        raise InputError(f"{table.source} has no column to propose as a candidate.{reasons}")
+            proposal.codes.append(name)
+    return proposal
+
+
+def _lines(
+    data_keys: Mapping[str, object],
+    model_keys: Mapping[str, object],
+    draft: Draft,
+    proposal: _Proposal | None,
+) -> Iterator[str]:
+    """The plan's text, a few lines at a time."""
+
+    def remarks(table: str) -> Iterator[str]:
+        return map(_comment, draft.remarks.get(table, ()))
 
     yield "# Paths are relative to this file. `covstep check` shows what it would do."
-    yield f"[data]\n{_toml(**data_keys)}"
-    yield from map(_comment, stream.remarks)
-    if codes:
-        yield _comment(f"These look like codes for groups; list those that are: {', '.join(codes)}")
-    yield "categorical = []  # text columns are categorical by themselves"
-    yield 'missing = "stop"  # or "drop", "impute"'
-    yield f"\n[model]\n{_toml(**model_keys)}"
-    yield '\n[search]\nmethod = "stepwise"  # or "forward", "backward", "scm", "best_subset"'
-    yield "enter = 0.05  # an effect enters when p is below this"
-    yield "stay = 0.05  # and stays while p is below this"
-    yield '# test = "chisq"  # if your analysis plan prescribes drops such as 3.84 and 6.63'
-    yield "\n# Keep only what is plausible: each candidate is another chance of a false find."
-    yield "[[candidates]]"
-    if outline.parameters:
-        yield _toml(parameters=list(outline.parameters))
-        yield '# forms = ["power"]  # or "exponential", "linear", "hinge"'
-    yield _toml(covariates=proposed)
-    yield from (_comment(f"Left out: {name}: {reason}.") for name, reason in left_out.items())
+    yield from ("[data]", _toml(**data_keys), *remarks("data"))
+    if proposal and (codes := ", ".join(proposal.codes)):
+        yield _comment(f"These look like codes for groups; list those that are: {codes}")
+    if "categorical" not in data_keys:
+        yield "categorical = []  # text columns are categorical by themselves"
+    if "missing" not in data_keys:
+        yield 'missing = "stop"  # or "drop", "impute"'
+    yield from ("\n[model]", _toml(**model_keys), *remarks("model"))
+    yield from (
+        "\n[search]",
+        _toml(**draft.tables.get("search", {})) or _SEARCH,
+        *remarks("search"),
+    )
+    for block in draft.tables.get("candidates", ()):
+        yield f"\n[[candidates]]\n{_toml(**block)}"
+    yield from remarks("candidates")
+    if proposal:
+        yield from _proposed(proposal)
+
+
+def _proposed(proposal: _Proposal) -> Iterator[str]:
+    block = ["[[candidates]]"]
+    if proposal.parameters:
+        block += _toml(parameters=list(proposal.parameters)).splitlines()
+        block.append('# forms = ["power"]  # or "exponential", "linear", "hinge"')
+    block.append(_toml(covariates=proposal.covariates))
+    if proposal.covariates:
+        yield "\n# Keep only what is plausible: each candidate is another chance of a false find."
+        yield from block
+    else:
+        yield "\n# No column is proposed. To search one, even one of the base model's, fill this in."
+        yield from map(_comment, block)
+    yield from (_comment(f"Left out: {name}: {why}.") for name, why in proposal.left_out.items())

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,10 @@ def inputs(plan: Plan, folder: Path) -> list[Path]:
     return [folder / name for name in named if isinstance(name, str | Path)]
 
 
-def checksums(plan: Plan, folder: Path) -> dict[str, str]:
+def checksums(paths: Iterable[Path]) -> dict[str, str]:
     """SHA-256 of each input file, by its name."""
     found = {}
-    for path in filter(os.path.isfile, inputs(plan, folder)):
+    for path in filter(os.path.isfile, paths):
         with path.open("rb") as file:
             found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
     return found

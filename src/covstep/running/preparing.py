@@ -12,7 +12,7 @@ from covstep.adapter import plugins
 from covstep.adapter.problem import Problem, Study
 from covstep.data.digest import digest
 from covstep.data.findings import Finding, findings
-from covstep.data.plan_files import checksums
+from covstep.data.plan_files import checksums, inputs
 from covstep.errors import InputError, suggestion
 from covstep.plan import Plan, band_scale
 from covstep.rules.effects import Effect, Space
@@ -149,4 +149,6 @@ def prepare_search(
             rules = replace(rules, test="chisq")
             if METHODS[rules.method].takes_steps or rules.screen:
                 problem = replace(problem, notes=(*problem.notes, _NO_STRATA))
-        yield PreparedSearch(plan, problem, space, rules, checksums(plan, folder))
+        yield PreparedSearch(
+            plan, problem, space, rules, checksums([*inputs(plan, folder), *problem.files])
+        )
