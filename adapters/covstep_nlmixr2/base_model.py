@@ -49,7 +49,7 @@ class BaseModel:
 
     def parameter(self, name: str) -> str:
         """The model's name for what a plan calls a parameter."""
-        known = {own: own for own in self.described["parameters"]}
+        known: dict[str, str] = {own: own for own in self.described["parameters"]}
         if self.run:
             variables = self.run.translation.variables
             known = {own: ours for own, ours in variables.items() if ours in known}

@@ -182,7 +182,8 @@ def engine_for(
         "explicit": bool(program.states and is_delicate and not in_doses),
         "probes": {} if obstacle else program.probes,
     }
-    optimises = bool(obstacle or regimen.events_by_subject.sum() > FEW_EVENTS)
+    # Each steady state is dozens of doses.
+    optimises = bool(obstacle or regimen.steady.any() or regimen.events_by_subject.sum() > FEW_EVENTS)
     compiler = Compiler(session, {**shape, **more}, [identity, tree, more], optimises)
     return replace(engine, compiler=compiler), obstacle
 

@@ -160,17 +160,24 @@ with_occasions_written_out <- function(model, estimates, levels) {
   )
 }
 
-# rxode2 prints a block of omega row by row, and for occasions cannot read that back.
+# rxode2 prints a block of omega row by row, and for occasions cannot read that back. Nor can it
+# read one block in rows beside another that is not.
 with_joined_blocks <- function(ini) {
+  values_of <- function(line) if (is_call_to(line[[3]], "|")) line[[3]][[2]] else line[[3]]
+  is_later_row <- function(line) is_call_to(line, "~") && length(values_of(line)) > 2
+  if (!length(calls_to(Filter(is_later_row, as.list(ini[[2]])), "|"))) {
+    return(ini)
+  }
   lines <- list()
   for (line in as.list(ini[[2]])) {
-    row <- if (is_call_to(line, "~") && is_call_to(line[[3]], "|")) line[[3]][[2]]
-    if (length(row) > 2) {
-      above <- lines[[length(lines)]]
-      entries <- if (is.call(above[[3]][[2]])) as.list(above[[3]][[2]])[-1] else above[[3]][[2]]
-      line[[2]] <- call("+", above[[2]], line[[2]])
-      line[[3]][[2]] <- as.call(c(row[[1]], entries, as.list(row)[-1]))
-      lines[[length(lines)]] <- NULL
+    if (is_later_row(line)) {
+      at <- Position(function(x) is_call_to(x, "~"), lines, right = TRUE)
+      above <- values_of(lines[[at]])
+      row <- values_of(line)
+      entries <- c(if (is.call(above)) as.list(above)[-1] else above, as.list(row)[-1])
+      line[[2]] <- call("+", lines[[at]][[2]], line[[2]])
+      line[[3]] <- replace_first(line[[3]], row, function(x) as.call(c(row[[1]], entries)))
+      lines <- lines[seq_len(at - 1)]
     }
     lines <- c(lines, line)
   }

@@ -58,7 +58,9 @@ class FinalFiles:
         self._records = self._numbered(padded(records))
         self._unpadded = self._numbered(records)
         """The fit's own data. With the padding, vpcSim() gives no rows."""
-        self._blocks = _blocks(records.regimen.events_by_subject)
+        # Beside a lag, rxode2 searches the doses for the covariates at every step.
+        is_slow = spec.engine.program.has_lag and records.any_change.any()
+        self._blocks = _blocks(records.regimen.events_by_subject * (4 if is_slow else 1))
         """The subjects of each call of nlmixr2."""
         parts = (np.flatnonzero(np.isin(records.subjects, block)) for block in self._blocks)
         self._parts = [self._numbered(padded(records.take(rows))) for rows in parts]

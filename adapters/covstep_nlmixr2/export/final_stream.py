@@ -80,11 +80,10 @@ class _FinalStream:
 
     def _theta(self, term: Term, value: float) -> Theta:
         entry = self._entries[term]
-        bounds = (
-            float(f"{bound * (1 - 1e-6 * term.one_plus):.7g}")
-            for bound in (entry["lower"], entry["upper"])
-        )
-        return Theta(value, *bounds, fixed=entry["fixed"], comment=_comment(term.key)).at(value)  # type: ignore[misc]
+        # Rounding must not move the bound of a linear form to where its factor is negative.
+        share = 1 - 1e-6 * term.one_plus
+        lower, upper = (float(f"{entry[side] * share:.7g}") for side in ("lower", "upper"))
+        return Theta(value, lower, upper, entry["fixed"], _comment(term.key)).at(value)
 
     def _add_columns(self) -> Iterator[str]:
         """Adds each covariate that NONMEM would not read as it was analysed. Yields their names."""

@@ -223,7 +223,7 @@ class DataRecords:
     def _filtered(self, table: Table) -> Table:
         """Applies the conditions in their order, so that a later one sees no row that has gone."""
         matched = np.zeros(len(table.row_numbers), dtype=bool)
-        notes = []
+        notes = list[str]()
         for condition in self.conditions:
             cells = texts(table, condition.column)
             holds = self._holding(table, condition, cells, ~matched)

@@ -38,7 +38,7 @@ def printed(tree: Tree, at_least: int = 0) -> str:
     if not isinstance(tree, list):
         return tree if isinstance(tree, str) else f"{tree:.12G}"
     function, *arguments = tree
-    word = _IN_FORTRAN.get(function, function)
+    word = _IN_FORTRAN.get(function) or str(function)
     if function not in _BINDING:
         return f"{word}({', '.join(map(printed, arguments))})"
     own = _BINDING[function]
@@ -62,7 +62,7 @@ def definition(name: str, tree: Tree, unused_name: Callable[[str], str]) -> list
         condition = printed(as_condition(test))
         values = [printed(as_number(value)) for value in (yes, no)]
         is_level = isinstance(test, list) and test[0] == "==" and isinstance(test[2], float)
-        variable = unused_name(f"{test[1]}_{test[2]:g}" if is_level else f"{name}_IF")  # type: ignore[index]
+        variable = unused_name(f"{test[1]}_{test[2]:g}" if is_level else f"{name}_IF")
         lines.extend([f"{variable} = {values[1]}", f"IF ({condition}) {variable} = {values[0]}"])
         return variable
 

@@ -116,7 +116,7 @@ class Stream:
         """The stream after edits that do not overlap. New lines end as the stream's own do."""
         text = self.text
         newline = "\r\n" if "\r\n" in text else "\n"
-        for (start, end), new in reversed(sorted(edits, key=lambda edit: edit[0])):
+        for (start, end), new in sorted(edits, key=lambda edit: edit[0])[::-1]:
             text = text[:start] + re.sub(r"\r?\n", newline, new) + text[end:]
         return replace(self, text=text)
 
@@ -183,7 +183,7 @@ class Stream:
             if record.name == "SIMULATION":
                 self.refuse(record.start, "$SIMULATION, which replaces the data", "Remove it")
 
-    def parse(self, span: Span, start: str) -> "lark.Tree[Any]":
+    def parse(self, span: Span, start: str) -> Any:
         """A stretch by the grammar's rule `start`. Positions in the tree count from the stretch."""
         text = self.text[span.start : span.end]
         is_code = start in _STARTS["code"]

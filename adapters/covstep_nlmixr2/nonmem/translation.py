@@ -101,7 +101,7 @@ class Translation:
     def _aliases(self) -> dict[str, str]:
         """Other names for thetas and etas, since nlmixr2 parses no sum with two of either in it."""
         etas = {eta(number) for block in self.etas for number in block.numbers}
-        aliases = {}
+        aliases: dict[str, str] = {}
         for tree in self.equations.trees.values():
             for summands in _sums(tree):
                 for kind in (self.thetas, etas):

@@ -15,7 +15,7 @@ def call(function: str, *arguments: Tree) -> Tree:
     """The call, or something simpler with the same value, such as x for x * 1."""
     if function in FUNCTIONS and all(isinstance(one, float) for one in arguments):
         with np.errstate(all="ignore"):
-            value = float(FUNCTIONS[function](*map(np.float64, arguments)))
+            value = float(FUNCTIONS[function](*np.array(arguments)))
         # log(0.025) says more than its value does.
         if math.isfinite(value) and (value.is_integer() or not function.isalnum()):
             return value
@@ -25,7 +25,7 @@ def call(function: str, *arguments: Tree) -> Tree:
         case ("*" | "/" | "^", x, 1.0) | ("&", 1.0, x) | ("&", x, 1.0):
             return x
         case ("|", 0.0, x) | ("|", x, 0.0) | ("-", ["-", x]):
-            return x  # type: ignore[no-any-return]
+            return x
         case ("*" | "/" | "&", 0.0, _) | ("*" | "&", _, 0.0):
             return 0.0
         case ("|", 1.0, _) | ("|", _, 1.0) | ("^", _, 0.0):
@@ -40,7 +40,14 @@ def call(function: str, *arguments: Tree) -> Tree:
 
 
 def total(terms: Iterable[Tree]) -> Tree:
-    return reduce(lambda a, b: call("+", a, b), terms, 0.0)
+    return _joined("+", terms)
+
+
+def _joined(operator: str, parts: Iterable[Tree]) -> Tree:
+    joined: Tree = 0.0
+    for part in parts:
+        joined = call(operator, joined, part)
+    return joined
 
 
 def mapped(tree: Tree, value_of: Callable[[str], Tree]) -> Tree:
@@ -111,4 +118,4 @@ def influence(tree: Tree, influenced: Mapping[str, Tree]) -> Tree:
             call("&", own, ["!=", other, 0.0]) for own, other in zip(inner, arguments[::-1])
         ]
         inner = [*passed_on, call("&", *inner)]
-    return reduce(lambda a, b: call("|", a, b), inner, 0.0)
+    return _joined("|", inner)

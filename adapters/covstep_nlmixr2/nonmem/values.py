@@ -146,12 +146,11 @@ class Values:
         return items, structure, labels
 
     def _keyword(self, record: Record, token: lark.Token) -> str:
-        for word in (*_SCALES, *_STRUCTURES, *_SEARCH_OPTIONS):
-            if is_short_for(token, word):
-                return word.replace("STANDARD", "SD")
-        self._stream.refuse(
-            record.body.start + (token.start_pos or 0), f"{token} in ${record.name}"
-        )
+        words = [w for w in (*_SCALES, *_STRUCTURES, *_SEARCH_OPTIONS) if is_short_for(token, w)]
+        if not words:
+            position = record.body.start + (token.start_pos or 0)
+            self._stream.refuse(position, f"{token} in ${record.name}")
+        return words[0].replace("STANDARD", "SD")
 
     def _item(self, record: Record, part: "lark.Token | lark.Tree[lark.Token]") -> _Item:
         def span_of(found: "lark.Token | lark.tree.Meta") -> Span:
@@ -280,7 +279,7 @@ class Values:
                 record.start, f"this ${name} is not positive definite, or is 0 without FIX"
             )
         comments = [self._comment(item, all_items) for item in own for _ in _entries([item])]
-        diagonal = np.flatnonzero(rows == columns) if len(comments) == len(rows) else []
+        diagonal = np.flatnonzero((rows == columns) & (len(comments) == len(rows)))
         self._block_items[name, first] = own, keywords
         own_comments = tuple(comments[i] for i in diagonal) or ("",) * size
         return Block(

@@ -167,7 +167,7 @@ def sigma_from(sigma: Sequence[Block], estimates: Mapping[str, float]) -> Floats
     values = {name: theta.value for name, theta in residual_thetas(sigma)[0].items()} | dict(
         estimates
     )
-    matrices = {}
+    matrices: dict[int, Floats] = {}
     for block, copies in _with_copies(sigma):
         correlations = np.eye(len(block.matrix))
         for (i, a), (j, b) in combinations(enumerate(block.numbers), 2):
@@ -240,13 +240,13 @@ def _occasion(structure: Structure, trial: Trial, copies: Sequence[tuple[int, ..
     earlier = [name for name in trial.columns if name.startswith("occasion.")]
     same = (name for name in earlier if (trial.columns[name] == column).all())
     name = next(same, f"occasion.{len(earlier) + 1}")
-    trial.columns[name] = column
+    trial.columns[name] = np.asarray(column, dtype=float)
     return name
 
 
 def omega_from(omega: Sequence[Block], estimates: Mapping[str, float]) -> Floats:
     """The whole of OMEGA. An ETA that the model does not use keeps its regression on the others."""
-    matrices = {}
+    matrices: dict[int, Floats] = {}
     for block, copies in _with_copies(omega):
         used, estimated = _estimated(block, estimates)
         matrix = block.matrix
