@@ -86,14 +86,18 @@ def test_the_r_package_passes_its_checks_and_tests(tmp_path, monkeypatch):
 
 @pytest.mark.r
 def test_the_tutorial(tmp_path):
-    shutil.copytree(EXAMPLES / "warfarin", tmp_path / "examples/warfarin")
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
     for line in "".join(blocks).splitlines():
         done = command(*shlex.split(line, comments=True)[1:], cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
-    proposed = tomllib.loads((tmp_path / "first.toml").read_text())
-    assert proposed["data"]["ignore"] == ["FLAG == 1"]
-    assert proposed["candidates"][0]["covariates"] == ["WT", "AGE", "SEX"]
+    (proposed,) = tomllib.loads((tmp_path / "search.toml").read_text())["candidates"]
+    assert proposed == {"parameters": ["CL", "V"], "covariates": ["WT", "APGR"]}
+    first = covstep.load(tmp_path / "runs/scm1")
+    assert set(first.selected) == {"CL~power(WT)", "V~power(WT)"}
+    assert {diagnostic.severity for diagnostic in first.diagnostics} == {"note"}
+    shown = re.findall(r"```text\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)[0]
+    assert shown in (tmp_path / "runs/scm1/final_model.mod").read_text()
     result = covstep.load(tmp_path / "runs/warfarin")
     assert result.table("endpoints")["observations"].tolist() == [247, 232]
     assert {"residuals", "residuals_2", "random_effects_5"} <= set(result.figures())

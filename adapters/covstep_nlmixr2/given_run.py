@@ -19,7 +19,8 @@ def unchecked(run: Run) -> str:
     """A note that says so, if the translation cannot be checked."""
     why = run.unchecked
     if run.results and not run.results.is_comparable:
-        why = f"the search starts from {run.results.path.name}, but its OFV is by {run.results.method.name}"
+        name = run.results.path.name
+        why = f"the search starts from {name}, but its OFV is by {run.results.method.name}"
     return why and f"The translation is unchecked against NONMEM: {why}."
 
 

@@ -183,7 +183,9 @@ def engine_for(
         "probes": {} if obstacle else program.probes,
     }
     # Each steady state is dozens of doses.
-    optimises = bool(obstacle or regimen.steady.any() or regimen.events_by_subject.sum() > FEW_EVENTS)
+    optimises = bool(
+        obstacle or regimen.steady.any() or regimen.events_by_subject.sum() > FEW_EVENTS
+    )
     compiler = Compiler(session, {**shape, **more}, [identity, tree, more], optimises)
     return replace(engine, compiler=compiler), obstacle
 

@@ -12,8 +12,8 @@ from covstep.adapter import (
     read_numbers,
     select_records,
 )
-from covstep.cli.nonmem import ControlStream
 from covstep_nlmixr2.model.times import elapsed
+from covstep_nlmixr2.nonmem.drafts import data_draft
 
 NAMES = ["ID", "TIME", "DV"]
 
@@ -125,13 +125,17 @@ def test_doubtful_dates_are_refused(tmp_path, rows, words):
         elapsed(table(tmp_path, f"ID,DATE,TIME\n{rows}\n"))
 
 
+def drafted(path):
+    return DataSection(**data_draft(path, DataSection()).tables["data"])
+
+
 def stream(folder, options):
     rows = "C,N,T,Y,K,G\n.,1,0,5,1,a\nC5,1,1,6,1,a\n.,1,2,7,.,b\n.,2,0,8,2.0,a\n.,2,1,9,3,a\n"
     (folder / "d.csv").write_text(rows)
     text = "$PROB x\n$INP C=DROP ID ; a comment\n TIME\n$INPUT CP = DV CMT=DROP &\n G\n"
     text += f"$DATA 'd.csv' {options}\n$PK\n"
     (folder / "run.mod").write_text(text)
-    return ControlStream(folder / "run.mod").section(None, "utf-8")
+    return drafted(folder / "run.mod")
 
 
 @pytest.mark.parametrize(
@@ -142,6 +146,7 @@ def stream(folder, options):
         ("IGNORE 'C' IGN(CMT.LT.2)", [8, 9]),
         ("IGNORE=C IGNORE=(CMT.NE.1) IGNORE=(CP>8)", [5]),
         ("IGNORE=C ACCEPT=(CMT.EQN.2)", [8]),
+        ("IGNORE=C ACCEPT=(G=b,CP>8)", [7, 9]),
         ("IGNORE=C IGNORE=(CP.EQ.5.OR.CP.EQ.9)", [7, 8]),
         ("IGNORE=C IGNORE=(G.EQ.'b' .or. CP > 8.5)", [5, 8]),
     ],
@@ -159,15 +164,13 @@ def test_a_control_stream_keeps_the_rows_that_nonmem_would(tmp_path, options, le
         "(3F8.0)",
         "TRANSLATE=(TIME/24)",
         "NULL=9",
-        "ACCEPT=(G=a,CP>1)",
         "IGN=(CMT.EQ.2)",
         "IGN=(ID.EQ.1.AND.CP.GT.5)",
         "IGN=(ID.EQ.1 ID.EQ.2)",
-        "ACCEPT=(ID.EQ.1.OR.ID.EQ.2)",
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, options):
-    with pytest.raises(InputError, match="cannot honour"):
+    with pytest.raises(InputError, match=r"run.mod, line \d: covstep cannot (honour|read)"):
         stream(tmp_path, f"IGNORE=C {options}")
 
 
@@ -194,7 +197,7 @@ def test_a_missing_code_may_name_a_derived_column():
 def test_to_nonmems_filters_minus_99_is_a_number(tmp_path, options, left):
     (tmp_path / "d.csv").write_text("1,-99\n2,40\n3,70\n")
     (tmp_path / "run.mod").write_text(f"$INPUT ID WT\n$DATA d.csv {options}\n")
-    section = ControlStream(tmp_path / "run.mod").section(None, "utf-8")
+    section = drafted(tmp_path / "run.mod")
     assert numbers(Study({}, [], section).table(), "ID") == left
 
 

@@ -75,8 +75,8 @@ def _row_by_row(
 ) -> dict[str, Floats]:
     """The group's columns: every subject's first row at once, then every second row, and so on."""
     lines = structure.equations.slice(structure.carried[name] for name in group)
-    run = lines.compiled()
     data = trial.given(structure.equations, lines)
+    run = lines.compiled()
     columns = {name: np.full(len(trial.rows), start) for name in group}
     has_next = np.append(~trial.rows.first[1:], False)
     rows = np.flatnonzero(trial.rows.first)

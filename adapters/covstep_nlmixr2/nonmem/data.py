@@ -175,7 +175,7 @@ class DataRecords:
             cause = getattr(error, "strerror", error)
             self.stream.fail(
                 self.file_span.start,
-                f"cannot read the data, {path}: {cause}. Correct $DATA, or give `path` under [data]",
+                f"cannot read the data, {path}: {cause}. Correct $DATA, or set [data] path",
             )
         return self.parse(text, str(path))
 

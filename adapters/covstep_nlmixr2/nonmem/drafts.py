@@ -25,7 +25,7 @@ def model_draft(path: Path) -> Draft:
 
 
 def data_draft(path: Path, given: DataSection) -> Draft:
-    """The `[data]` that reads the same rows as the stream, for a model that is written elsewhere."""
+    """The `[data]` that reads the same rows as the stream, for a model of another kind."""
     given.refuse("--nonmem", "sheet")
     data = DataRecords(Stream.read(path))
     names = [item.name for item in data.items]
@@ -46,12 +46,12 @@ def data_draft(path: Path, given: DataSection) -> Draft:
 
 
 def _leaving_out(data: DataRecords, condition: Condition, table: Table) -> Iterator[str]:
-    """R's conditions for the rows that this one of IGNORE leaves out, or of ACCEPT does not keep."""
+    """R's conditions for the rows that this one leaves out, or under ACCEPT does not keep."""
     cells = table.cells(condition.column)
     for twin in condition.twins(cells):
         data.stream.refuse(
             condition.position,
-            f"{condition.text}: it compares text, so NONMEM takes the file's {twin} for another value",
+            f"{condition.text}: it compares text, so NONMEM takes {twin} for another value",
             "Write .EQN. or .NEN. if they are meant to be equal",
         )
     column = deparse(Name(table.names[condition.column]))

@@ -97,7 +97,7 @@ class Equations:
         }
 
     def tidied(self, names: Mapping[str, str]) -> "Equations":
-        """With these new `names`. Any other equation goes into the line that uses it, if only one."""
+        """With these new `names`. Any other equation that is used once goes into its user."""
         counts = Counter(used for tree in self.trees.values() for used in uses(tree))
         values: dict[str, Tree] = dict(names)
         versions = Counter[str]()

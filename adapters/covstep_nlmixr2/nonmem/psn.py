@@ -40,7 +40,8 @@ _FORMS = {
 _AS_CODE = {
     "PARCOV=1": "none",
     "PARCOV=1+THETA1*COV-MEDIAN": "linear",
-    "IFCOV.LE.MEDIANPARCOV=1+THETA1*COV-MEDIANIFCOV.GT.MEDIANPARCOV=1+THETA2*COV-MEDIAN": "hockey-stick",
+    "IFCOV.LE.MEDIANPARCOV=1+THETA1*COV-MEDIAN"
+    "IFCOV.GT.MEDIANPARCOV=1+THETA2*COV-MEDIAN": "hockey-stick",
     "PARCOV=EXPTHETA1*COV-MEDIAN": "exponential",
     "PARCOV=COV/MEDIAN**THETA1": "power",
 }
@@ -131,7 +132,7 @@ def scm_draft(path: Path, model: Path | None, given: DataSection) -> Draft:
         data_keys |= {"missing_codes": [token], "real_values": [USUAL_CODE]}
     remarks = {
         "data": [
-            "PsN gives a missing covariate the factor 1. Imputing its median or commonest level does",
+            "PsN gives a missing covariate the factor 1. Its median or commonest level gives",
             "the same, but covstep first carries a value over its gaps within a subject.",
         ],
         "search": list(_search_remarks(config, relations)),
@@ -162,7 +163,7 @@ def _search_remarks(config: _Configuration, relations: "_Relations") -> Iterator
     keys = config.keys
     yield "Chi-square is PsN's test. Without `test`, covstep allows for a small study."
     if relations.has_rivals:
-        yield "PsN climbs a ladder: it tries a relation's next state in the place of its present one."
+        yield "PsN climbs a ladder: it tries a relation's next state in place of its present one."
         yield "Here all its forms compete from the start, and one must leave before another enters."
     if any("~hinge(" in name for name in relations.effects):
         yield "A hockey stick is two effects of 1 df: `linear`, and then `hinge`."
@@ -179,7 +180,7 @@ def _search_remarks(config: _Configuration, relations: "_Relations") -> Iterator
     if unused := [
         f"[{name}]" for name in ("inits", "lower_bounds", "upper_bounds") if config.section(name)
     ]:
-        yield f"{listing(unused)}: not used. A coefficient is bounded only to keep its factor positive."
+        yield f"{listing(unused)}: not used. Bounds here only keep a factor positive."
 
 
 class _Relations:
@@ -280,7 +281,7 @@ class _Relations:
 
 
 def _follows(translation: Translation, name: str, typical: str, adds: bool) -> bool:
-    """Whether a change of the typical value is that change of the parameter, and of nothing else."""
+    """Whether changing the typical value changes the parameter alike, and nothing else."""
     equations = translation.equations
     if typical in equations.without(name, typical).slice(translation.outputs).reads:
         return False

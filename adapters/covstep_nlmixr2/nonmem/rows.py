@@ -56,7 +56,7 @@ class Rows:
         return texts(self.table, self.table.find(name))
 
     def column(self, name: str, needed: Mask | bool = True) -> Floats:
-        """A column's numbers. An empty cell is 0, and so is every cell if $INPUT has no such name."""
+        """A column's numbers. An empty cell is 0, and so is a column that $INPUT lacks."""
         if name not in self._names:
             return np.zeros(len(self.table.row_numbers))
         if name not in self._numbers:
@@ -69,7 +69,7 @@ class Rows:
             word = self.cells(name)[is_word].iloc[0]
             self.refuse(
                 is_word,
-                f"{name} is no number in rows {{}}, such as {word!r}. $INPUT names the columns by their position",
+                f"{name} is no number in rows {{}}, such as {word!r}. $INPUT goes by position",
             )
         return np.nan_to_num(self._numbers[name])
 
@@ -134,4 +134,7 @@ class Rows:
         dv = np.where(self.observed, self.column("DV", self.observed), np.nan)
         dosing = [name for name in DOSING if name in self._names and self.has_doses]
         events = {"TIME": self.time, "DV": dv, "EVID": evid, **{n: self.column(n) for n in dosing}}
+        if "SS" in events:
+            # SS = 3 differs from 1 only in where NONMEM starts to look for the steady state.
+            events["SS"] = np.where(events["SS"] == 3, 1.0, events["SS"])
         return {name: Column(values) for name, values in events.items()}

@@ -138,7 +138,7 @@ class Run:
         reads = translation.equations.slice([*variables, *kinetic * bool(report.regimen)]).reads
         for name in sorted(reads & self.made_columns.keys()):
             raise InputError(
-                f"[report]: the `quantities` rest on {name.removeprefix('data.')}, which belongs to "
+                f"[report]: `quantities` rest on {name.removeprefix('data.')}, which belongs to "
                 "each row of the data or has gaps. A reference subject has no value of it."
             )
 

@@ -193,7 +193,7 @@ def translate(rows: Rows, codes: Collection[float] = ()) -> Translation:
 
 
 def _keep_needed_compartments(structure: Structure, rows: Rows) -> list[int]:
-    """Leaves out those that no prediction depends on, such as an AUC. Returns the others' numbers."""
+    """Leaves out those that no prediction needs, such as an AUC. Returns the others' numbers."""
     everything = structure.outputs
     count = max(output.compartment for output in everything.values())
     needed = {0}
@@ -247,17 +247,18 @@ def _start_at_zero(
 
 
 def _notes(structure: Structure, rows: Rows) -> Iterator[str]:
-    for record in rows.data.stream.later_problems[:1]:
-        yield f"{rows.data.stream.where(record.start)}: the second $PROBLEM, and all after it, is not used."
+    stream = rows.data.stream
+    for record in stream.later_problems[:1]:
+        yield f"{stream.where(record.start)}: the second $PROBLEM, and all after it, is not used."
     if structure.exits:
         yield (
-            f"{rows.data.stream.where(structure.exits[0])}: EXIT only steers NONMEM's search, and is "
+            f"{stream.where(structure.exits[0])}: EXIT only steers NONMEM's search, and is "
             "not used. Check that the estimates do not meet its condition."
         )
     if len(
         empty := rows.table.row_numbers[rows.observed & rows.cells("DV").isin(["", "."]).to_numpy()]
     ):
-        yield f"DV is empty in rows {listing(empty)}, which NONMEM and covstep fit as observations of 0."
+        yield f"DV is empty in rows {listing(empty)}, which are fitted as 0, as in NONMEM."
     ids = rows.column("ID")[rows.first]
     if returning := len(ids) - len(np.unique(ids)):
         yield f"An ID comes back {returning:,} times. As in NONMEM, each time is another subject."

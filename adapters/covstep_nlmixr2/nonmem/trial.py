@@ -48,7 +48,7 @@ class Trial:
         return rows.item(name)
 
     def _value(self, name: str) -> Any:
-        """None for a name that means nothing. No trial value is a 0 or 1, which would hide others."""
+        """None for a name that means nothing. No value is 0 or 1, which would hide others."""
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         if name in self._parameters:
             return np.float64(self._parameters[name] * rng.uniform(1.001, 1.002) + 1e-9)
@@ -82,8 +82,9 @@ class Trial:
     def evaluate(self, equations: Equations, targets: Iterable[str]) -> list[Floats]:
         """Each target by (set of amounts, row)."""
         lines = equations.slice(targets)
+        known = self.given(equations, lines)
         with np.errstate(all="ignore"):
-            values = lines.compiled()(self.given(equations, lines))
+            values = lines.compiled()(known)
         return [np.broadcast_to(value, (_SETS, len(self.rows))) for value in values]
 
     def resting_on(
@@ -103,7 +104,7 @@ class Trial:
         return found
 
     def refuse_undefined_logs(self, equations: Equations, outputs: Mapping[str, Output]) -> None:
-        """rxode2 takes log(0) for a finite number, and a fit would converge to a wrong likelihood."""
+        """rxode2 takes log(0) for a finite number, and a fit would end at a wrong likelihood."""
         reads = equations.slice(outputs).reads
         moving = equations.dependants({name for name in reads if self.data(name) is None})
         moving |= {name for name in reads if self.data(name) is None}

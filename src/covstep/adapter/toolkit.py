@@ -32,7 +32,8 @@ __all__ = [
     "Expression", "Node", "Call", "Chain", "Literal", "Name",
     "parse", "deparse", "shown", "walk", "rebuilt", "unbracketed", "is_operation",
     # Cells.
-    "MAX_ROWS", "SUSPECTS", "USUAL_CODE", "cell_text", "read_as_it_is", "unescape", "in_days", "from_days",
+    "MAX_ROWS", "SUSPECTS", "USUAL_CODE", "cell_text", "read_as_it_is", "unescape",
+    "in_days", "from_days",
     # Effects.
     "Coefficient", "is_writable", "join_names", "split_names", "limit_candidates",
 ]  # fmt: skip

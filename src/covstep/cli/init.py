@@ -85,7 +85,7 @@ def write_plan(
 def _draft(
     section: Mapping[str, Any], options: DataSection, nonmem: Path | None
 ) -> tuple[str, Draft, DataSection]:
-    """The backend and the draft of whichever file is another tool's, and the `[data]` that is left."""
+    """The backend and draft of whichever file is another tool's, and the `[data]` that is left."""
     no_file = options.model_copy(update={"path": None})
     files = [(nonmem, options), (options.path, no_file), (section.get("file"), options)]
     for file, left in files:
@@ -227,6 +227,6 @@ def _proposed(proposal: _Proposal) -> Iterator[str]:
         yield "\n# Keep only what is plausible: each candidate is another chance of a false find."
         yield from block
     else:
-        yield "\n# No column is proposed. To search one, even one of the base model's, fill this in."
+        yield "\n# No column is proposed. To search one, even of the base model's, fill this in."
         yield from map(_comment, block)
     yield from (_comment(f"Left out: {name}: {why}.") for name, why in proposal.left_out.items())

@@ -1,0 +1,28 @@
+$PROBLEM Phenobarbital in neonates, with no covariates
+$INPUT ID TIME AMT WT APGR DV MDV EVID
+$DATA pheno.csv IGNORE=@
+$SUBROUTINES ADVAN1 TRANS2
+
+$PK
+  TVCL = THETA(1)
+  TVV = THETA(2)
+  CL = TVCL*EXP(ETA(1))
+  V = TVV*EXP(ETA(2))
+  S1 = V
+
+$ERROR
+  IPRED = F
+  Y = IPRED + IPRED*EPS(1)
+
+$THETA
+  (0, 0.006) ; Clearance (L/h)
+  (0, 1.4) ; Volume (L)
+$OMEGA
+  0.2 ; Clearance
+  0.2 ; Volume
+$SIGMA
+  0.02 ; Proportional error
+
+$ESTIMATION METHOD=1 INTERACTION MAXEVAL=9999
+$COVARIANCE
+$TABLE ID TIME IPRED CWRES NOPRINT ONEHEADER FILE=sdtab1
