@@ -119,7 +119,8 @@ EMAX = {
         (
             {"PK": MU, "THETA": "(0,2) 3"},
             [{"effects": ["CL~power(WT)", "CL~power(MARK)", "V~factor(RACE)", "v~linear(AGE)"]}],
-            ["  TVCL = THETA(1)*CLWT ; L/h", "  CL = EXP(MU_1 + ETA(1))*CLMARK",\n             "  MU_2 = THETA(2) + VRACE + VAGE"],
+            ["  TVCL = THETA(1)*CLWT ; L/h", "  CL = EXP(MU_1 + ETA(1))*CLMARK",
+             "  MU_2 = THETA(2) + VRACE + VAGE"],
         ),
         (
             {"PK": UNTIDY, "ESTIMATION": "METHOD=SAEM"},

@@ -174,7 +174,8 @@ def test_filters_keep_nonmems_rows(tmp_path, options, rows):
 
 
 def test_rows_have_nonmems_meaning(tmp_path):
-    data = "\ufeff# a note\r\n7 1/1/20 8:00 100\r\n7,1/2/20,9:30,,4\r\n"\n    data += "3\t1/1/20\t0:00\t0\t.\r\n7 1/5/20 1:00 . 2\r\n"
+    data = "\ufeff# a note\r\n7 1/1/20 8:00 100\r\n7,1/2/20,9:30,,4\r\n"
+    data += "3\t1/1/20\t0:00\t0\t.\r\n7 1/5/20 1:00 . 2\r\n"
     run = run_of(tmp_path, data, INPUT="ID DATE=DROP TIME DOSE=AMT CP=DV", DATA="d.csv")
     columns = run.translation.columns
     assert columns["TIME"].values.tolist() == [0, 25.5, 0, 0]
