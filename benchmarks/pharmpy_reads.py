@@ -21,17 +21,17 @@ def faults(folder):
     thetas = [theta.init for theta in get_thetas(model)]
     variances = model.random_variables.etas.covariance_matrix.subs(model.parameters.inits)
     for row in estimates.itertuples():
-        if row.parameter.startswith("theta"):
-            theirs = [thetas[int(row.parameter[5:]) - 1]]
+        if row.name.startswith("theta"):
+            theirs = [thetas[int(row.name[5:]) - 1]]
         elif row.kind == "variance":
-            place = int(row.parameter[3:]) - 1
+            place = int(row.name[3:]) - 1
             theirs = [float(variances[place, place])]
         elif isinstance(row.effect, str):
             theirs = thetas
         else:
             continue
-        if not np.isclose(theirs, row.estimate, rtol=1e-4).any():
-            yield f"{row.parameter} is not {row.estimate}"
+        if not np.isclose(theirs, row.value, rtol=1e-4).any():
+            yield f"{row.name} is not {row.value}"
     if (count := get_number_of_observations(model)) != result["records"]:
         yield f"{count} observations, not {result['records']}"
     if result["selected"] and get_thetas(model)[-1].symbol not in model.statements.free_symbols:

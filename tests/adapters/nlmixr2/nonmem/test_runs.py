@@ -23,6 +23,7 @@ RECORDS = {
 
 
 def curve(eta):
+    eta = np.clip(eta, -3, 3)
     volume = 20 * np.exp(eta[1])
     return 100 / volume * np.exp(-2 * np.exp(eta[0]) / volume * TIMES)
 
