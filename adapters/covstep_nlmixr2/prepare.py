@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from covstep.adapter import (
     Column,
+    DataSection,
     Floats,
     InputError,
     Outline,
@@ -38,6 +39,9 @@ from covstep_nlmixr2.spec import LinCmt, Spec
 from covstep_shared.r.attempts import Unsolved
 from covstep_shared.r.frames import r_columns
 from covstep_shared.r.session import RError, RLost, Session
+
+if TYPE_CHECKING:
+    from covstep_nlmixr2.nonmem.run import Run
 
 # These are about the initial values, which the fit will leave, and not about the data.
 _ABOUT_SOLVING = re.compile(r"solv|lsoda|toleran|negative times|only 'NA'", re.IGNORECASE)
@@ -82,28 +86,8 @@ def _of_run(study: Study, base: BaseModel, problem: Problem) -> Problem:
     if not run.method.is_conditional or base.settings.estimation != run.method.estimation:
         notes.append(f"The plan's `estimation` takes the place of {run.method.description}.")
     if not (verdict := given_run.unchecked(run)):
-        spec = problem.spec
-        as_run = as_nonmem_ran_it(base, run.without_plan())
-        assert as_run.run
-        is_changed = as_run.settings.estimation != base.settings.estimation or study.model.get(
-            "control"
-        )
-        is_changed = is_changed or as_run.settings.control != base.settings.control
-        if (
-            is_changed
-            or study.data.derive
-            or len(spec.observed) != as_run.run.translation.rows.observed.sum()
-            or study.data.ignore
-        ):
-            bare = Study(
-                {},
-                [],
-                study.data.model_copy(
-                    update={"categorical": [], "missing_codes": [], "real_values": []}
-                ),
-            )
-            spec = _problem(bare, as_run).spec
-        verdict = given_run.check(as_run.run, spec, base.settings.accept_difference)
+        spec = problem.spec if _is_as_nonmem_ran_it(study, run) else _as_nonmem_ran_it(base, run)
+        verdict = given_run.check(run, spec, base.settings.accept_difference)
     return replace(
         problem,
         base_model=re.sub(r"^function \(\) \n\{", "function() {", problem.spec.source),
@@ -111,6 +95,25 @@ def _of_run(study: Study, base: BaseModel, problem: Problem) -> Problem:
         exports=(*problem.exports, STREAM_FILE, DATA_FILE),
         files=run.files,
     )
+
+
+def _is_as_nonmem_ran_it(study: Study, run: "Run") -> bool:
+    """Whether the plan leaves NONMEM's rows and method as they were."""
+    assert run.results
+    data = study.data
+    changes_rows = data.derive or data.ignore or data.missing == "drop"
+    changes_method = study.model.keys() & {"estimation", "control"}
+    return (
+        not (changes_rows or changes_method)
+        and run.results.method.description == run.method.description
+    )
+
+
+def _as_nonmem_ran_it(base: BaseModel, run: "Run") -> Spec:
+    """The base model once more, with nothing of the plan in it."""
+    bare = Study({}, [], DataSection(missing_codes=[]))
+    spec: Spec = _problem(bare, as_nonmem_ran_it(base, run.without_plan())).spec
+    return spec
 
 
 def _problem(study: Study, base: BaseModel) -> Problem:
