@@ -81,7 +81,8 @@ set_shrinkage <- function(state, columns) {
     before
   )]
   marks <- c(">", "<", "=", ">")[findInterval(shrinkage, c(0, 20, 30)) + 1]
-  digits <- state$foceiControl0$sigdig
+  # Only a fit by FOCEi keeps this control.
+  digits <- c(state$foceiControl0$sigdig, 4)[1]
   state$parFixedDf[rows, shown] <- shrinkage
   state$parFixed[rows, shown] <- sprintf(
     "%s%%%s",

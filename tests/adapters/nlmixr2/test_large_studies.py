@@ -28,19 +28,19 @@ def sparse_two_endpoints():
 
 
 @pytest.mark.parametrize(
-    ("model", "data", "effect"),
+    ("model", "data", "effect", "method"),
     [
-        ("occasions.R", occasion_data, "cl~power(CRCL)"),
-        ("two_endpoints.R", sparse_two_endpoints, "e0~linear(AGE)"),
+        ("occasions.R", occasion_data, "cl~power(CRCL)", "foce"),
+        ("two_endpoints.R", sparse_two_endpoints, "e0~linear(AGE)", "focei"),
     ],
 )
 def test_a_fit_that_is_joined_from_blocks_is_nlmixr2s_whole_one(
-    model, data, effect, tmp_path, monkeypatch
+    model, data, effect, method, tmp_path, monkeypatch
 ):
-    whole = search(R / model, data(), [effect], tmp_path / "whole")
+    whole = search(R / model, data(), [effect], tmp_path / "whole", estimation=method)
     monkeypatch.setattr(files, "FEW_EVENTS", 50)
     monkeypatch.setattr(confirming, "FEW_EVENTS", 50)
-    joined = search(R / model, data(), [effect], tmp_path / "joined")
+    joined = search(R / model, data(), [effect], tmp_path / "joined", estimation=method)
     assert joined.loglik == whole.loglik
     assert joined.fits["confirmation"].str.contains(r"on \d+ of 2\d subjects").all()
     assert "etaMat" in (tmp_path / "joined/final_model.R").read_text()
