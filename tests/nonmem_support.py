@@ -37,9 +37,9 @@ def write(folder, data=DATA, **records):
     return folder / "run.mod"
 
 
-def run_of(folder, data=DATA, keys=None, **records):
-    study = Study({}, [], DataSection(**keys or {}), folder)
-    return read_run(study, write(folder, data, **records), None, False)
+def run_of(folder, data=DATA, parameters=(), **records):
+    study = Study({}, [], DataSection(), folder)
+    return read_run(study, write(folder, data, **records), None, False, parameters)
 
 
 def translated(folder, data=DATA, **records):

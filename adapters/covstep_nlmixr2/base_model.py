@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from covstep.adapter import InputError, Section, Study, Table, suggestion
+from covstep_nlmixr2.effects import requests
 from covstep_nlmixr2.model import times
 from covstep_nlmixr2.nonmem import is_stream
 from covstep_shared.r.frames import from_r_columns
@@ -58,6 +59,11 @@ class BaseModel:
                     f"The parameter {name} cannot carry an effect: it is used before its last "
                     "assignment, or on a later row. Name the variable that is made from it."
                 )
+            if name in variables and name not in known:
+                raise InputError(
+                    f"The parameter {name} cannot carry an effect, since it rests on an amount. "
+                    "Name a variable for its THETA, as in PROP = THETA(4) and W = PROP*IPRED."
+                )
         if name not in known:
             raise InputError(f"The model has no parameter {name!r}. {suggestion(name, known)}")
         return known[name]
@@ -80,8 +86,10 @@ def read_base_model(study: Study) -> BaseModel:
     if is_stream(path):
         from covstep_nlmixr2.nonmem.run import read_run
 
+        wanted = requests.read(study.candidates, study.forms)
+        parameters = sorted({name.upper() for request in wanted for name in request.parameters})
         ext = settings.ext and study.file(settings.ext)
-        run = read_run(study, path, ext, settings.accept_difference)
+        run = read_run(study, path, ext, settings.accept_difference, parameters)
         return from_run(run, _with_method(settings, run), _session(study))
     settings.refuse("a model in R", "ext", "accept_difference")
     session = _session(study)

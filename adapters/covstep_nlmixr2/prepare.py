@@ -88,6 +88,10 @@ def _of_run(study: Study, base: BaseModel, problem: Problem) -> Problem:
     if not (verdict := given_run.unchecked(run)):
         spec = problem.spec if _is_as_nonmem_ran_it(study, run) else _as_nonmem_ran_it(base, run)
         verdict = given_run.check(run, spec, base.settings.accept_difference)
+    elif not base.settings.accept_difference:
+        run.refuse_change_in_lag(
+            run.translation.changes_in_lag, "The stream makes the bioavailability"
+        )
     return replace(
         problem,
         base_model=re.sub(r"^function \(\) \n\{", "function() {", problem.spec.source),
@@ -132,6 +136,9 @@ def _problem(study: Study, base: BaseModel) -> Problem:
         translated = run.made_columns
     targets = {name: base.parameter(name) for request in wanted for name in request.parameters}
     records, data = dataset.read_records(study, table, model, wanted, session, translated)
+    if run and not settings.accept_difference:
+        for name, covariate in ((n, r.covariate) for r in wanted for n in r.parameters):
+            run.refuse_unseen_changes(targets[name], covariate, records)
     estimation.check_interpolation(method, records, [request.covariate for request in wanted])
 
     events.refuse_other_compartments(table.source, records, data, model["states"])
@@ -356,7 +363,8 @@ def _refuse_miswired(wiring: Wiring, terms: Sequence[Term]) -> None:
         if wiring.slot_input(term.slot) in wiring.unused_inputs:
             raise InputError(
                 f"No prediction depends on {term.slot.parameter}, so {term.effect} could only seem "
-                "to have no effect. Name the parameter that the model uses."
+                "to have no effect. Name the parameter that the model uses, and check that no "
+                "covariate makes it 0."
             )
         other = first.setdefault((direction_of[term.slot], term.covariate.casefold()), term)
         if other.slot.parameter != term.slot.parameter:

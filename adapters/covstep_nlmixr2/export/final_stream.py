@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from covstep.adapter import Floats, InputError, Summary
+from covstep.adapter import Floats, InputError, Summary, listing
 from covstep_nlmixr2.effects.terms import Term, grouped, offset
 from covstep_nlmixr2.export.names import Export
 from covstep_nlmixr2.nonmem.data import NULLS, DataRecords
@@ -41,7 +41,14 @@ def with_final_stream(
         return replace(
             summary, flags=(*summary.flags, f"there is no {STREAM_FILE}: {str(error).rstrip('.')}")
         )
-    return replace(summary, files={**summary.files, **files})
+    flags = summary.flags
+    residuals = summary.residuals
+    if residuals is not None and len(rows := residuals["row"][residuals["standardised"].isna()]):
+        flags += (
+            f"the residual variance is 0 in rows {listing(rows)}, as before a dose. They add "
+            "only a constant here, and NONMEM would stop. Leave them out, or add an additive error",
+        )
+    return replace(summary, flags=flags, files={**summary.files, **files})
 
 
 def _comment(text: str) -> str:
@@ -130,7 +137,7 @@ class _FinalStream:
         }
 
     def _read_back(self, stream: Stream) -> Translation:
-        return translate(self._rows.under(stream), self._original.codes)
+        return translate(self._rows.under(stream), self._original.codes, self._original.parameters)
 
     def _with_effect(
         self, translation: Translation, groups: Sequence[Sequence[Term]]

@@ -20,6 +20,8 @@ CARRIED = ".before"
 """Ends the name for a variable's value on the row before."""
 HELD = {0.0: ".at.new.time", 1.0: ".at.first.row"}
 """By the CALLFL of $PK, what ends the name for a data item on the last row that it ran on."""
+ONE = "theta0"
+"""A theta that is fixed at 1. A variable must hold some theta to carry an effect."""
 _UNSET = ".unset"
 _ESTIMATING = {"ICALL": 2.0, "A_0FLG": 1.0}
 _UNHONOURED = {
@@ -39,8 +41,18 @@ _CALLS = {"OBS": 0.0, "NEW": 0.0, "ONCE": 1.0}
 class Flattener:
     """Takes the records of code in the order in which NONMEM runs them."""
 
-    def __init__(self, stream: Stream, variables: Collection[str], items: Collection[str]) -> None:
-        """`variables` are all that any record assigns, and `items` the labels of the data."""
+    def __init__(
+        self,
+        stream: Stream,
+        variables: Collection[str],
+        items: Collection[str],
+        times_one: Collection[str],
+    ) -> None:
+        """`variables` are all that any record assigns, and `items` the labels of the data.
+
+        Those in `times_one` are multiplied by ONE.
+        """
+        self._times_one = times_one
         self._stream = stream
         self._variables = variables
         self._items = items
@@ -110,7 +122,9 @@ class Flattener:
                     self._stream.refuse(position, target)
                 if target in self._items or target.startswith(("THETA(", "ETA(", "EPS(", "A(")):
                     self._stream.refuse(position, f"an assignment to {target}")
-                self.assign(target, value, position)
+                self.assign(
+                    target, call("*", ONE, value) if target in self._times_one else value, position
+                )
             case Branching():
                 self._branch(statement)
             case Loop():

@@ -13,6 +13,7 @@ from covstep.adapter import DataSection, Draft, InputError, listing, suggestion
 from covstep.adapter.toolkit import USUAL_CODE
 from covstep_nlmixr2.nonmem.data import DataRecords
 from covstep_nlmixr2.nonmem.drafts import model_draft
+from covstep_nlmixr2.nonmem.flattening import ONE
 from covstep_nlmixr2.nonmem.rows import Rows
 from covstep_nlmixr2.nonmem.stream import Stream
 from covstep_nlmixr2.nonmem.translation import Translation, translate
@@ -93,7 +94,9 @@ class _Configuration:
     def pairs(self, section: str) -> Iterator[tuple[str, str]]:
         """Each parameter on the left of a line, with each entry on its right."""
         for left, right in self.section(section).items():
-            yield from ((name, entry) for name in _split(left) for entry in _split(right))
+            yield from (
+                (name, entry) for name in _split(left) for entry in _split(right.partition(";")[0])
+            )
 
     def function(self, parameter: str, covariate: str, state: int) -> str | None:
         """The name of a state's function, or None if it is the user's own code."""
@@ -118,7 +121,13 @@ def scm_draft(path: Path, model: Path | None, given: DataSection) -> Draft:
         config.fail("it names no `model`. Give the control stream with --model")
     model = model or path.parent / config.keys["model"]
     data = DataRecords(Stream.read(model))
-    translation = translate(Rows(data, data.read(given.path or data.path, given.encoding)))
+    rows = Rows(data, data.read(given.path or data.path, given.encoding))
+    named = {
+        name
+        for section in ("test_relations", "included_relations")
+        for name, _ in config.pairs(section)
+    }
+    translation = translate(rows, (), [*named, *(f"TV{name}" for name in named)])
     relations = _Relations(config, translation)
     base = model_draft(model)
     search = _search(config)
@@ -287,7 +296,8 @@ def _follows(translation: Translation, name: str, typical: str, adds: bool) -> b
         return False
     lines = equations.without(typical).slice([name])
     known: Mapping[str, Any] = {
-        read: np.float64(0.0 if read in translation.eta_comments else 0.7) for read in lines.reads
+        read: np.float64(0.0 if read in translation.eta_comments else 1.0 if read == ONE else 0.7)
+        for read in lines.reads
     }
     with np.errstate(all="ignore"):
         (values,) = lines.compiled()({**known, typical: np.array([0.4, 0.8])})

@@ -12,11 +12,13 @@ from covstep.adapter import (
     Column,
     DataSection,
     InputError,
+    Ints,
     Outline,
     Records,
     ReportSection,
     Study,
     Table,
+    listing,
 )
 from covstep.adapter.toolkit import SUSPECTS, USUAL_CODE
 from covstep_nlmixr2.nonmem.data import NULLS, RESERVED, DataRecords, texts
@@ -39,6 +41,7 @@ class Original:
     cells: pd.DataFrame
     """The columns of $INPUT as text, by row number."""
     codes: tuple[float, ...]
+    parameters: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Run:
     """Those that NONMEM read, before the plan's `derive` and `ignore`."""
     codes: tuple[float, ...]
     """The numbers that mean missing in a candidate."""
+    parameters: tuple[str, ...]
+    """Those that the plan gives effects."""
     results: Results | None
     unchecked: str
     """Why there are no results."""
@@ -69,6 +74,9 @@ class Run:
             values = {fortran_number(cell) for cell in set(cells) - set(NULLS)}
             if len(values) == 1 and values.isdisjoint([None, 0, *self.codes]):
                 table = table.with_column(name, cells.mask(cells.isin(NULLS), "0"))
+        for label, name in rows.data.columns.items():
+            if name not in RESERVED and not name.endswith("_COLUMN") and not table.matches(label):
+                table = table.with_column(label, table.cells(table.find(name)))
         return table
 
     @property
@@ -78,7 +86,7 @@ class Run:
             n: texts(rows.as_given, n).astype("category") for n in range(len(rows.data.items))
         }
         cells = pd.DataFrame(columns).set_axis(rows.as_given.row_numbers)
-        return Original(self.stream, cells, self.codes)
+        return Original(self.stream, cells, self.codes, self.parameters)
 
     def without_plan(self) -> "Run":
         """As NONMEM ran it, for the OFV in its results."""
@@ -142,6 +150,33 @@ class Run:
                 "each row of the data or has gaps. A reference subject has no value of it."
             )
 
+    def refuse_unseen_changes(self, parameter: str, covariate: str, records: Records) -> None:
+        """Refuses a candidate whose changes within a subject NONMEM would take in another way."""
+        translation = self.translation
+        equations = translation.equations
+        effect = f"An effect of {covariate} on {parameter.removeprefix('nm.')}"
+        in_pk = equations.origins[parameter].record == "PK"
+        if translation.runs_pk_once and in_pk and records.varies_within_subjects(covariate):
+            raise InputError(
+                f"{effect} would change within subjects, but CALLFL has $PK run once for each. "
+                "Remove CALLFL, or the candidate."
+            )
+        numbers = translation.rows.table.row_numbers
+        values = pd.Series(records.columns[covariate].values, records.row_numbers).reindex(numbers)
+        for name, output in translation.outputs.items():
+            if output.arrivals and parameter in equations.upstream(name):
+                doses, later = output.arrivals
+                changes = np.abs(values.to_numpy()[doses] - values.to_numpy()[later]) > 0
+                self.refuse_change_in_lag(doses[changes], f"{effect} makes the bioavailability")
+
+    def refuse_change_in_lag(self, doses: Ints, subject: str) -> None:
+        if len(doses):
+            raise InputError(
+                f"{subject} differ between the lagged doses in rows "
+                f"{listing(self.translation.rows.table.row_numbers[doses])} and the next. NONMEM "
+                f"takes the later value, and covstep the dose's own. {TO_ACCEPT}."
+            )
+
     def outline(self) -> Outline:
         translation = self.translation
         data = translation.rows.data
@@ -149,14 +184,21 @@ class Run:
         taken = [
             item.name for item in data.items if item.dropped or not read.isdisjoint(item.labels)
         ]
+        taken += [label for item in data.items for label in item.labels[1:]]
         parameters = translation.random_parameters
         return Outline(
             [*RESERVED, *self.covariates, *taken], "ID", parameters, True, "DV", self.table
         )
 
 
-def read_run(study: Study, path: Path, ext: Path | None, accepts_difference: bool) -> Run:
-    """`ext` is where the results are, if not beside the stream."""
+def read_run(
+    study: Study,
+    path: Path,
+    ext: Path | None,
+    accepts_difference: bool,
+    parameters: Sequence[str] = (),
+) -> Run:
+    """`parameters` will carry effects. `ext` is where the results are, if not beside the stream."""
     options = study.data
     options.refuse("a control stream", "names", "comment", "rename", "decimal", "sheet")
     stream = Stream.read(path)
@@ -174,12 +216,24 @@ def read_run(study: Study, path: Path, ext: Path | None, accepts_difference: boo
     # The stream has said which rows are comments, so a C in the first column marks no more.
     unmarked = options.model_copy(update={"categorical": [*options.categorical, table.names[0]]})
     codes = (USUAL_CODE, *_numbers(options))
-    translation = translate(Rows(data, replace(study, data=unmarked).shaped(table)), codes)
+    translation = translate(
+        Rows(data, replace(study, data=unmarked).shaped(table)), codes, parameters
+    )
     if results:
         results = replace(
             results, method=replace(results.method, adds_constants=method.adds_constants)
         )
-    return Run(stream, method, translation, table, codes, results, unchecked, tuple(files))
+    return Run(
+        stream,
+        method,
+        translation,
+        table,
+        codes,
+        tuple(parameters),
+        results,
+        unchecked,
+        tuple(files),
+    )
 
 
 def _numbers(options: DataSection) -> Iterator[float]:

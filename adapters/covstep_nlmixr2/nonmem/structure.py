@@ -1,7 +1,8 @@
 """The structural model: a stream's code and its compartments, as equations with named outputs."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class Output:
     target: Tree = ""
     """The left side of its line in nlmixr2, if that is no plain name."""
     compartment: int = 0
+    arrivals: tuple[Ints, Ints] | None = None
+    """For a bioavailability beside a lag: the rows of its doses, and the next later row of each."""
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Structure:
     exits: list[int]
     compartments: Ints
     """By row, where a dose goes."""
+    runs_pk_once: bool
+    """Whether CALLFL has $PK run on a subject's first row alone."""
 
 
 def state(number: int) -> str:
@@ -49,7 +54,9 @@ def state(number: int) -> str:
     return f"a{number}"
 
 
-def read_structure(stream: Stream, values: Values, rows: Rows) -> Structure:
+def read_structure(
+    stream: Stream, values: Values, rows: Rows, times_one: Collection[str]
+) -> Structure:
     compartments = read_compartments(stream) if rows.has_doses else None
     replaced = replacements(stream) | values.labelled
     for name, number in compartments.numbers.items() if compartments else ():
@@ -57,7 +64,7 @@ def read_structure(stream: Stream, values: Values, rows: Rows) -> Structure:
     names = ("PK", "DES", "ERROR") if compartments else ("PRED",)
     code = {name: read_code(stream, name, replaced) for name in names}
     variables = {one.target for statements in code.values() for one in assignments(statements)}
-    flattener = Flattener(stream, variables, rows.data.columns)
+    flattener = Flattener(stream, variables, rows.data.columns, times_one)
     outputs: dict[str, Output] = {}
     numbers = np.zeros(len(rows), dtype=np.intp)
     if compartments:
@@ -91,6 +98,7 @@ def read_structure(stream: Stream, values: Values, rows: Rows) -> Structure:
         {variable + CARRIED: version for variable, version in flattener.current.items()},
         flattener.exits,
         numbers,
+        flattener.calls.get("PK") == 1,
     )
 
 
@@ -159,7 +167,23 @@ def _kinetic_outputs(
             and flattener.equations.origins[flattener.current[variable]].record == "PK"
         ):
             add(f"{function}({name})", [function, name], variable, matters, number)
+    for number in range(1, compartments.count + 1):
+        key = f"f({state(number)})"
+        if key in outputs and f"alag({state(number)})" in outputs:
+            # NONMEM reads the bioavailability of a lagged dose when it arrives.
+            doses, later = _later_rows(rows, rows.is_dose & (numbers == number))
+            matters = outputs[key].rows | np.isin(np.arange(len(rows)), later)
+            outputs[key] = replace(outputs[key], rows=matters, arrivals=(doses, later))
     return outputs
+
+
+def _later_rows(rows: Rows, doses: Mask) -> tuple[Ints, Ints]:
+    """The doses whose subject has a row at a later time, and the first such row of each."""
+    new_times = np.flatnonzero(rows.first | (np.diff(rows.time, prepend=0) != 0))
+    own = np.flatnonzero(doses[: new_times[-1]])
+    later = new_times[np.searchsorted(new_times, own, side="right")]
+    goes_on = ~rows.first[later] & (rows.evid[later] < 3)
+    return own[goes_on], later[goes_on]
 
 
 def _dosing_rows(rows: Rows, doses: Mask, function: str) -> Mask:

@@ -8,12 +8,14 @@ from functools import reduce
 
 import numpy as np
 
-from covstep.adapter import Column, Floats, listing
+from covstep.adapter import Column, Floats, Ints, listing
 from covstep_nlmixr2.model.events import RESERVED, SPECIAL
 from covstep_nlmixr2.model.regimen import changes_within
 from covstep_nlmixr2.nonmem import variability
 from covstep_nlmixr2.nonmem.carrying import resolve_carried
+from covstep_nlmixr2.nonmem.data import NULLS
 from covstep_nlmixr2.nonmem.equations import Equations
+from covstep_nlmixr2.nonmem.flattening import ONE
 from covstep_nlmixr2.nonmem.rows import Rows
 from covstep_nlmixr2.nonmem.structure import MEAN, Output, Structure, read_structure, state
 from covstep_nlmixr2.nonmem.trees import substituted, total
@@ -49,6 +51,9 @@ class Translation:
     endpoints: Column
     """By row, what it observes. nlmixr2 is given one endpoint, whose code tells them apart."""
     notes: tuple[str, ...]
+    runs_pk_once: bool
+    changes_in_lag: Ints
+    """The rows of lagged doses whose bioavailability is another on the next row."""
 
     @property
     def residual_thetas(self) -> set[str]:
@@ -121,19 +126,28 @@ def _sums(tree: Tree) -> Iterator[list[Tree]]:
     return (_summands(["+", *sides]) for sides in calls_in(tree, ("+", "-")))
 
 
-def translate(rows: Rows, codes: Collection[float] = ()) -> Translation:
-    """`codes` are the numbers that the plan takes for missing in a candidate."""
+def translate(
+    rows: Rows, codes: Collection[float] = (), parameters: Collection[str] = ()
+) -> Translation:
+    """`codes` are the numbers that mean missing in a candidate. `parameters` will carry effects."""
+    plain = _translated(rows, codes, ())
+    with_theta = plain.equations.dependants(plain.thetas)
+    lacking = [name for name in parameters if plain.variables.get(name) not in with_theta]
+    return _translated(rows, codes, lacking) if lacking else plain
+
+
+def _translated(rows: Rows, codes: Collection[float], times_one: Collection[str]) -> Translation:
     stream = rows.data.stream
     stream.refuse_other_records()
     values = Values(stream)
-    structure = read_structure(stream, values, rows)
+    structure = read_structure(stream, values, rows, times_one)
     thetas = {f"theta{number}": theta for number, theta in enumerate(values.thetas, 1)}
     of_sigma, sds = variability.residual_thetas(values.sigma)
     named: dict[str, Tree] = {f"THETA({number})": name for number, name in enumerate(thetas, 1)}
     named |= {f"SIGMA({number},{number})": ["^", sd, 2.0] for number, sd in sds.items()}
     for array, name, blocks in (("ETA", "OMEGA", values.omega), ("EPS", "SIGMA", values.sigma)):
         named |= variability.zeros(array, blocks) | variability.fixed_entries(name, blocks)
-    thetas |= of_sigma
+    thetas |= of_sigma | {ONE: Theta(1.0, fixed=True, comment="holds the place of a THETA")}
     etas = [f"ETA({number})" for block in values.omega for number in block.numbers]
     trial = Trial(rows, {name: theta.value for name, theta in thetas.items()}, etas)
 
@@ -148,6 +162,7 @@ def translate(rows: Rows, codes: Collection[float] = ()) -> Translation:
     copied = resolve_carried(structure, trial)
     trial.evaluate(structure.equations, structure.outputs)
     trial.refuse_undefined_logs(structure.equations, structure.outputs)
+    changes_in_lag = _changes_in_lag(structure, trial)
     declared, in_etas, of_omega = variability.random_effects(structure, trial, values.omega)
     if not declared:
         stream.refuse(equations.origins[MEAN].position, "a model with no random effect")
@@ -188,7 +203,9 @@ def translate(rows: Rows, codes: Collection[float] = ()) -> Translation:
         variables={own: name for own, name in variables.items() if own not in unfit},
         read_early=frozenset(unfit),
         endpoints=_endpoints(equations, trial),
-        notes=tuple(notes),
+        notes=(*notes, *_gaps(rows, columns)),
+        runs_pk_once=structure.runs_pk_once,
+        changes_in_lag=changes_in_lag,
     )
 
 
@@ -262,6 +279,23 @@ def _notes(structure: Structure, rows: Rows) -> Iterator[str]:
     ids = rows.column("ID")[rows.first]
     if returning := len(ids) - len(np.unique(ids)):
         yield f"An ID comes back {returning:,} times. As in NONMEM, each time is another subject."
+
+
+def _gaps(rows: Rows, columns: Collection[str]) -> Iterator[str]:
+    for label in columns:
+        name = rows.data.columns.get(label, "ID")
+        if name not in RESERVED and (count := rows.cells(name).isin(NULLS).sum()):
+            yield f"{label} is empty in {count:,} rows. The stream's own code reads 0 there."
+
+
+def _changes_in_lag(structure: Structure, trial: Trial) -> Ints:
+    changing = [np.zeros(0, dtype=np.intp)]
+    for name, output in structure.outputs.items():
+        if output.arrivals:
+            doses, later = output.arrivals
+            (values,) = trial.evaluate(structure.equations, [name])
+            changing.append(doses[values[0, doses] != values[0, later]])
+    return np.concatenate(changing)
 
 
 def _is_taken(name: str) -> bool:

@@ -128,6 +128,18 @@ EMAX = {
             [{"effects": ["CL~hinge(WT)", "CL~step(AGE)", "V~power(AGE)"]}],
             ["CL = CL*CLWT*CLAGE", "; $ESTIMATION METHOD=SAEM"],
         ),
+        (
+            {"PK": RECORDS["PK"] + "\nF1 = 1"},
+            [{"effects": ["F1~power(WT)"]}],
+            ["F1 = 1*F1WT"],
+        ),
+        (
+            # F1 keeps its value, so F1 = F1*F1WT would multiply it again on every row.
+            {"PK": RECORDS["PK"] + "\nALAG1 = 0.2\nIF (AMT.GT.0) F1 = THETA(3)",
+             "THETA": "(0,2) (0,20) 1 FIX"},
+            [{"effects": ["F1~power(WT)"]}],
+            ["IF (AMT.GT.0) F1 = (THETA(3)*F1WT)"],
+        ),
     ],
 )  # fmt: skip
 def test_the_final_stream_reads_back_to_the_same_likelihood(tmp_path, records, blocks, lines):
@@ -145,3 +157,23 @@ def test_the_final_stream_reads_back_to_the_same_likelihood(tmp_path, records, b
     assert again.base_loglik == pytest.approx(first.loglik, abs=0.01)
     assert first.complete and again.complete
     assert again.fits["parameters"].min() == first.fits["parameters"].min()
+
+
+@pytest.mark.parametrize(
+    ("code", "effect", "words"),
+    [
+        ("CALLFL = 1", "CL~power(MARK)", "CALLFL has"),
+        ("ALAG1 = 0.2\nF1 = 1", "F1~power(MARK)", "takes the later value"),
+        ("ALAG1 = 0.2\nF1 = MARK", "CL~power(WT)", "takes the later value"),
+    ],
+)
+def test_a_change_that_nonmem_would_take_otherwise_is_refused(tmp_path, code, effect, words):
+    path = write(tmp_path, study()[0], **RECORDS | {"PK": f"{RECORDS['PK']}\n{code}"})
+    with pytest.raises(covstep.InputError, match=words):
+        covstep.search(path, None, [effect])
+
+
+def test_observations_with_no_variance_are_named(tmp_path):
+    path = write(tmp_path, study()[0], **RECORDS | {"PK": RECORDS["PK"] + "\nALAG1 = 1.5"})
+    result = covstep.search(path, None, ["CL~power(WT)"], jobs=1, report=False)
+    assert any("variance is 0 in rows 2, 7, 12" in one.message for one in result.diagnostics)

@@ -226,3 +226,14 @@ def test_the_log_of_an_empty_cell_is_refused_only_where_it_matters(tmp_path):
     translated(tmp_path, data, PK=f"{PK}\nF1 = LOG(WT)")
     with pytest.raises(InputError, match="line 8 is undefined in rows 3"):
         translated(tmp_path, data, PK=f"{PK}*LOG(WT)")
+
+
+@pytest.mark.parametrize(("default", "rows"), [("F1 = 1", [0, 2, 4]), ("", [])])
+def test_a_bioavailability_that_changes_during_a_lag_is_seen(tmp_path, default, rows):
+    code = f"{PK}\nALAG1 = 0.5\n{default}\nIF (AMT.GT.0) F1 = THETA(1)"
+    assert translated(tmp_path, PK=code).changes_in_lag.tolist() == rows
+
+
+def test_a_synonym_can_be_a_candidate(tmp_path):
+    table = run_of(tmp_path, INPUT="ID TIME AMT DV WT=BW OCC").table
+    assert table.cells(table.find("BW")).tolist() == ["60", "60", "62", "62", "90", "90"]
