@@ -192,7 +192,7 @@ class Values:
         for label, number in zip(labels, range(len(self.thetas) + 1, 10_000)):
             self._label("THETA", label, number)
         for item in items:
-            if item.label.startswith("NUM") and item.label[3:] in "BERPOINTS BERPTS PTS POINTS":
+            if item.label in ("NUMBERPOINTS", "NUMPOINTS", "NUMBERPTS", "NUMPTS"):
                 continue
             self._label("THETA", item.label, len(self.thetas) + 1)
             self.thetas += [self._theta(item, self._comment(item, items))] * item.copies

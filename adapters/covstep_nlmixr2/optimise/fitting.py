@@ -20,6 +20,12 @@ NOISE = 0.04
 """So much OFV may be left to gain, if no step can find it."""
 ROUGH = 2.0
 """What is accepted instead of NOISE where the likelihood has kinks, or Laplace's sharp bends."""
+_UNFELT = 0.01
+"""A coordinate with less curvature than this has next to no effect on the OFV."""
+_TINY = 1e-3
+"""An initial value that may say nothing of its theta's size."""
+_LEAPS = np.arange(1.5, 25, 1.5)
+"""In a coordinate that is a logarithm far from zero."""
 
 
 def step_from_parent(surface: Surface, x: Floats, modes: Floats) -> tuple[float, Descent[Value]]:
@@ -57,7 +63,53 @@ def minimise(
             here = converge(surface, better, None, report)
             if here.value.total > before - GAIN:
                 break
+    for _ in surface.layout.population.coordinates:
+        if not (revived := _revived(surface, here)):
+            break
+        here = converge(surface, revived, None, report)
     return _variances_to_bounds(surface, here)
+
+
+def _revived(surface: Surface, point: Point) -> Point | None:
+    """A better point, if a parameter is so near to zero that its slope hides what it could gain.
+
+    Initial values from an earlier fit are often so.
+    """
+    population = surface.layout.population
+    curvatures = point.value.expected_hessian().diagonal()
+    for index, coordinate in enumerate(population.coordinates):
+        if curvatures[index] > _UNFELT or not coordinate.curve.startswith("asinh"):
+            continue
+        theta = population.thetas[population.free[index]] if index < len(population.free) else None
+        if theta.residual if theta else coordinate.is_variance:
+            direction = math.copysign(1, point.x[index])
+        elif theta and abs(theta.start) < _TINY:
+            direction = -math.copysign(1, point.value.gradient[index])
+        else:
+            continue
+        if better := _until_felt(surface, point, index, direction):
+            return better
+    return None
+
+
+def _until_felt(surface: Surface, point: Point, index: int, direction: float) -> Point | None:
+    """Moves one coordinate ever further until the OFV changes. Gives the point if it has fallen."""
+    layout = surface.layout
+    is_theta = index < len(layout.population.free)
+    ends = np.clip(point.x[index] + direction * _LEAPS, layout.lower[index], layout.upper[index])
+    for end in dict.fromkeys(ends.tolist()):
+        x = point.x.copy()
+        x[index] = end
+        # An expansion holds for any omega, but only near its own thetas.
+        value = point.value if is_theta else surface.value_at(point, x, point.value)
+        if is_theta or value.total < point.value.total - NOISE:
+            there = _trial(surface, Descent(x, value, np.empty(0)), 0.0)
+            if not there or there.value.total < point.value.total - NOISE:
+                return there
+            value = there.value
+        if not value.total < point.value.total + NOISE:
+            break
+    return None
 
 
 def _trial(surface: Surface, found: Descent[Value], gain: float) -> Point | None:

@@ -163,3 +163,12 @@ def test_a_zero_within_a_block_stays_zero_and_omega_stays_positive_definite():
         assert (found[1, 2], np.linalg.eigvalsh(found)[0] > 0) == (0, True)
         moved = [population.omega(u + step)[0] - found for step in 1e-7 * np.eye(5)]
         assert slopes == pytest.approx(np.array(moved) / 1e-7, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize(("add", "variance"), [(1e-6, 0.1), (0.1, 1e-11)])
+def test_a_size_that_starts_next_to_zero_still_grows(add, variance):
+    study = Study()
+    thetas = [replace(theta, start=add) if theta.name == "add" else theta for theta in THETAS]
+    surface = study.surface(WEIGHT, thetas=thetas, omega=((0.1, 0), (0, variance)))
+    usual = fitted(study.surface(WEIGHT)).value.total
+    assert fitted(surface).value.total == pytest.approx(usual, abs=0.02)
