@@ -108,6 +108,11 @@ class Rows:
         return np.isin(self.evid, (1, 4))
 
     @cached_property
+    def is_new_time(self) -> Mask:
+        is_new: Mask = self.first | (np.diff(self.time, prepend=0) != 0)
+        return is_new
+
+    @cached_property
     def time(self) -> Floats:
         """TIME. A $PRED that has none gets each row's place within its subject."""
         if "TIME" in self._names:

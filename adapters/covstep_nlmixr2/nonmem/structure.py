@@ -179,7 +179,7 @@ def _kinetic_outputs(
 
 def _later_rows(rows: Rows, doses: Mask) -> tuple[Ints, Ints]:
     """The doses whose subject has a row at a later time, and the first such row of each."""
-    new_times = np.flatnonzero(rows.first | (np.diff(rows.time, prepend=0) != 0))
+    new_times = np.flatnonzero(rows.is_new_time)
     own = np.flatnonzero(doses[: new_times[-1]])
     later = new_times[np.searchsorted(new_times, own, side="right")]
     goes_on = ~rows.first[later] & (rows.evid[later] < 3)

@@ -181,9 +181,10 @@ def _translated(rows: Rows, codes: Collection[float], times_one: Collection[str]
     column_names = {
         name: _column_name(name, rows, column, codes) for name, column in columns.items()
     }
-    variables = {own: _variable_name(own) for own in equations.latest() if own != "Y"}
+    latest = equations.latest()
+    variables = {own: _variable_name(own) for own in latest if own != "Y"}
     output_names = {name: name for name in structure.outputs} | {MEAN: "Y", SD: "W.nm"}
-    names = {equations.latest()[own]: name for own, name in variables.items()}
+    names = {latest[own]: name for own, name in variables.items()}
     names |= output_names | column_names | {f"A({number})": state(number) for number in states}
     if len(states) > 1:
         places = np.searchsorted(states, structure.compartments) + 1.0
@@ -273,7 +274,7 @@ def _notes(structure: Structure, rows: Rows) -> Iterator[str]:
             "not used. Check that the estimates do not meet its condition."
         )
     if len(
-        empty := rows.table.row_numbers[rows.observed & rows.cells("DV").isin(["", "."]).to_numpy()]
+        empty := rows.table.row_numbers[rows.observed & rows.cells("DV").isin(NULLS).to_numpy()]
     ):
         yield f"DV is empty in rows {listing(empty)}, which are fitted as 0, as in NONMEM."
     ids = rows.column("ID")[rows.first]
@@ -314,7 +315,7 @@ def _column_name(label: str, rows: Rows, column: Floats, codes: Collection[float
     """The plan's own name for a column, if a candidate would read the same numbers under it."""
     if (name := rows.data.columns.get(label)) is None:
         return f"data.{label}" if label.isidentifier() else re.sub(r"[(),]", "_", label)
-    has_gaps = rows.cells(name).isin(["", "."]).any() or np.isin(column, list(codes)).any()
+    has_gaps = rows.cells(name).isin(NULLS).any() or np.isin(column, list(codes)).any()
     return f"data.{label}" if has_gaps or _is_taken(name) else name
 
 

@@ -38,8 +38,7 @@ class Trial:
         rows = self.rows
         if name in self.columns or name == "t":
             return self.columns.get(name, rows.time)
-        is_new_time = rows.first | (np.diff(rows.time, prepend=0) != 0)
-        for suffix, runs in ((HELD[0], is_new_time), (HELD[1], rows.first)):
+        for suffix, runs in ((HELD[0], rows.is_new_time), (HELD[1], rows.first)):
             if (
                 name.endswith(suffix)
                 and (column := rows.item(name.removesuffix(suffix))) is not None
